@@ -1,0 +1,71 @@
+# Needs Python 3.11 or newer, make and a C++17 compiler. Everything else goes into .venv/.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PINNED := $(PIP) --constraint constraints.txt
+EDITABLE := PATH="$(CURDIR)/$(BIN):$$PATH" $(PINNED) --no-build-isolation
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
+
+# Engines' environments hold tokenizers 0.2x, whose API differs from that of 1.x.
+OLD_TOKENIZERS := 0.23.3
+DYNAMO := 1.6.1
+
+.PHONY: run test lint format wheel bench clean
+
+run: $(VENV)/run.ok
+	@exec $(BIN)/kvatlas serve $(ARGS)
+
+test: lint $(VENV)/tokenizers-$(OLD_TOKENIZERS)
+	PYTHONPATH=$(VENV)/tokenizers-$(OLD_TOKENIZERS) $(BIN)/pytest --quiet tests/prompts
+	$(BIN)/pytest --quiet $(ARGS)
+
+lint: $(VENV)/dev.ok
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+format: $(VENV)/dev.ok
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+wheel: $(VENV)/tools.ok
+	$(PINNED) auditwheel build patchelf
+	rm -rf build/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m build --no-isolation --outdir build/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+bench: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
+	$(BIN)/python -m benchmarks --dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/tools.ok: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"kvatlas needs Python 3.11 or newer; name one with PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PINNED) pip cmake nanobind ninja scikit-build-core
+	touch $@
+
+$(VENV)/run.ok: $(VENV)/tools.ok $(SOURCES)
+	$(EDITABLE) --config-settings=build-dir=build/run --editable .
+	touch $@
+
+$(VENV)/dev.ok: $(VENV)/tools.ok $(SOURCES)
+	$(EDITABLE) --config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.KVATLAS_WERROR=ON --editable '.[dev]'
+	touch $@ $(VENV)/run.ok
+
+$(VENV)/tokenizers-$(OLD_TOKENIZERS): | $(VENV)/tools.ok
+	$(PIP) --no-deps --target $@ tokenizers==$(OLD_TOKENIZERS)
+
+# Dynamo gets an environment of its own. One dependency of ai-dynamo cannot be installed, and its
+# indexer does not need it.
+$(VENV)/dynamo-$(DYNAMO).ok: | $(VENV)/tools.ok
+	$(PYTHON) -m venv $(VENV)/dynamo
+	$(VENV)/dynamo/bin/pip install --quiet ai-dynamo-runtime==$(DYNAMO)
+	$(VENV)/dynamo/bin/pip install --quiet --no-deps ai-dynamo==$(DYNAMO)
+	touch $@

@@ -1,0 +1,169 @@
+// One holder's blocks, found by the engine's label for them.
+//
+// The blocks lie in one array, and a hash table of 8-byte slots points into it. A parent that is
+// not held keeps its place, as a ghost, for as long as it has children. A ghost has no parent of
+// its own, so there are never more ghosts than blocks.
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "flat.hpp"
+
+namespace kvatlas {
+
+using Place = u32;  // in the array, counted from 1; 0 is none
+
+#pragma pack(push, 4)
+struct Block {
+  u64 label, hash, key;
+  Place parent;  // in a free place, the next free place
+  u32 children;
+  u32 copies;  // 0 in a ghost and in a free place
+};
+#pragma pack(pop)
+
+class Blocks {
+ public:
+  size_t size() const { return held_; }
+  size_t bytes() const { return slots_.bytes() + used_ * sizeof(Block); }
+  // Whether every block's whole prefix is sure to be held too.
+  bool gapless() const { return slots_.size() == held_ && !rekeyed_; }
+
+  Block& operator[](Place place) const { return blocks_[place - 1]; }
+
+  void prefetch(u64 label) const { slots_.prefetch(scramble(label)); }
+
+  // The second step, some time after `prefetch`: the block itself.
+  void prefetch_block(u64 label) const {
+    const Slot wanted{tag(label), 0};
+    const Slot& slot = slots_.probe(wanted.hash(), [&](Slot s) { return s.tag == wanted.tag; });
+    if (slot.empty()) return;
+    prefetch_line(&(*this)[slot.place].label);
+    prefetch_line(&(*this)[slot.place].copies);
+  }
+
+  // Of a block that is held. Places last until the next `trim`.
+  Place find(u64 label) const {
+    const Place place = probe(label).place;
+    return place != 0 && (*this)[place].copies != 0 ? place : 0;
+  }
+
+  // Makes room for `more` calls of `find_or_add`.
+  void reserve(size_t more) {
+    const size_t needed = slots_.size() + more;
+    if (needed > INT32_MAX) throw std::length_error("too many blocks for one holder");
+    slots_.reserve(more);
+    if (needed > blocks_.size()) blocks_.grow(2 * needed);  // untouched pages take no memory
+  }
+
+  // A new block is a ghost, which the caller must `hold` or `pin`.
+  Place find_or_add(u64 label) {
+    Slot& slot = probe(label);
+    if (slot.empty()) {
+      const Place place = free_ != 0 ? free_ : ++used_;
+      if (free_ != 0) free_ = (*this)[place].parent;
+      (*this)[place] = Block{label, 0, 0, 0, 0, 0};
+      slots_.fill(slot, {tag(label), place});
+    }
+    return slot.place;
+  }
+
+  // Makes the block a single copy of this content, whatever it was.
+  void hold(Place place, Place parent, u64 hash, u64 key) {
+    Block& block = (*this)[place];
+    rekeyed_ |= block.children != 0 && block.key != key;
+    held_ += block.copies == 0;
+    const Place former = block.parent;
+    block = Block{block.label, hash, key, parent, block.children, 1};
+    pin(parent);
+    unpin(former);
+  }
+
+  void release(Place place) {
+    Block& block = (*this)[place];
+    --held_;
+    block.copies = 0;
+    pin(place);  // a faulty engine may have made it its own parent
+    unpin(std::exchange(block.parent, 0));
+    unpin(place);
+  }
+
+  // A pin counts as a child.
+  void pin(Place place) {
+    if (place != 0) ++(*this)[place].children;
+  }
+
+  void unpin(Place place) {
+    if (place == 0 || --(*this)[place].children != 0 || (*this)[place].copies != 0) return;
+    slots_.erase(probe((*this)[place].label));
+    (*this)[place].parent = std::exchange(free_, place);
+  }
+
+  // Gives memory back once most places are free.
+  void trim() {
+    if (used_ < 64 || slots_.size() * 4 > used_) return;
+    Blocks compact;
+    compact.reserve(slots_.size());
+    for (Place place = 1; place <= used_; ++place) {
+      Block block = (*this)[place];
+      if (block.copies == 0 && block.children == 0) continue;
+      if (block.parent != 0) block.parent = compact.find_or_add((*this)[block.parent].label);
+      compact[compact.find_or_add(block.label)] = block;
+    }
+    compact.held_ = held_;
+    compact.rekeyed_ = rekeyed_;
+    *this = std::move(compact);
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (Place place = 1; place <= used_; ++place) {
+      if ((*this)[place].copies != 0) visit(place);
+    }
+  }
+
+  // Visits every block after its parent, if that is held, and in runs as long as possible.
+  template <class Visit>
+  void for_each_parent_first(Visit visit) const {
+    std::vector<bool> seen(size_t{used_} + 1);
+    std::vector<Place> run;
+    const auto visit_up_to = [&](Place last) {
+      for (Place p = last; p != 0 && (*this)[p].copies != 0 && !seen[p]; p = (*this)[p].parent) {
+        seen[p] = true;
+        run.push_back(p);
+      }
+      for (; !run.empty(); run.pop_back()) visit(run.back());
+    };
+    for_each([&](Place place) {
+      if ((*this)[place].children == 0) visit_up_to(place);
+    });
+    for_each(visit_up_to);  // labels that a faulty engine chained in a circle have no leaf
+  }
+
+ private:
+  struct Slot {
+    u32 tag;  // the high half of the scrambled label
+    Place place;
+    u64 hash() const { return u64{tag} << 32; }
+    bool empty() const { return place == 0; }
+  };
+
+  static u32 tag(u64 label) { return static_cast<u32>(scramble(label) >> 32); }
+
+  Slot& probe(u64 label) const {
+    const Slot wanted{tag(label), 0};
+    return slots_.probe(wanted.hash(), [&](const Slot& slot) {
+      return slot.tag == wanted.tag && (*this)[slot.place].label == label;
+    });
+  }
+
+  FlatTable<Slot> slots_;
+  Zeroed<Block> blocks_;
+  size_t held_ = 0;
+  Place used_ = 0;        // the highest place handed out
+  Place free_ = 0;        // the place freed last
+  bool rekeyed_ = false;  // a label changed its key under its children
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,119 @@
+// The hashes and keys of consecutive blocks.
+//
+// A block's hash covers its own tokens and extras. Its key covers the hash and the key before it,
+// and so the whole prefix. Both are computed on demand: a query stops hashing where the last
+// holder stops matching.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "xxh3.hpp"
+
+namespace kvatlas {
+
+inline u64 link(u64 parent_key, u64 hash) { return xxh3(parent_key, hash, 1337); }
+
+class Chain {
+ public:
+  using Extra = std::pair<size_t, u64>;  // a block's number, and an id to hash after its tokens
+
+  // The u32 `tokens` must outlive the chain. A `bigram` block also covers the token after it.
+  Chain(Bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
+        u64 parent_key)
+      : tokens_(tokens.data),
+        stride_(block_size * sizeof(u32)),
+        width_((block_size + bigram) * sizeof(u32)),
+        seed_(seed),
+        extras_(std::move(extras)),
+        parent_key_(parent_key) {
+    if (block_size == 0 || block_size > UINT32_MAX) {
+      throw std::invalid_argument("the block size must be from 1 to 4294967295");
+    }
+    size_ = tokens.size < width_ ? 0 : (tokens.size - width_) / stride_ + 1;
+    links_.reset(new Link[size_]);
+    std::sort(extras_.begin(), extras_.end());
+  }
+
+  // From u64 block hashes that someone else computed.
+  Chain(Bytes hashes, u64 parent_key)
+      : parent_key_(parent_key), size_(hashes.count<u64>()), links_(new Link[size_]) {
+    while (ready_ < size_) append(hashes.at<u64>(ready_));
+  }
+
+  size_t size() const { return size_; }
+
+  // Makes `hash` and `key` valid for the blocks before `end`.
+  void compute(size_t end) {
+    end = std::min(end, size_);
+    while (ready_ < end) {
+      if (has_extra()) {
+        append(hash_with_extras(tokens_ + ready_ * stride_));
+        continue;
+      }
+      const size_t stop = next_extra_ < extras_.size() ? extras_[next_extra_].first : end;
+      // The usual sizes get a loop each, in which the hash is unrolled.
+      if (width_ == 64) {
+        hash_plain(std::min(stop, end), std::integral_constant<size_t, 64>{});
+      } else if (width_ == 128) {
+        hash_plain(std::min(stop, end), std::integral_constant<size_t, 128>{});
+      } else {
+        hash_plain(std::min(stop, end), width_);
+      }
+    }
+  }
+  u64 hash(size_t i) const { return links_[i].hash; }
+  u64 key(size_t i) const { return links_[i].key; }
+
+ private:
+  struct Link {
+    u64 hash, key;
+  };
+
+  void append(u64 hash) {
+    parent_key_ = link(parent_key_, hash);
+    links_[ready_++] = {hash, parent_key_};
+  }
+
+  template <class Width>
+  void hash_plain(size_t end, Width width) {
+    const u64 seed = seed_;  // locals, which the stores cannot alias
+    const size_t stride = stride_;
+    u64 key = parent_key_;
+    const u8* block = tokens_ + ready_ * stride;
+    for (Link *out = &links_[ready_], *stop = links_.get() + end; out != stop; block += stride) {
+      const u64 hash = xxh3(block, width, seed);
+      *out++ = {hash, key = link(key, hash)};
+    }
+    parent_key_ = key;
+    ready_ = end;
+  }
+
+  bool has_extra() const {
+    return next_extra_ < extras_.size() && extras_[next_extra_].first == ready_;
+  }
+
+  [[gnu::noinline]] u64 hash_with_extras(const u8* block) {
+    std::vector<u8> input(block, block + width_);
+    while (has_extra()) {
+      input.resize(input.size() + sizeof(u64));
+      std::memcpy(&input[input.size() - sizeof(u64)], &extras_[next_extra_++].second, sizeof(u64));
+    }
+    return xxh3(input.data(), input.size(), seed_);
+  }
+
+  const u8* tokens_ = nullptr;
+  size_t stride_ = 0, width_ = 0;  // in bytes
+  u64 seed_ = 0;
+  std::vector<Extra> extras_;
+  size_t next_extra_ = 0;
+  u64 parent_key_;  // of block `ready_`
+  size_t size_ = 0, ready_ = 0;
+  std::unique_ptr<Link[]> links_;
+};
+
+}  // namespace kvatlas

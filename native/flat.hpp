@@ -1,0 +1,135 @@
+// Open-addressing hash tables whose size follows their contents, up and down.
+//
+// Probing is linear, and erasing shifts the followers back, so churn leaves no tombstones. The
+// capacity is any number, not a power of two, which keeps a growing table at least half full.
+#pragma once
+
+#include <algorithm>
+#include <random>
+
+#include "zeroed.hpp"
+
+namespace kvatlas {
+
+// Keys derive from prompts, which strangers choose. A per-process secret keeps them from choosing
+// their slots as well. One-to-one, so the result can stand in for the key.
+inline const u64 kScrambleSecret = u64{std::random_device{}()} << 32 | std::random_device{}();
+inline u64 scramble(u64 x) {
+  x = (x ^ kScrambleSecret) * 0x9E3779B97F4A7C15;
+  return (x ^ x >> 32) * 0xD6E8FEB86659FD93;
+}
+
+// A Slot has `hash()`, whose high bits place it, and `empty()`, which holds when it is all zeros.
+template <class Slot>
+class FlatTable {
+ public:
+  FlatTable() : slots_(kSmallest) {}
+
+  size_t size() const { return size_; }
+  size_t bytes() const { return slots_.bytes(); }
+
+  // Two cache lines, since probing often runs on into the second.
+  void prefetch(u64 hash) const {
+    prefetch_line(&slots_[home(hash)]);
+    prefetch_line(&slots_[std::min(home(hash) + 48 / sizeof(Slot), slots_.size() - 1)]);
+  }
+
+  // The slot that `matches`, or else the empty one where it belongs.
+  template <class Matches>
+  Slot& probe(u64 hash, Matches matches) const {
+    size_t i = home(hash);
+    while (!slots_[i].empty() && !matches(slots_[i])) i = next(i);
+    return slots_[i];
+  }
+
+  // Makes room for `more` calls of `fill`. Returns whether the slots moved.
+  bool reserve(size_t more) {
+    const bool crowded = (size_ + more) * 4 > slots_.size() * 3;
+    if (crowded) rebuild((size_ + more) * 2);
+    return crowded;
+  }
+
+  void fill(Slot& empty, Slot value) {
+    empty = value;
+    ++size_;
+  }
+
+  void erase(Slot& slot) {
+    size_t hole = static_cast<size_t>(&slot - slots_.begin());
+    for (size_t i = next(hole); !slots_[i].empty(); i = next(i)) {
+      // Unsigned differences order the slots cyclically, backwards from i.
+      if (i - home(slots_[i].hash()) >= i - hole) {
+        slots_[hole] = slots_[i];
+        hole = i;
+      }
+    }
+    slots_[hole] = Slot{};
+    --size_;
+  }
+
+  // Gives memory back once most of the table is empty. Slots may move.
+  void trim() {
+    if (slots_.size() > kSmallest && size_ * 8 < slots_.size()) rebuild(size_ * 2);
+  }
+
+ private:
+  static constexpr size_t kSmallest = 8;
+
+  size_t home(u64 hash) const { return static_cast<size_t>(u128{hash} * slots_.size() >> 64); }
+  size_t next(size_t i) const { return i + 1 == slots_.size() ? 0 : i + 1; }
+
+  void rebuild(size_t capacity) {
+    Zeroed<Slot> old(std::max(capacity, kSmallest));
+    old.commit();
+    std::swap(old, slots_);
+    for (const Slot& slot : old) {
+      if (!slot.empty()) probe(slot.hash(), [](const Slot&) { return false; }) = slot;
+    }
+  }
+
+  Zeroed<Slot> slots_;
+  size_t size_ = 0;
+};
+
+// A map between 64-bit words in which an absent key reads as zero, and zero is not stored.
+class WordMap {
+ public:
+  bool empty() const { return table_.size() == 0; }
+  size_t bytes() const { return table_.bytes(); }
+  void prefetch(u64 key) const { table_.prefetch(scramble(key)); }
+  void trim() { table_.trim(); }
+
+  u64 get(u64 key) const { return find(scramble(key)).value; }
+
+  // Replaces the value v by change(v), and returns v.
+  template <class Change>
+  u64 update(u64 key, Change change) {
+    const u64 id = scramble(key);
+    Slot* slot = &find(id);
+    const u64 before = slot->value, after = change(before);
+    if (before != 0 && after != 0) {
+      slot->value = after;
+    } else if (before != 0) {
+      table_.erase(*slot);
+    } else if (after != 0) {
+      if (table_.reserve(1)) slot = &find(id);
+      table_.fill(*slot, {id, after});
+    }
+    return before;
+  }
+
+ private:
+  struct Slot {
+    u64 id, value;
+    u64 hash() const { return id; }
+    bool empty() const { return value == 0; }
+  };
+
+  Slot& find(u64 id) const {
+    return table_.probe(id, [id](const Slot& slot) { return slot.id == id; });
+  }
+
+  FlatTable<Slot> table_;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,204 @@
+#include "table.hpp"
+
+namespace kvatlas {
+namespace {
+
+constexpr size_t kShard = 64;
+
+// Nearly every probe would miss the CPU's caches, so each is prefetched this many blocks ahead.
+constexpr size_t kAhead = 16;
+constexpr size_t kStride = 32;
+
+template <class Visit>
+void for_each_bit(u64 bits, Visit visit) {
+  for (; bits != 0; bits &= bits - 1) visit(static_cast<size_t>(__builtin_ctzll(bits)));
+}
+
+}  // namespace
+
+void Table::Holder::mark(u64 key) {
+  const u64 before = shard.update(key, [this](u64 bits) { return bits | bit; });
+  if (before & bit) twins.update(key, [](u64 n) { return n + 1; });
+}
+
+void Table::Holder::unmark(u64 key) {
+  if (!twins.empty() && twins.update(key, [](u64 n) { return n ? n - 1 : 0; }) != 0) return;
+  shard.update(key, [this](u64 bits) { return bits & ~bit; });
+}
+
+Place Table::Holder::add(u64 label, Place parent, u64 hash, Lineage lineage) {
+  const Place place = blocks.find_or_add(label);
+  Block& block = blocks[place];
+  if (block.copies != 0 && block.key == lineage.key) {
+    block.copies += block.copies < UINT32_MAX;
+    return place;
+  }
+  if (block.copies != 0) unmark(block.key);
+  blocks.hold(place, parent, hash, lineage.key);
+  mark(lineage.key);
+  if (lineage.seed != 0 || !seeds.empty()) seeds.update(label, [&](u64) { return lineage.seed; });
+  return place;
+}
+
+Table::Holder& Table::at(size_t holder) const {
+  if (holder >= holders_.size() || !holders_[holder]) throw std::out_of_range("no such holder");
+  return *holders_[holder];
+}
+
+size_t Table::add_holder() {
+  size_t holder = 0;
+  while (holder < holders_.size() && holders_[holder]) ++holder;
+  if (holder / kShard == shards_.size()) shards_.push_back(std::make_unique<WordMap>());
+  if (holder == holders_.size()) holders_.emplace_back();
+  holders_[holder] = std::make_unique<Holder>(*shards_[holder / kShard], u64{1} << holder % kShard);
+  return holder;
+}
+
+void Table::drop_holder(size_t holder) {
+  clear(holder);
+  holders_[holder].reset();
+}
+
+void Table::clear(size_t holder) {
+  Holder& h = at(holder);
+  h.blocks.for_each([&](Place place) { h.unmark(h.blocks[place].key); });
+  h.shard.trim();
+  holders_[holder] = std::make_unique<Holder>(h.shard, h.bit);
+}
+
+size_t Table::store(size_t holder, Bytes labels, std::optional<u64> parent, Chain& chain,
+                    u64 seed) {
+  Holder& h = at(holder);
+  const size_t count = std::min(labels.count<u64>(), chain.size());
+  h.blocks.reserve(count + 1);
+  for (size_t i = 0; i < std::min(kAhead, count); ++i) h.blocks.prefetch(labels.at<u64>(i));
+  chain.compute(kAhead);
+  for (size_t i = 0; i < std::min(kAhead, count); ++i) h.shard.prefetch(chain.key(i));
+  const Place first_parent = parent ? h.blocks.find_or_add(*parent) : 0;
+  h.blocks.pin(first_parent);
+  Place last = first_parent;
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) {
+      chain.compute(i + 2 * kAhead - i % kAhead);
+      h.blocks.prefetch(labels.at<u64>(i + kAhead));
+      h.shard.prefetch(chain.key(i + kAhead));
+    }
+    last = h.add(labels.at<u64>(i), last, chain.hash(i), {chain.key(i), seed});
+  }
+  h.blocks.unpin(first_parent);
+  return count;
+}
+
+size_t Table::store_from(size_t holder, size_t source, Bytes labels) {
+  Holder& h = at(holder);
+  const Holder& from = at(source);
+  size_t known = 0;
+  for (size_t i = 0; i < labels.count<u64>(); ++i) {
+    const Place place = from.blocks.find(labels.at<u64>(i));
+    if (place == 0) continue;
+    h.blocks.reserve(2);
+    const Block block = from.blocks[place];
+    const Place parent = block.parent ? h.blocks.find_or_add(from.blocks[block.parent].label) : 0;
+    h.blocks.pin(parent);
+    h.add(block.label, parent, block.hash, {block.key, from.seeds.get(block.label)});
+    h.blocks.unpin(parent);
+    ++known;
+  }
+  return known;
+}
+
+size_t Table::remove(size_t holder, Bytes labels) {
+  Holder& h = at(holder);
+  const size_t count = labels.count<u64>();
+  size_t known = 0;
+  for (size_t start = 0; start < count; start += kStride) {
+    const size_t end = std::min(start + kStride, count);
+    u64 gone[kStride];
+    size_t gone_count = 0;
+    for (size_t i = start; i < end; ++i) h.blocks.prefetch(labels.at<u64>(i));
+    for (size_t i = start; i < end; ++i) h.blocks.prefetch_block(labels.at<u64>(i));
+    for (size_t i = start; i < end; ++i) {
+      const Place place = h.blocks.find(labels.at<u64>(i));
+      if (place == 0) continue;
+      ++known;
+      Block& block = h.blocks[place];
+      if (--block.copies != 0) continue;
+      h.shard.prefetch(gone[gone_count++] = block.key);
+      if (!h.seeds.empty()) h.seeds.update(block.label, [](u64) { return u64{0}; });
+      h.blocks.release(place);
+    }
+    for (size_t i = 0; i < gone_count; ++i) h.unmark(gone[i]);
+  }
+  h.blocks.trim();
+  for (WordMap* map : {&h.shard, &h.twins, &h.seeds}) map->trim();
+  return known;
+}
+
+std::optional<Lineage> Table::lineage(size_t holder, u64 label) const {
+  const Holder& h = at(holder);
+  const Place place = h.blocks.find(label);
+  if (place == 0) return std::nullopt;
+  return Lineage{h.blocks[place].key, h.seeds.get(label)};
+}
+
+std::vector<size_t> Table::leading(Chain& chain) const {
+  std::vector<size_t> runs(holders_.size());
+  if (chain.size() == 0) return runs;
+  chain.compute(1);
+  for (size_t shard = 0; shard < shards_.size(); ++shard) walk(shard, chain, runs);
+  return runs;
+}
+
+void Table::walk(size_t shard, Chain& chain, std::vector<size_t>& runs) const {
+  const WordMap& holders = *shards_[shard];
+  const size_t first = shard * kShard, size = chain.size();
+  u64 matching = holders.get(chain.key(0)), gapped = 0;
+  for_each_bit(matching, [&](size_t bit) {
+    gapped |= u64{!holders_[first + bit]->blocks.gapless()} << bit;
+  });
+  for (size_t start = 1; matching != 0 && start < size; start += kStride) {
+    const size_t end = std::min(start + kStride, size), next_end = std::min(end + kStride, size);
+    chain.compute(next_end);
+    holders.prefetch(chain.key(next_end - 1));
+    if ((matching & gapped) == 0 && (matching & ~holders.get(chain.key(end - 1))) == 0) continue;
+    for (size_t i = start; i < end; ++i) holders.prefetch(chain.key(i));
+    for (size_t i = start; matching != 0 && i < end; ++i) {
+      const u64 bits = holders.get(chain.key(i));
+      for_each_bit(matching & ~bits, [&](size_t bit) { runs[first + bit] = i; });
+      matching &= bits;
+    }
+  }
+  for_each_bit(matching, [&](size_t bit) { runs[first + bit] = size; });
+}
+
+size_t Table::reach(size_t holder, Chain& chain, size_t start) const {
+  const Holder& h = at(holder);
+  for (; start < chain.size(); ++start) {
+    chain.compute(start + 1);
+    if (!(h.shard.get(chain.key(start)) & h.bit)) break;
+  }
+  return start;
+}
+
+std::vector<Record> Table::snapshot(size_t holder) const {
+  const Holder& h = at(holder);
+  std::vector<Record> records;
+  records.reserve(h.blocks.size());
+  h.blocks.for_each_parent_first([&](Place place) {
+    const Block& b = h.blocks[place];
+    const u64 parent = b.parent != 0 ? h.blocks[b.parent].label : 0;
+    records.push_back({b.label, parent, b.parent != 0, b.hash, b.key, h.seeds.get(b.label), b.copies});
+  });
+  return records;
+}
+
+size_t Table::bytes() const {
+  size_t total = 0;
+  for (const auto& shard : shards_) total += shard->bytes();
+  for (const auto& h : holders_) {
+    if (h) total += h->blocks.bytes() + h->twins.bytes() + h->seeds.bytes();
+  }
+  return total;
+}
+
+}  // namespace kvatlas

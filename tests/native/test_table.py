@@ -1,0 +1,87 @@
+"""The table at sizes that make it grow, shrink and stride, against dictionaries."""
+
+import random
+import struct
+from array import array
+
+import pytest
+
+from kvatlas._native import Chain, Table
+
+
+def pack(values):
+    return array("Q", values).tobytes()
+
+
+def keys(hashes, parent_key=0):
+    return array("Q", Chain.from_hashes(pack(hashes), parent_key).keys()).tolist()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_agrees_with_dictionaries_even_if_labels_are_reused(seed):
+    rng, table = random.Random(seed), Table()
+    holders = [table.add_holder() for _ in range(70)][::23]  # on both sides of a shard's edge
+    model = {holder: {} for holder in holders}  # label -> [key, copies]
+    paths = [[rng.getrandbits(64) for _ in range(100)]]
+    for _ in range(7):
+        shared = rng.choice(paths)[: rng.randrange(100)]
+        paths.append(shared + [rng.getrandbits(64) for _ in range(rng.randrange(1, 150))])
+    label_space = 2**64 if seed % 3 else 300  # small: one label comes to mean several blocks
+
+    for _ in range(400):
+        holder, path = rng.choice(holders), rng.choice(paths)
+        held, path_keys, twin = model[holder], keys(path), rng.random() < 0.1
+        labels = [(key + twin) % label_space for key in path_keys]
+        start = rng.choice([0, rng.randrange(len(path))])
+        end = rng.choice([len(path), start + 1, rng.randint(start, len(path))])
+        action = rng.random()
+        if action < 0.4 and (start == 0 or labels[start - 1] in held):
+            parent = labels[start - 1] if start else None
+            parent_key = held[parent][0] if start else 0
+            assert start == 0 or table.lineage(holder, parent) == (parent_key, 0)
+            chain = Chain.from_hashes(pack(path[start:end]), parent_key)
+            table.store(holder, pack(labels[start:end]), parent, chain, 0)
+            for label, key in zip(
+                labels[start:end], keys(path[start:end], parent_key), strict=True
+            ):
+                same = label in held and held[label][0] == key
+                held[label] = [key, held[label][1] + 1 if same else 1]
+        elif action < 0.98:
+            gone = labels[start:end][:: rng.choice([1, -1])]
+            table.remove(holder, pack(gone))
+            for label in filter(held.__contains__, gone):
+                held[label][1] -= 1
+                if not held[label][1]:
+                    del held[label]
+        else:
+            table.clear(holder)
+            held.clear()
+
+        present = {key for key, _ in held.values()}
+        for query in paths:
+            run = next((i for i, k in enumerate(keys(query)) if k not in present), len(query))
+            assert table.leading(Chain.from_hashes(pack(query), 0))[holder] == run
+        records = list(struct.iter_unpack("<7Q", table.snapshot(holder)))
+        assert {r[0]: [r[4], r[6]] for r in records} == held
+        assert len(records) == table.size(holder) == len(held)
+
+
+def test_a_block_that_is_its_own_parent_does_no_harm():
+    table = Table()
+    holder = table.add_holder()
+    table.store(holder, pack([1]), None, Chain.from_hashes(pack([10]), 0), 0)
+    table.store(holder, pack([1]), 1, Chain.from_hashes(pack([11]), keys([10])[0]), 0)
+    assert len(table.snapshot(holder)) == 56
+    assert table.remove(holder, pack([1, 1])) == 1
+    assert (table.size(holder), table.snapshot(holder)) == (0, b"")
+
+
+def test_a_dropped_holder_leaves_nothing_to_the_next():
+    table, chain = Table(), Chain.from_hashes(pack([10]), 0)
+    holder = table.add_holder()
+    table.store(holder, pack([1]), None, chain, 0)
+    table.drop_holder(holder)
+    with pytest.raises(IndexError, match="no such holder"):
+        table.size(holder)
+    assert table.add_holder() == holder
+    assert table.leading(chain) == [0]
