@@ -1,0 +1,1 @@
+"""The event model, and one codec per wire format."""

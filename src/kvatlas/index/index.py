@@ -1,0 +1,132 @@
+"""The index of a fleet."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from kvatlas._native import Chain, Table
+from kvatlas.index.answers import Match, Status, View
+from kvatlas.index.rank import Lookup
+from kvatlas.index.snapshot import Snapshot
+from kvatlas.index.worker import ENGINES, Worker
+from kvatlas.keys.dynamo import Geometry, SaltScheme, check_block_size, hash_chain, prompt_chain
+from kvatlas.scope import Prompt
+
+
+class _Workers(dict[str, Worker]):
+    def __missing__(self, worker: str) -> Worker:
+        raise KeyError(f"worker {worker!r} is not in the index; call add_worker first")
+
+
+class _Matches(dict[str, Match]):
+    """Lists the workers of the prompt's model. Any other worker can be looked up, and misses."""
+
+    __slots__ = ("known",)
+    known: Container[str]
+
+    def __missing__(self, worker: str) -> Match:
+        if worker not in self.known:
+            raise KeyError(worker)
+        return Match(0, 0, View.EXACT, {})
+
+
+class Index:
+    """What each worker has in its prefix cache, and for whom.
+
+    It does no I/O: give it each worker's messages in the order of their arrival. It may
+    under-report, and then says so, but does not report a block that the events have not shown to
+    be there. Use it from one thread at a time.
+    """
+
+    def __init__(self, *, salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA) -> None:
+        self._scheme = SaltScheme(salt_scheme)
+        self._table = Table()
+        self._workers = _Workers()
+        self._by_model: dict[str, dict[str, Worker]] = {}
+
+    def add_worker(
+        self, worker: str, *, model: str, block_size: int, engine: str = "vllm", rank: int = 0
+    ) -> None:
+        """Begin to follow a worker. `rank` is for batches that do not state their own."""
+        if worker in self._workers:
+            raise ValueError(f"worker {worker!r} is already in the index")
+        if engine not in ENGINES:
+            raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+        check_block_size(block_size)
+        state = Worker(self._table, self._scheme, model, block_size, engine, rank)
+        self._workers[worker] = self._by_model.setdefault(model, {})[worker] = state
+
+    def remove_worker(self, worker: str) -> None:
+        state = self._workers[worker]
+        for rank in state.ranks.values():
+            rank.close()
+        del self._workers[worker], self._by_model[state.model][worker]
+        if not self._by_model[state.model]:
+            del self._by_model[state.model]
+
+    def feed(self, worker: str, frames: Sequence[bytes]) -> str | None:
+        """Apply one ZMQ message, as received.
+
+        A malformed message raises nothing: it counts as a lost batch. Returns a sentence for the
+        log if the message showed a problem, and otherwise None.
+        """
+        return self._workers[worker].feed(frames)
+
+    def forget(self, worker: str, reason: str) -> None:
+        """Drop a worker's blocks because messages may be lost, as when a connection broke."""
+        self._workers[worker].forget(reason)
+
+    def match(self, prompt: Prompt) -> dict[str, Match]:
+        """What each worker of the prompt's model has of it. Changes nothing."""
+        if not isinstance(prompt, Prompt):
+            raise TypeError(f"expected Prompt(tokens, scope), not {type(prompt).__name__}")
+        return self._match(prompt.scope.model, prompt)
+
+    def match_hashes(self, hashes: Iterable[int], *, model: str) -> dict[str, Match]:
+        """Like `match`, from `kvatlas.keys.block_hashes`.
+
+        The prompt may end with its last whole block, so `cached_tokens` leaves that one out.
+        """
+        return self._match(model, hash_chain(hashes, model))
+
+    def status(self, worker: str) -> Status:
+        return self._workers[worker].status()
+
+    def snapshots(self, worker: str) -> list[Snapshot]:
+        """A copy of everything that the worker holds, for a dump. Faster tiers come first."""
+        return [
+            Snapshot(number, tier, self._table.snapshot(holder))
+            for number, rank in self._workers[worker].ranks.items()
+            for tier, holder in rank.holders.items()
+        ]
+
+    def _match(self, model: str, query: Prompt | Chain) -> _Matches:
+        matches = _Matches()
+        matches.known = self._workers
+        lookups: dict[Geometry, Lookup] = {}
+        geometry = None
+        for name, worker in self._by_model.get(model, {}).items():
+            if worker.geometry != geometry:
+                geometry = worker.geometry
+                if geometry not in lookups:
+                    lookups[geometry] = self._look_up(query, geometry)
+                lookup = lookups[geometry]
+                leading, shared = lookup.leading, lookup.shared
+            if worker.simple is None:
+                matches[name] = worker.match(lookup)
+                continue
+            # In a large fleet most workers have the same few lengths, so they share an answer.
+            holder, kind = worker.simple
+            key = leading[holder], kind
+            if (match := shared.get(key)) is None:
+                match = shared[key] = worker.match(lookup)
+            matches[name] = match
+        return matches
+
+    def _look_up(self, query: Prompt | Chain, geometry: Geometry) -> Lookup:
+        block_size, bigram = geometry.block_size, geometry.bigram
+        if isinstance(query, Prompt):
+            # The engine always computes the last token, to get its logits.
+            chain = prompt_chain(query, geometry, self._scheme)
+            reusable = (len(query) - 1 - bigram) // block_size
+        else:
+            chain, reusable = query, len(query) - 1
+        return Lookup(chain, self._table.leading(chain), block_size, reusable, {})

@@ -1,0 +1,140 @@
+"""The index's one key function: Dynamo's `tokens_hash`, chained from a root for the model.
+
+A block's hash is XXH3 over its tokens and then its media ids; the adapter's name changes the seed.
+Recovery dumps and queries by hash carry these hashes and no tokens, which fixes the function. It
+is not collision resistant, so it may steer traffic but must never decide what an engine reuses.
+"""
+
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+
+from kvatlas._native import Chain, xxh3
+from kvatlas.scope import Prompt, Scope
+
+MAX_BLOCK_SIZE = 1 << 20
+
+_BASE_SEED = 1337
+_U64 = (1 << 64) - 1
+_HEX_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
+_FRONTEND_PREFIX = "dynamo-cache-salt:"
+
+
+class SaltScheme(StrEnum):
+    """How a salt enters the hashes. The two agree on prompts without one."""
+
+    DEEPINFRA = "deepinfra"
+    """Its id is hashed into the first block, as if it were an image there."""
+    DYNAMO = "dynamo"
+    """It changes the seed of every block."""
+
+
+class Geometry(Struct, frozen=True, gc=False):
+    """How an engine cuts a prompt into blocks."""
+
+    block_size: int
+    bigram: bool = False
+    """Each block also covers the first token of the next, as with EAGLE drafting."""
+
+
+def check_block_size(block_size: int) -> None:
+    if not isinstance(block_size, int) or not 1 <= block_size <= MAX_BLOCK_SIZE:
+        raise ValueError(f"block_size must be from 1 to {MAX_BLOCK_SIZE}, not {block_size!r}")
+
+
+def _text_hash(text: str, seed: int) -> int:
+    return xxh3(text.encode("utf-8", "surrogatepass"), seed)
+
+
+def extra_id(identity: str | bytes | int) -> int:
+    """The 64 bits that stand for a salt or a media id."""
+    if isinstance(identity, int):
+        return identity & _U64
+    if isinstance(identity, bytes):
+        return int.from_bytes(identity[:8])
+    if _HEX_DIGEST.fullmatch(identity):
+        return int(identity[:16], 16)
+    return _text_hash(identity, 0)
+
+
+def published_scope(scope: Scope, scheme: SaltScheme) -> Scope:
+    """The scope of an engine's event as its client knew it: Dynamo's frontend prefixes salts."""
+    if scheme is SaltScheme.DYNAMO and scope.salt:
+        return Scope(scope.model, scope.adapter, scope.salt.removeprefix(_FRONTEND_PREFIX))
+    return scope
+
+
+def block_chain(
+    tokens: bytes,
+    scope: Scope,
+    media: Sequence[tuple[int, str | bytes | int]],
+    geometry: Geometry,
+    scheme: SaltScheme,
+    after: tuple[int, int] | None,
+) -> tuple[Chain, int]:
+    """Hash and chain the whole blocks of `tokens`; `media` pairs block numbers with ids.
+
+    Also returns the salt's share of the seed, which later blocks inherit. To continue a sequence,
+    give its last key and that share as `after`; the salt is then already accounted for.
+    """
+    extras = [(block, extra_id(identity)) for block, identity in media] if media else []
+    if after is not None:
+        parent_key, salt_seed = after
+    else:
+        parent_key, salt_seed = _text_hash(scope.model, 0), 0
+        if scope.salt and scheme is SaltScheme.DYNAMO:
+            salt_seed = _text_hash(scope.salt, 1)
+        elif scope.salt:
+            extras.append((0, extra_id(scope.salt)))
+    seed = _BASE_SEED + salt_seed
+    if scope.adapter is not None and scope.adapter.name:
+        seed += _text_hash(scope.adapter.name, 0)
+    chain = Chain(tokens, geometry.block_size, geometry.bigram, seed & _U64, extras, parent_key)
+    return chain, salt_seed
+
+
+def prompt_chain(prompt: Prompt, geometry: Geometry, scheme: SaltScheme) -> Chain:
+    media: list[tuple[int, str | bytes]] = []
+    for item in prompt.media:
+        first, last = item.offset, item.offset + item.length - 1
+        blocks = range(first // geometry.block_size, last // geometry.block_size + 1)
+        media += [(block, item.id) for block in blocks]
+    return block_chain(bytes(prompt), prompt.scope, media, geometry, scheme, None)[0]
+
+
+def hash_chain(hashes: Iterable[int], model: str) -> Chain:
+    """Chain block hashes, signed or unsigned, that someone else computed."""
+    return Chain.from_hashes(_pack(hashes), _text_hash(model, 0))
+
+
+def block_hashes(
+    prompt: Prompt,
+    block_size: int,
+    *,
+    salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA,
+    bigram: bool = False,
+) -> list[int]:
+    """Dynamo's `tokens_hash` of each whole block. The model is not part of it."""
+    check_block_size(block_size)
+    chain = prompt_chain(prompt, Geometry(block_size, bool(bigram)), SaltScheme(salt_scheme))
+    return array("Q", chain.hashes()).tolist()
+
+
+def sequence_hashes(hashes: Iterable[int]) -> list[int]:
+    """Dynamo's rolling hashes: each covers one of `hashes` and all before it."""
+    packed = _pack(hashes)
+    first = packed[:8]
+    rest = Chain.from_hashes(packed[8:], int.from_bytes(first, "little"))
+    return array("Q", first + rest.keys()).tolist()
+
+
+def _pack(hashes: Iterable[int]) -> bytes:
+    if isinstance(hashes, memoryview) and hashes.format == "Q":
+        return hashes.tobytes()
+    values = [int(value) for value in hashes]
+    if values and not -(1 << 63) <= min(values) <= max(values) <= _U64:
+        raise ValueError("block hashes must be 64-bit integers, signed or unsigned")
+    return array("Q", [value & _U64 for value in values]).tobytes()

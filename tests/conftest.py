@@ -1,0 +1,35 @@
+import pytest
+import uvloop
+from hypothesis import HealthCheck, settings
+
+from tests.support.tokenizer import write_tokenizer
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories():
+    return {"uvloop": uvloop.new_event_loop}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="a real vLLM server for tests/live; give two or more",
+    )
+    parser.addoption(
+        "--gateway-arg",
+        action="append",
+        default=[],
+        help="a further argument for the gateway in tests/live, such as --chat-template=FILE",
+    )
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))

@@ -1,0 +1,154 @@
+"""A stand-in for a vLLM server: its routes, its prefix cache and its events, without a model.
+
+It shares no code with kvatlas. tests/live checks the same behaviour against the real engine.
+"""
+
+import asyncio
+import json
+
+import xxhash
+from aiohttp import web
+
+from tests.support.net import Publisher, free_port
+from tests.support.tokenizer import encode
+from tests.support.wire import stored
+
+BLOCK_SIZE = 16
+
+
+class Engine:
+    def __init__(self, root, *, names=("m",), adapters=(), events="bind", prints_tools=False):
+        self.root, self.names, self.adapters = str(root), list(names), list(adapters)
+        self.events, self.prints_tools = events, prints_tools
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.has_tokenize = self.has_sources = True
+        self.received = []  # the body and headers of each request for inference
+        self.tokenized = []
+        self.before_prefill = self.before_finish = None  # events to wait for
+        self.answer = None  # a coroutine function that answers in its place
+        self.cancelled = self.in_flight = 0
+        self.publisher = self._runner = None
+
+    async def start(self):
+        self._cache = set()
+        if self.events == "connect":
+            self.publisher = Publisher(f"tcp://127.0.0.1:{free_port()}", connect=True)
+        elif self.events:
+            self.publisher = Publisher()
+        app = web.Application(client_max_size=1 << 30)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/kv_event_sources", self._sources)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/{route:.*}", self._infer)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        return self
+
+    async def stop(self):
+        if self._runner:
+            await self._runner.cleanup()
+        if self.publisher:
+            self.publisher.close()
+        self.publisher = self._runner = None
+
+    async def _models(self, _):
+        data = [{"id": name, "root": self.root, "max_model_len": 100_000} for name in self.names]
+        data += [{"id": name, "root": name, "parent": self.names[0]} for name in self.adapters]
+        return web.json_response({"data": [{**entry, "object": "model"} for entry in data]})
+
+    async def _sources(self, _):
+        if not self.has_sources:
+            raise web.HTTPNotFound
+        if not self.publisher:
+            return web.json_response({})
+        address = self.publisher.address
+        if self.events == "wildcard":
+            address = address.replace("127.0.0.1", "*")
+        return web.json_response({"0": {"publisher": "zmq", "endpoint": address}})
+
+    async def _metrics(self, _):
+        labels = f'_block_size_resolved="True",block_size="{BLOCK_SIZE}",mamba_block_size="64"'
+        return web.Response(text=f"vllm:cache_config_info{{{labels}}} 1.0\n")
+
+    async def _tokenize(self, request):
+        if not self.has_tokenize:
+            raise web.HTTPNotFound
+        self.tokenized.append(body := await request.json())
+        return web.json_response({"tokens": self._prompts(body)[0]})
+
+    def _prompts(self, body):
+        if "messages" in body:
+            text = "<s>" + (
+                json.dumps(body["tools"]) if self.prints_tools and "tools" in body else ""
+            )
+            text += "".join(f"<{m['role']}>{m['content']}\n" for m in body["messages"])
+            return [encode(text + "<assistant>")]
+        given = body.get("prompt", body.get("input"))
+        batch = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+        return [encode(one, special=True) if isinstance(one, str) else one for one in batch]
+
+    def _prefill(self, tokens, body):
+        """Returns the cached tokens."""
+        adapter = body.get("model") if body.get("model") in self.adapters else None
+        salt = body.get("cache_salt")
+        ends = range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE)
+        labels = [xxhash.xxh64_intdigest(repr((adapter, salt, tokens[:n])).encode()) for n in ends]
+        hit = next((i for i, label in enumerate(labels) if label not in self._cache), len(labels))
+        hit = 0 if "prompt_logprobs" in body else min(hit, (len(tokens) - 1) // BLOCK_SIZE)
+        self._cache.update(labels)
+        keys = [[k for k in (adapter, i == 0 and salt) if k] or None for i in range(len(labels))]
+        if self.publisher and labels[hit:]:
+            event = stored(
+                labels[hit:],
+                tokens[hit * BLOCK_SIZE : len(labels) * BLOCK_SIZE],
+                labels[hit - 1] if hit else None,
+                block_size=BLOCK_SIZE,
+                lora_name=adapter,
+                extra_keys=keys[hit:],
+            )
+            self.publisher.send(event)
+        return hit * BLOCK_SIZE
+
+    async def _infer(self, request):
+        raw = await request.read()
+        self.received.append((raw, request.headers))
+        self.in_flight += 1
+        try:
+            return await (self.answer or self._generate)(request, json.loads(raw))
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        finally:
+            self.in_flight -= 1
+
+    async def _generate(self, request, body):
+        if self.before_prefill:
+            await self.before_prefill.wait()
+        prompts = self._prompts(body)
+        cached = [self._prefill(tokens, body) for tokens in prompts][-1]
+        await asyncio.sleep(0.01)  # a real step publishes well before its answer leaves
+        usage = {
+            "prompt_tokens": sum(map(len, prompts)),
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+        choices = [{"index": 0, "text": "usage", "delta": {"content": "usage"}}]
+        if not body.get("stream"):
+            if self.before_finish:
+                await self.before_finish.wait()
+            return web.json_response({"choices": choices, "usage": usage})
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(sse({"choices": choices}))
+        if self.before_finish:
+            await self.before_finish.wait()
+        if (body.get("stream_options") or {}).get("include_usage"):
+            await response.write(sse({"choices": [], "usage": usage}))
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+
+def sse(chunk):
+    return b"data: %s\n\n" % json.dumps(chunk).encode()
