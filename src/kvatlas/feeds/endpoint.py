@@ -1,0 +1,55 @@
+"""Where a stream of events is, and which side listens."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+_TCP = re.compile(r"(\*|[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", re.ASCII)
+
+
+class Side(Enum):
+    CONNECT = auto()
+    BIND = auto()
+    EITHER = auto()
+    """Bind if the address is free and on this machine, else connect.
+
+    vLLM reports an address that it connects to just like one that it has bound. This is only safe
+    while the engine runs, or we could take the port that it is about to bind.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    address: str
+    side: Side
+
+    @classmethod
+    def parse(cls, text: str, default: Side) -> "Endpoint":
+        """Read `[bind:|connect:]tcp://HOST:PORT` or `ipc://PATH`. The host `*` implies `bind:`."""
+        address, stated = text.strip(), None
+        for side in (Side.BIND, Side.CONNECT):
+            if address.lower().startswith(prefix := f"{side.name.lower()}:"):
+                address, stated = address[len(prefix) :], side
+        scheme, separator, rest = address.partition("://")
+        if not separator:
+            raise _invalid(text, "missing scheme")
+        if scheme.lower() == "ipc" and rest:
+            # Binding would silently replace the engine's socket file.
+            return cls(f"ipc://{rest}", stated or Side.CONNECT)
+        parts = _TCP.fullmatch(rest)
+        if scheme.lower() != "tcp" or not parts or not 0 < int(parts[2]) < 65536:
+            raise _invalid(text, "expected tcp://HOST:PORT or ipc://PATH")
+        host, side = parts[1], stated or default
+        if host == "*":
+            if stated is Side.CONNECT:
+                raise _invalid(text, "cannot connect to *; name the engine's host")
+            side = Side.BIND
+        elif side is not Side.CONNECT and host == "localhost":
+            host = "127.0.0.1"  # ZMQ resolves no names when it binds
+        elif side is Side.EITHER and host == "0.0.0.0":
+            host = "127.0.0.1"  # where a connection to 0.0.0.0 arrives
+        return cls(f"tcp://{host}:{int(parts[2])}", side)
+
+
+def _invalid(text: str, why: str) -> ValueError:
+    return ValueError(f"invalid ZMQ endpoint `{text}`: {why}")

@@ -1,0 +1,180 @@
+"""The indexer's routes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import parse_qsl
+
+from kvatlas.indexer import schema
+from kvatlas.indexer.access_log import AccessLog
+from kvatlas.indexer.answers import dump_pieces, query_answer, workers_answer
+from kvatlas.indexer.metrics import IndexerMetrics
+from kvatlas.indexer.registry import Registry
+from kvatlas.keys import SaltScheme
+from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.metrics import metrics_response
+from kvatlas.web.server import StartupError, listening
+
+_log = logging.getLogger(__name__)
+_OK = {"status": "ok"}
+_TEXT = [("content-type", "text/plain; charset=utf-8")]
+_DUMP_CHUNK_BYTES = 256 << 10
+_Body = TypeVar("_Body", schema.Register, schema.Unregister, schema.QueryByHash)
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8090
+    salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
+    workers: Sequence[schema.Register] = ()
+    peers: Sequence[str] = ()
+    access_log: Path | None = None
+    access_log_local_time: bool = False
+    trace_id_header: str = "x-trace-id"
+
+
+class Indexer:
+    max_body_bytes = schema.MAX_BODY_BYTES
+
+    def __init__(
+        self, registry: Registry, peers: Sequence[str], access_log: AccessLog | None
+    ) -> None:
+        self._registry, self._access_log = registry, access_log
+        self._peers = dict.fromkeys(peers)
+        self._metrics = IndexerMetrics(registry)
+        self._model = "-"  # of the request being handled, for the access log
+        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
+            "/query": ("POST", self._query),
+            "/query_by_hash": ("POST", self._query_by_hash),
+            "/register": ("POST", self._register),
+            "/unregister": ("POST", self._unregister),
+            "/workers": ("GET", self._workers),
+            "/dump": ("GET", self._dump),
+            "/register_peer": ("POST", self._register_peer),
+            "/deregister_peer": ("POST", self._deregister_peer),
+            "/peers": ("GET", lambda _: json_response(list(self._peers))),
+            "/reopen_logs": ("POST", self._reopen_logs),
+            "/health": ("GET", lambda _: Response()),
+            "/metrics": ("GET", lambda _: metrics_response(self._metrics.registry)),
+        }
+
+    def handle(self, request: Request) -> Answer:
+        started, handler, self._model = time.perf_counter(), None, "-"
+        try:
+            handler = find_route(self._routes, request)
+            answer = handler(request)
+        except HttpError as error:
+            answer = self.refuse(error)
+        status = answer.status if isinstance(answer, Response) else 200
+        seconds = time.perf_counter() - started
+        if handler is not None:
+            self._metrics.observe(request.path, request.method, status, seconds)
+        if self._access_log is not None:
+            self._access_log.write(request, self._model, status, seconds)
+        return answer
+
+    def refuse(self, error: HttpError) -> Response:
+        if error.code in ("unknown_route", "method_not_allowed"):
+            return Response(error.status, b"", error.headers)
+        if error.code == "body_too_large":
+            error = schema.UnreadableError(413, f"Failed to buffer the request body: {error}")
+        if isinstance(error, schema.UnreadableError):
+            return Response(error.status, error.message.encode(), _TEXT)
+        return json_response({"error": error.message}, error.status)
+
+    def _read(self, request: Request, shape: type[_Body]) -> _Body:
+        body = schema.read(request, shape)
+        self._model = body.model_name
+        return body
+
+    def _query(self, request: Request) -> Response:
+        query, prompt = schema.read_query(request)
+        self._model = query.model_name
+        group = self._registry.group(query.model_name, query.routing_group)
+        return json_response(query_answer(group, group.index.match(prompt)))
+
+    def _query_by_hash(self, request: Request) -> Response:
+        query = self._read(request, schema.QueryByHash)
+        hashes = query.hashes()
+        group = self._registry.group(query.model_name, query.routing_group)
+        matches = group.index.match_hashes(hashes, model=group.model)
+        return json_response(query_answer(group, matches))
+
+    def _register(self, request: Request) -> Response:
+        self._registry.register(self._read(request, schema.Register))
+        return json_response(_OK, 201)
+
+    def _unregister(self, request: Request) -> Response:
+        self._registry.unregister(self._read(request, schema.Unregister))
+        return json_response(_OK)
+
+    def _workers(self, request: Request) -> Response:
+        wanted = dict(parse_qsl(request.query))
+        model, name = wanted.get("model_name"), wanted.get("routing_group")
+        groups = [g for g in self._registry if model in (None, g.model) and name in (None, g.name)]
+        return json_response([instance for group in groups for instance in workers_answer(group)])
+
+    async def _dump(self, request: Request) -> None:
+        write, chunk = request.start_stream(200, JSON), bytearray()
+        for piece in dump_pieces(self._registry):
+            chunk += piece
+            if len(chunk) >= _DUMP_CHUNK_BYTES:
+                await write(bytes(chunk))
+                chunk.clear()
+                await asyncio.sleep(0)  # a fast reader would never make us wait
+        await write(bytes(chunk))
+
+    def _register_peer(self, request: Request) -> Response:
+        self._peers[schema.read(request, schema.Peer).url] = None
+        return json_response(_OK, 201)
+
+    def _deregister_peer(self, request: Request) -> Response:
+        url = schema.read(request, schema.Peer).url
+        if url not in self._peers:
+            raise HttpError(404, "peer not found")
+        del self._peers[url]
+        return json_response(_OK)
+
+    def _reopen_logs(self, _: Request) -> Response:
+        if self._access_log is not None:
+            try:
+                self._access_log.reopen()
+            except OSError as error:
+                raise HttpError(500, f"cannot reopen the access log: {error.strerror}") from None
+        return json_response(_OK)
+
+
+@contextlib.asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[str]:
+    """Run an indexer, and give its URL."""
+    async with contextlib.AsyncExitStack() as stack:
+        access_log = None
+        if settings.access_log is not None:
+            try:
+                access_log = AccessLog(
+                    settings.access_log,
+                    settings.trace_id_header,
+                    local_time=settings.access_log_local_time,
+                )
+            except OSError as error:
+                raise StartupError(f"cannot open {settings.access_log}: {error.strerror}") from None
+            stack.callback(access_log.close)
+        registry = Registry(settings.salt_scheme)
+        stack.callback(registry.close)
+        for worker in settings.workers:
+            try:
+                registry.register(worker)
+            except HttpError as error:
+                raise StartupError(f"worker {worker.instance_id}: {error.message}") from None
+        if settings.peers:
+            _log.warning("peers are listed at /peers, but their blocks are not copied")
+        indexer = Indexer(registry, settings.peers, access_log)
+        url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))
+        _log.info("kvatlas index is listening on %s", url)
+        yield url

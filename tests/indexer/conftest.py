@@ -1,0 +1,58 @@
+import contextlib
+
+import aiohttp
+import pytest
+
+from kvatlas.indexer.app import Settings, running
+from tests.support.net import Publisher, until
+
+
+class Client:
+    def __init__(self, session, stack):
+        self.session, self._stack = session, stack
+
+    async def get(self, path):
+        async with self.session.get(path) as response:
+            return await response.json()
+
+    async def post(self, path, **body):
+        async with self.session.post(path, json=body) as response:
+            read = response.json if response.content_type == "application/json" else response.text
+            return response.status, await read()
+
+    def publisher(self, *arguments, **options):
+        return self._stack.enter_context(Publisher(*arguments, **options))
+
+    async def register(self, instance_id=1, **fields):
+        publisher = self.publisher()
+        body = {"endpoint": publisher.address, "model_name": "m", "block_size": 4, **fields}
+        assert (await self.post("/register", instance_id=instance_id, **body))[0] == 201
+        await publisher.subscribed()
+        return publisher
+
+    async def applied(self, *publishers):
+        async def done():
+            seqs = {
+                listener["endpoint"].removeprefix("bind:"): listener["last_seq"]
+                for worker in await self.get("/workers")
+                for listener in worker["listeners"].values()
+            }
+            return all(seqs[one.address] == one.seq - 1 for one in publishers)
+
+        await until(done)
+
+
+@pytest.fixture
+async def start_indexer():
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(**settings):
+            url = await stack.enter_async_context(running(Settings(port=0, **settings)))
+            return Client(await stack.enter_async_context(aiohttp.ClientSession(url)), stack)
+
+        yield start
+
+
+@pytest.fixture
+async def indexer(start_indexer):
+    return await start_indexer()
