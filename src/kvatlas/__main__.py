@@ -1,0 +1,3 @@
+from kvatlas.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `kvatlas` command."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kvatlas.cli.index import index
+from kvatlas.cli.serve import serve
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    # A traceback with local variables would print prompts and salts.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(index)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"kvatlas {version('kvatlas')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Know what every LLM worker has in its prefix cache, and route requests on it."""
+
+
+def main() -> None:
+    app(prog_name="kvatlas")

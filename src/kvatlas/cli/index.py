@@ -1,0 +1,82 @@
+"""`kvatlas index`, with the flags of Dynamo's standalone indexer."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvatlas.cli.common import Host, Port, run_server
+from kvatlas.indexer.app import Settings, running
+from kvatlas.indexer.schema import DEFAULT_GROUP, Register
+from kvatlas.keys import SaltScheme
+
+_WORKER = re.compile(r"([0-9]{1,20})(?::([0-9]{1,9}))?\s*=(.+)")
+
+
+def index(
+    host: Host = Settings.host,
+    port: Port = Settings.port,
+    workers: Annotated[
+        str,
+        typer.Option(
+            metavar="ID[:RANK]=ENDPOINT,...",
+            help="Workers to follow from the start, such as 1=tcp://10.0.0.5:5557.",
+            show_default=False,
+        ),
+    ] = "",
+    block_size: Annotated[int | None, typer.Option(min=1, help="Of --workers, in tokens.")] = None,
+    model_name: Annotated[str, typer.Option(help="Of --workers.")] = "default",
+    routing_group: Annotated[str, typer.Option(help="Of --workers.")] = DEFAULT_GROUP,
+    salt_scheme: Annotated[
+        SaltScheme,
+        typer.Option(case_sensitive=False, help="How a salt enters /query_by_hash and /dump."),
+    ] = Settings.salt_scheme,
+    peers: Annotated[
+        str,
+        typer.Option(
+            metavar="URL,...",
+            help="Other indexers, to list at /peers. Their blocks are not copied.",
+            show_default=False,
+        ),
+    ] = "",
+    access_log: Annotated[
+        Path | None, typer.Option(help="Append a line of JSON per request to this file.")
+    ] = None,
+    access_log_local_time: Annotated[
+        bool, typer.Option("--access-log-local-time", help="Log local time instead of UTC.")
+    ] = False,
+    trace_id_header: Annotated[
+        str, typer.Option(help="The header to log as trace_id.")
+    ] = Settings.trace_id_header,
+    threads: Annotated[
+        int, typer.Option(min=1, help="Accepted as Dynamo's flag; the index uses one thread.")
+    ] = 1,
+) -> None:
+    """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
+    initial = []
+    for entry in _split(workers):
+        if not (parts := _WORKER.fullmatch(entry)) or int(parts[1]) >> 64:
+            message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
+            raise typer.BadParameter(message, param_hint="--workers")
+        if block_size is None:
+            raise typer.BadParameter("it needs --block-size too", param_hint="--workers")
+        rank = int(parts[2] or 0)
+        initial.append(
+            Register(int(parts[1]), parts[3], model_name, block_size, rank, routing_group)
+        )
+    settings = Settings(
+        host=host,
+        port=port,
+        salt_scheme=salt_scheme,
+        workers=initial,
+        peers=_split(peers),
+        access_log=access_log,
+        access_log_local_time=access_log_local_time,
+        trace_id_header=trace_id_header,
+    )
+    run_server(running(settings))
+
+
+def _split(text: str) -> list[str]:
+    return [entry.strip() for entry in text.split(",") if entry.strip()]

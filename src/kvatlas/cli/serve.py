@@ -1,0 +1,87 @@
+"""`kvatlas serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvatlas.cli.common import Host, Port, run_server
+
+
+def serve(
+    worker: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL[,events=ENDPOINT]",
+            help="A vLLM server; repeat it for each. It is asked where its KV events are, "
+            "unless events= says so.",
+        ),
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    admin_host: Annotated[
+        str, typer.Option(help="The address for /workers and /metrics.")
+    ] = "127.0.0.1",
+    admin_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Their port.  [default: 9180, or else a free one]"),
+    ] = None,
+    tokenizer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[MODEL=]NAME_OR_FOLDER",
+            help="Where to load a tokenizer from, if not from where the worker loaded its model.",
+        ),
+    ] = None,
+    chat_template: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[MODEL=]FILE", help="The file that the workers got with this flag."),
+    ] = None,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="Refuse larger requests.")] = 64 << 20,
+) -> None:
+    """Route OpenAI-style requests to the workers that have their prefix cached."""
+    # Imported here, so that other commands do not load an HTTP client, Jinja and tokenizers.
+    from kvatlas.gateway.app import running
+    from kvatlas.gateway.settings import Settings, WorkerSpec
+    from kvatlas.prompts.template import ChatTemplate
+
+    try:
+        workers = [WorkerSpec.parse(text) for text in worker or ()]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--worker") from None
+    if not workers:
+        message = "name at least one vLLM server, as in --worker http://127.0.0.1:8000"
+        raise typer.BadParameter(message, param_hint="--worker")
+    urls = [spec.base_url for spec in workers]
+    if twice := next((url for url in urls if urls.count(url) > 1), None):
+        raise typer.BadParameter(f"{twice} is named twice", param_hint="--worker")
+
+    templates = {}
+    for model, path in _by_model(chat_template).items():
+        try:
+            templates[model] = ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))
+        except (OSError, ValueError) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            raise typer.BadParameter(f"{path}: {why}", param_hint="--chat-template") from None
+
+    settings = Settings(
+        workers,
+        host=host,
+        port=port,
+        admin_host=admin_host,
+        admin_port=admin_port,
+        max_body_bytes=max_body_bytes,
+        tokenizers=_by_model(tokenizer),
+        chat_templates=templates,
+    )
+    run_server(running(settings))
+
+
+def _by_model(values: list[str] | None) -> dict[str, str]:
+    """The empty name stands for every model."""
+    found = {}
+    for value in values or ():
+        model, separator, rest = value.partition("=")
+        named = separator and not Path(value).exists()
+        found[model if named else ""] = rest if named else value
+    return found

@@ -1,0 +1,1 @@
+"""`kvatlas serve`: an OpenAI-compatible gateway that routes on the index."""

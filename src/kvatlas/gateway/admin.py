@@ -1,0 +1,53 @@
+"""The admin port: what the gateway knows, for its operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvatlas.gateway.fleet import Fleet
+from kvatlas.gateway.metrics import GatewayMetrics
+from kvatlas.gateway.planner import Planner
+from kvatlas.gateway.worker import Worker
+from kvatlas.web.http import HttpError, Request, Response, find_route, json_response
+from kvatlas.web.metrics import metrics_response
+
+
+class Admin:
+    max_body_bytes = 64 << 10
+
+    def __init__(self, fleet: Fleet, planner: Planner, metrics: GatewayMetrics) -> None:
+        self._planner = planner
+        self._routes: dict[str, tuple[str, Callable[[], Response]]] = {
+            "/workers": ("GET", lambda: json_response([*map(self._describe, fleet.workers)])),
+            "/metrics": ("GET", lambda: metrics_response(metrics.registry)),
+            "/health": ("GET", Response),
+        }
+
+    def handle(self, request: Request) -> Response:
+        return find_route(self._routes, request)()
+
+    def refuse(self, error: HttpError) -> Response:
+        return json_response({"error": error.message}, error.status, error.headers)
+
+    def _describe(self, worker: Worker) -> dict[str, Any]:
+        load = self._planner.ledger.load(worker.url)
+        return {
+            "url": worker.url,
+            "up": worker.up,
+            "problem": worker.problem,
+            "models": [model.id for model in worker.models],
+            "local_tokenizer": bool(worker.base and self._planner.tokenizer(worker.base).is_local),
+            "requests_in_flight": load.requests,
+            "queued_tokens": load.queued_tokens,
+            "listeners": [
+                {
+                    "endpoint": subscriber.address,
+                    "connected": subscriber.connected.is_set(),
+                    "last_seq": status.last_seq,
+                    "view": status.view,
+                    "reason": status.reason,
+                    "block_size": status.block_size,
+                    "blocks": status.blocks,
+                }
+                for subscriber, status in worker.streams().values()
+            ],
+        }

@@ -1,0 +1,124 @@
+"""The workers, and which of them can serve each name that a client may ask for."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvatlas.engines.vllm import ServedModel
+from kvatlas.gateway.worker import Worker
+from kvatlas.scope import Adapter, Scope
+from kvatlas.web.http import HttpError
+
+_FRESH_SECONDS = 0.25
+_PATIENCE_SECONDS = 2.0
+
+
+@dataclass
+class Offer:
+    """The workers on which one name means the same weights."""
+
+    base: ServedModel
+    adapter: Adapter | None
+    workers: list[Worker] = field(default_factory=list)
+
+    def scope(self, salt: str | None) -> Scope:
+        return Scope(self.base.id, self.adapter, salt)
+
+    def up(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.up]
+
+
+class Fleet:
+    def __init__(self, workers: Sequence[Worker], on_join: Callable[[Worker], None]) -> None:
+        self.workers = workers
+        self._on_join = on_join
+        self._offers: dict[str, list[Offer]] = {}
+        self._refreshes: dict[Worker, asyncio.Task[None]] = {}
+        self._asked = 0.0
+
+    @contextlib.asynccontextmanager
+    async def watching(self, seconds: float) -> AsyncIterator[None]:
+        """Ask every worker once, and then every few `seconds`, each on its own."""
+        poller = asyncio.create_task(self._poll(seconds))
+        try:
+            await asyncio.wait(self._refresh_all())
+            yield
+        finally:
+            tasks = [poller, *self._refreshes.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            for worker in self.workers:
+                worker.close()
+
+    def models(self) -> list[dict[str, Any]]:
+        entries: dict[str, dict[str, Any]] = {}
+        for worker in self.workers:
+            for model, entry in worker.models.items() if worker.up else ():
+                entries.setdefault(model.id, entry)
+        return list(entries.values())
+
+    async def resolve(self, name: str | None) -> list[Offer]:
+        """Raises HttpError unless some worker can serve `name` now."""
+        if offers := self._available(name):
+            return offers
+        # An adapter may have been loaded, or a worker come up, since the last poll.
+        if time.monotonic() - self._asked > _FRESH_SECONDS:
+            self._asked = time.monotonic()
+            self._refresh_all()
+        if pending := [task for task in self._refreshes.values() if not task.done()]:
+            await asyncio.wait(pending, timeout=_PATIENCE_SECONDS)
+        if offers := self._available(name):
+            return offers
+        names = ", ".join(entry["id"] for entry in self.models())
+        if name in self._offers or not names:
+            raise unavailable()
+        if not name:
+            raise HttpError(400, f"model is required; choose one of: {names}", "model_required")
+        message = f"the model `{name[:200]}` does not exist; choose one of: {names}"
+        raise HttpError(404, message, "model_not_found")
+
+    def _available(self, name: str | None) -> list[Offer]:
+        if not name:  # as with vLLM itself, it may be left out where there is no choice
+            bases = {worker.base.id for worker in self.workers if worker.base}
+            name = bases.pop() if len(bases) == 1 else ""
+        return [offer for offer in self._offers.get(name, ()) if offer.up()]
+
+    async def _poll(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            self._refresh_all()
+
+    def _refresh_all(self) -> list[asyncio.Task[None]]:
+        for worker in self.workers:
+            if worker not in self._refreshes or self._refreshes[worker].done():
+                self._refreshes[worker] = asyncio.create_task(self._refresh(worker))
+        return list(self._refreshes.values())
+
+    async def _refresh(self, worker: Worker) -> None:
+        models, joins = set(worker.models), worker.joins
+        await worker.refresh()
+        if worker.joins != joins:
+            self._on_join(worker)
+        if worker.joins != joins or set(worker.models) != models:
+            self._list_offers()
+
+    def _list_offers(self) -> None:
+        offers: dict[str, dict[ServedModel, Offer]] = {}
+        for worker in self.workers:
+            for model in worker.models:
+                assert worker.base is not None
+                adapter = None if model.parent is None else Adapter(model.id)
+                # Further names for the same weights share the cache of the first.
+                base = worker.base if adapter or model.root == worker.base.root else model
+                offer = offers.setdefault(model.id, {}).setdefault(base, Offer(base, adapter))
+                offer.workers.append(worker)
+        self._offers = {name: list(by_base.values()) for name, by_base in offers.items()}
+
+
+def unavailable() -> HttpError:
+    message = "no worker that serves this model is up; the gateway's log says why"
+    return HttpError(503, message, "no_worker", [("retry-after", "2")])

@@ -1,0 +1,130 @@
+"""From a request to the workers that could take it, each with what it has cached."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from kvatlas.engines.vllm import ServedModel
+from kvatlas.gateway.fleet import Offer
+from kvatlas.gateway.settings import ANY_MODEL, Settings
+from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized, Trust
+from kvatlas.gateway.worker import Worker
+from kvatlas.index import Index
+from kvatlas.prompts.inputs import Input
+from kvatlas.prompts.routes import Inference
+from kvatlas.routing.ledger import Booking, Ledger
+from kvatlas.routing.lmetric import Candidate, route
+from kvatlas.scope import Prompt
+
+_BYTES_PER_TOKEN = 4
+_UNKNOWN_TOKENS_CAP = 8192  # an image is large in bytes, and small in tokens
+
+
+@dataclass
+class Reading:
+    """A request as the workers of one offer will see it."""
+
+    offer: Offer
+    tokens: int
+    prompts: list[Prompt] = field(default_factory=list)
+    """Empty if they are not known; `tokens` is then a guess."""
+    reads_cache: bool = True
+    unproven: list[Trust] = field(default_factory=list)
+    """What an answer with another count than `tokens` would disprove."""
+
+
+@dataclass
+class Choice:
+    worker: Worker
+    booking: Booking
+    reading: Reading
+    predicted: int
+    """What the engine will report. Of several prompts, vLLM reports the last."""
+
+
+class Planner:
+    def __init__(self, settings: Settings, index: Index) -> None:
+        self.ledger = Ledger()
+        self.tokenizers: dict[ServedModel, ModelTokenizer] = {}
+        self._settings, self._index = settings, index
+
+    def worker_joined(self, worker: Worker) -> None:
+        if worker.base is not None:
+            self.tokenizer(worker.base).start_over()
+
+    def events_arrived(self, worker: Worker) -> None:
+        """An answer that is not streamed shows no first token, but the events show its prefill."""
+        for booking in self.ledger.prefilling(worker.url):
+            if (prompt := booking.prompt) is not None:
+                if not worker.has_computed(self._index.match(prompt), len(prompt)):
+                    return
+                booking.prefilled()
+
+    def tokenizer(self, model: ServedModel) -> ModelTokenizer:
+        if model not in self.tokenizers:
+            sources, templates = self._settings.tokenizers, self._settings.chat_templates
+            source = sources.get(model.id) or sources.get(ANY_MODEL) or model.root
+            template = templates.get(model.id) or templates.get(ANY_MODEL)
+            self.tokenizers[model] = ModelTokenizer(model, source, template)
+        return self.tokenizers[model]
+
+    async def read(
+        self, inference: Inference, offer: Offer, size: int, authorization: str | None
+    ) -> Reading:
+        """`size` is that of the request's body."""
+        longest = offer.base.max_model_len
+        unknown = Reading(
+            offer, min(size // _BYTES_PER_TOKEN, longest or size, _UNKNOWN_TOKENS_CAP)
+        )
+        # Text that cannot possibly fit is not worth tokenizing.
+        if not inference.inputs or (longest and size > (1 << 20) + 64 * longest):
+            return unknown
+
+        async def tokenize(item: Input) -> Tokenized | None:
+            if isinstance(item, bytes):
+                return Tokenized(item, None)
+            return await self.tokenizer(offer.base).tokenize(item, size, offer.up(), authorization)
+
+        if len(inference.inputs) == 1:
+            results = [await tokenize(inference.inputs[0])]
+        else:
+            results = await asyncio.gather(*map(tokenize, inference.inputs))
+        reading, scope = Reading(offer, 0, [], inference.reads_cache), offer.scope(inference.salt)
+        for result in results:
+            tokens = None if result is None else _truncate(result.tokens, inference, longest)
+            if result is None or tokens is None:
+                return unknown
+            reading.tokens += len(tokens)
+            # A longer input is refused, or embedded in pieces of which only the first is predicted.
+            reading.prompts.append(Prompt(tokens[:longest], scope))
+            if result.trust is not None:
+                reading.unproven.append(result.trust)
+        return reading
+
+    def choose(self, readings: list[Reading], tried: set[Worker]) -> Choice | None:
+        """Does not wait, so no other request can choose between this choice and its booking."""
+        candidates, options = [], {}
+        for reading in readings:
+            prompts = reading.prompts if reading.reads_cache else []
+            matches = [self._index.match(prompt) for prompt in prompts]
+            longest = max(prompts, key=len, default=None)
+            for worker in reading.offer.up():
+                if worker not in tried:
+                    cached = [worker.cached_tokens(found) for found in matches]
+                    candidates.append(Candidate(worker.url, reading.tokens, sum(cached), longest))
+                    options[worker.url] = worker, reading, cached[-1] if cached else 0
+        if not candidates:
+            return None
+        booking = route(self.ledger, candidates)
+        worker, reading, predicted = options[booking.worker]
+        return Choice(worker, booking, reading, predicted)
+
+
+def _truncate(packed: bytes, inference: Inference, longest: int | None) -> memoryview | None:
+    """None if the engine will cut the prompt, but the request does not say where."""
+    tokens = memoryview(packed).cast("I")
+    limit = longest if inference.truncate == -1 else inference.truncate
+    if limit is None or len(tokens) <= limit:
+        return tokens
+    if inference.truncate_side is None or inference.truncate == -1 or limit < 1:
+        return None
+    return tokens[-limit:] if inference.truncate_side == "left" else tokens[:limit]

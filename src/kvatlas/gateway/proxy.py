@@ -1,0 +1,79 @@
+"""Passing a request to a worker, and its answer back, with their bytes intact."""
+
+from collections.abc import Callable, Iterable
+
+import aiohttp
+import msgspec
+
+from kvatlas.engines.session import describe
+from kvatlas.engines.vllm import Usage, read_usage
+from kvatlas.gateway.errors import error_body
+from kvatlas.web.http import HttpError, Write
+from kvatlas.web.sse import EventBuffer, event_data, split_events
+
+_ONE_HOP = {
+    "connection",
+    "content-length",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_NOT_UPSTREAM = _ONE_HOP | {"accept-encoding", "expect", "host", "http2-settings"}
+_NOT_DOWNSTREAM = _ONE_HOP | {"x-kvatlas-predicted-tokens", "x-kvatlas-worker", "x-request-id"}
+
+
+def upstream_headers(headers: dict[str, str], request_id: str) -> dict[str, str]:
+    named = {name.strip() for name in headers.get("connection", "").lower().split(",")}
+    kept = {k: v for k, v in headers.items() if k not in _NOT_UPSTREAM and k not in named}
+    if "json" not in kept.get("content-type", "").lower():  # curl -d says that it sends a form
+        kept["content-type"] = "application/json"
+    return {**kept, "x-request-id": request_id}
+
+
+def downstream_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in _NOT_DOWNSTREAM]
+
+
+def ask_for_usage(body: bytes) -> bytes:
+    """Add `stream_options` to a JSON object that has other keys, but not that one."""
+    end = body.rindex(b"}")
+    return body[:end] + b',"stream_options":{"include_usage":true}' + body[end:]
+
+
+def broken(error: Exception) -> HttpError:
+    return HttpError(502, f"the worker's connection failed: {describe(error)}", "worker_failed")
+
+
+async def relay_stream(
+    upstream: aiohttp.ClientResponse,
+    write: Write,
+    on_data: Callable[[], None],
+    *,
+    withhold_usage: bool,
+) -> Usage | None:
+    """Pass whole events on as they come. If the worker breaks off, end with an error event."""
+    buffer, usage = EventBuffer(), None
+    try:
+        while chunk := await upstream.content.readany():
+            events = buffer.complete(chunk)
+            if b"data:" in events:  # not just a comment that keeps the connection alive
+                on_data()
+            if b'"usage"' in events:
+                kept = []
+                for event in split_events(events):
+                    found = read_usage(event_data(event))
+                    usage = found or usage
+                    if not (withhold_usage and found and found.alone):
+                        kept.append(event)
+                events = b"".join(kept)
+            await write(events)
+    except aiohttp.ClientError as error:
+        await write(b"data: %s\n\n" % msgspec.json.encode(error_body(broken(error))))
+    else:
+        await write(buffer.rest())
+    return usage

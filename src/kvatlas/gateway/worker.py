@@ -1,0 +1,155 @@
+"""One worker: what it serves, whether it answers, and its event streams."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from kvatlas.engines.vllm import EVENTS_FLAG, EngineError, ServedModel, VllmClient
+from kvatlas.feeds.endpoint import Endpoint, Side
+from kvatlas.feeds.subscriber import Subscriber
+from kvatlas.gateway.settings import WorkerSpec
+from kvatlas.index import Index, Match, Status
+
+_log = logging.getLogger(__name__)
+_HANDSHAKE_SECONDS = 1.5
+_SLOW_POLLS = 3
+_GUESSED_BLOCK_SIZE = 16  # the first store corrects it
+
+
+class Worker:
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        session: aiohttp.ClientSession,
+        index: Index,
+        on_batches: Callable[["Worker"], None],
+    ) -> None:
+        self.url, self.base_url = spec.url, spec.base_url
+        self.client = VllmClient(session, spec.base_url)
+        self.up = False
+        self.problem: str | None = None
+        self.joins = 0
+        """How often it has come up. Each time, its flags may be different."""
+        self.models: dict[ServedModel, dict[str, Any]] = {}
+        """As last seen, so also while it is down."""
+        self.base: ServedModel | None = None
+        """The model that its events are about."""
+        self._spec, self._index, self._on_batches = spec, index, on_batches
+        self._streams: dict[str, Subscriber] = {}
+        self._following: tuple[str, dict[int, Endpoint]] | None = None
+        self._slow_polls = 0
+
+    async def refresh(self) -> None:
+        try:
+            models = await self.client.models()
+            base = next((model for model in models if model.parent is None), None)
+            if base is None:
+                raise EngineError("/v1/models lists no model")
+            restarted = not self.up or base != self.base
+            if restarted or not self._connected():
+                restarted |= await self._follow(base.id)
+        except EngineError as error:
+            self._slow_polls += 1
+            if not (self.up and error.slow and self._slow_polls < _SLOW_POLLS):
+                self.mark_down(str(error))
+            return
+        self.models, self.base, self._slow_polls = models, base, 0
+        if restarted:
+            self.up, self.problem, self.joins = True, None, self.joins + 1
+            _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in models))
+            self._warn_about_events()
+
+    def mark_down(self, problem: str) -> None:
+        if self.up or problem != self.problem:
+            _log.warning("worker %s is down: %s", self.url, problem)
+        self.up, self.problem = False, problem
+
+    def cached_tokens(self, matches: Mapping[str, Match]) -> int:
+        """The engine chooses the rank, so only what every rank has is certain."""
+        return min((matches[stream].cached_tokens for stream in self._streams), default=0)
+
+    def has_computed(self, matches: Mapping[str, Match], tokens: int) -> bool:
+        """Whether some rank has all of a prompt but its last block."""
+        return any(
+            tokens - matches[stream].cached_tokens <= self._index.status(stream).block_size
+            for stream in self._streams
+        )
+
+    def streams(self) -> dict[str, tuple[Subscriber, Status]]:
+        return {name: (one, self._index.status(name)) for name, one in self._streams.items()}
+
+    def close(self) -> None:
+        for name, subscriber in self._streams.items():
+            subscriber.close()
+            self._index.remove_worker(name)
+        self._streams, self._following = {}, None
+
+    def _connected(self) -> bool:
+        return all(subscriber.connected.is_set() for subscriber in self._streams.values())
+
+    async def _follow(self, model: str) -> bool:
+        """Subscribe to where the worker publishes now. Returns whether that has changed."""
+        endpoints = await self._endpoints()
+        changed = (model, endpoints) != self._following
+        if changed:
+            block_size = await self.client.block_size() or _GUESSED_BLOCK_SIZE
+            self.close()
+            for rank, endpoint in endpoints.items():
+                name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"
+                self._index.add_worker(name, model=model, block_size=block_size, rank=rank)
+                try:
+                    self._streams[name] = Subscriber(
+                        self._index, name, endpoint, lambda: self._on_batches(self)
+                    )
+                except OSError as error:
+                    _log.warning("worker %s: %s", self.url, error)
+                    self._index.remove_worker(name)
+                    self.close()
+                    return True
+            self._following = model, endpoints
+        if changed or not self.up:
+            # A publisher drops what it sends before we are subscribed, so traffic waits for that.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    for subscriber in self._streams.values():
+                        await subscriber.connected.wait()
+        return changed
+
+    async def _endpoints(self) -> dict[int, Endpoint]:
+        if self._spec.events is not None:
+            return {0: self._spec.events}
+        endpoints = {}
+        for source in await self.client.event_sources():
+            try:
+                endpoint = Endpoint.parse(source.endpoint, Side.EITHER)
+            except ValueError as error:
+                _log.warning("worker %s names an %s", self.url, error)
+                return {}
+            endpoints[source.rank] = (
+                replace(endpoint, side=Side.CONNECT) if source.listens else endpoint
+            )
+        return endpoints
+
+    def _warn_about_events(self) -> None:
+        if not self._streams:
+            _log.warning(
+                "worker %s has no KV events that we can follow, so it is chosen by load alone; "
+                "start it with %s, or if it has that, name the endpoint: --worker %s,events=tcp://HOST:PORT",
+                self.url,
+                EVENTS_FLAG,
+                self.url,
+            )
+        for name, subscriber in self._streams.items():
+            if not subscriber.connected.is_set():
+                _log.warning(
+                    "worker %s: no publisher at %s yet, so it is chosen by load alone; if it is "
+                    "reached at another address, name that: --worker %s,events=tcp://HOST:PORT",
+                    name,
+                    subscriber.address,
+                    self.url,
+                )

@@ -1,0 +1,180 @@
+"""Reading a request's body as vLLM will, one reader per route.
+
+Judging a request is the engine's job. Whatever a reader cannot follow leaves the request without
+inputs; it is then routed by load, and the engine answers it or says what is wrong.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, Raw, Struct
+
+from kvatlas._native import tokens_from_json
+from kvatlas.prompts.inputs import Chat, Input, Text
+
+MAX_INPUTS = 64
+"""A larger batch is routed by load."""
+
+_ABSENT = Raw(b"null")
+
+
+class BodyError(ValueError):
+    """The body is not a JSON object with a usable `model`."""
+
+
+class Inference(Struct):
+    model: str | None
+    salt: str | None
+    inputs: list[Input]
+    """Empty if the prompts cannot be known."""
+    reads_cache: bool = True
+    truncate: int | None = None
+    truncate_side: Literal["left", "right"] | None = None
+    stream_without_options: bool = False
+
+
+class _Envelope(Struct):
+    model: str | None = None
+
+
+class _Body(Struct):
+    model: str | None = None
+    cache_salt: str | None = None
+    stream: bool | None = None
+    stream_options: Any = UNSET
+    prompt: Raw = _ABSENT
+    input: Raw = _ABSENT
+    messages: list[dict[str, Any]] | None = None
+    tools: list[Any] | None = None
+    documents: Any = None
+    reasoning_effort: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_embeds: Any = None
+    kv_transfer_params: dict[str, Raw] | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: int | bool | None = None
+    top_logprobs: int | None = 0
+
+
+def _completion(body: _Body) -> tuple[list[Input], bool]:
+    inputs = _prompts(body.prompt, body) if body.prompt_embeds is None else []
+    return inputs, not (body.echo and body.logprobs is not None)
+
+
+def _chat(body: _Body) -> tuple[list[Input], bool]:
+    return _messages(body, generates=True), not (body.echo and body.top_logprobs is not None)
+
+
+def _embedding(body: _Body) -> tuple[list[Input], bool]:
+    if body.messages is not None:
+        return _messages(body, generates=False), True
+    return _prompts(body.input, body), True
+
+
+# Each reader gives the inputs, and whether the engine will look for them in its cache. It does not
+# when it has to give log-probabilities for the prompt.
+ROUTES: dict[str, Callable[[_Body], tuple[list[Input], bool]]] = {
+    "/v1/completions": _completion,
+    "/v1/chat/completions": _chat,
+    "/v1/embeddings": _embedding,
+}
+
+_BODY = msgspec.json.Decoder(_Body)
+_ENVELOPE = msgspec.json.Decoder(_Envelope)
+_BATCH = msgspec.json.Decoder(list[Raw])
+
+
+def read_inference(route: str, data: bytes) -> Inference:
+    try:
+        try:
+            body = _BODY.decode(data)
+        except msgspec.ValidationError:
+            return Inference(_ENVELOPE.decode(data).model, None, [])
+    except msgspec.ValidationError as error:
+        raise BodyError(
+            f"the body must be a JSON object whose model is a string: {error}"
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BodyError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise BodyError("the body's JSON is nested too deeply") from None
+    inputs, reads_cache = ROUTES[route](body)
+    if "prompt_token_ids" in (body.kv_transfer_params or ()):  # these replace the prompt
+        inputs = []
+    return Inference(
+        body.model,
+        body.cache_salt,
+        inputs,
+        reads_cache and body.prompt_logprobs is None,
+        body.truncate_prompt_tokens,
+        body.truncation_side,
+        bool(body.stream) and body.stream_options is UNSET and route != "/v1/embeddings",
+    )
+
+
+def _prompts(raw: Raw, body: _Body) -> list[Input]:
+    """Text or token ids, alone or in a list."""
+    special = body.add_special_tokens is not False
+
+    def one(item: Raw) -> Input:
+        if memoryview(item)[0] == ord('"'):
+            return Text(msgspec.json.decode(item, type=str), special)
+        return tokens_from_json(item)[0]
+
+    try:
+        return [one(raw)]
+    except (ValueError, msgspec.DecodeError):
+        pass
+    try:
+        items = _BATCH.decode(raw)
+        return [one(item) for item in items] if len(items) <= MAX_INPUTS else []
+    except (ValueError, msgspec.DecodeError):
+        return []
+
+
+def _messages(body: _Body, *, generates: bool) -> list[Input]:
+    if not body.messages or not all(map(_is_text, body.messages)):
+        return []
+    # The chat route makes these changes, and /tokenize does not.
+    variables = dict(body.chat_template_kwargs or {})
+    if generates:
+        for message in body.messages:
+            reasoning = message.pop("reasoning_content", None)
+            if reasoning is not None and message.get("reasoning") is None:
+                message["reasoning"] = reasoning
+        if body.documents is not None:
+            variables["documents"] = body.documents
+        if body.reasoning_effort is not None:
+            variables["reasoning_effort"] = body.reasoning_effort
+            variables.setdefault("enable_thinking", body.reasoning_effort != "none")
+    chat = Chat(
+        body.messages,
+        body.tools,
+        variables,
+        bool(body.add_special_tokens),
+        generates if body.add_generation_prompt is None else body.add_generation_prompt,
+        body.continue_final_message,
+        body.chat_template,
+    )
+    return [chat]
+
+
+def _is_text(message: dict[str, Any]) -> bool:
+    content = message.get("content")
+    if not isinstance(message.get("role"), str):
+        return False
+    if isinstance(content, list):
+        return all(
+            isinstance(part, str)
+            or (isinstance(part, dict) and part.get("type") in ("text", "refusal", "thinking"))
+            for part in content
+        )
+    return content is None or isinstance(content, str)

@@ -1,0 +1,1 @@
+"""Choosing a worker, and keeping account of the work in flight."""

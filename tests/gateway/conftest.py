@@ -1,0 +1,82 @@
+import contextlib
+import json
+from typing import NamedTuple
+
+import aiohttp
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvatlas.gateway.app import running
+from kvatlas.gateway.settings import Settings, WorkerSpec
+from tests.support.engine import Engine
+from tests.support.net import until
+
+
+class Reply(NamedTuple):
+    status: int
+    worker: str | None
+    predicted: int | None
+    body: dict
+
+    @property
+    def cached(self):
+        return self.body["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+class Gateway:
+    def __init__(self, session, urls):
+        self.session, self.url, self.admin = session, *urls
+
+    def post(self, route="completions", **options):
+        return self.session.post(f"{self.url}/v1/{route}", **options)
+
+    async def ask(self, route="completions", **body):
+        async with self.post(route, json={"model": "m", **body}) as response:
+            worker = response.headers.get("x-kvatlas-worker")
+            predicted = worker and int(response.headers["x-kvatlas-predicted-tokens"])
+            return Reply(response.status, worker, predicted, json.loads(await response.read()))
+
+    async def workers(self):
+        async with self.session.get(f"{self.admin}/workers") as response:
+            return await response.json()
+
+    async def every_worker(self, condition):
+        async def holds():
+            return all(map(condition, await self.workers()))
+
+        await until(holds)
+
+    async def metric(self, name, **labels):
+        async with self.session.get(f"{self.admin}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = [s for family in families for s in family.samples if s.name == f"kvatlas_{name}"]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+class Cluster:
+    def __init__(self, stack, root):
+        self._stack, self._root = stack, root
+
+    def stopped_engine(self, root=None, **options):
+        engine = Engine(root or self._root, **options)
+        self._stack.push_async_callback(engine.stop)
+        return engine
+
+    async def engine(self, **options):
+        return await self.stopped_engine(**options).start()
+
+    async def gateway(self, *workers, **settings):
+        specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]
+        defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05}
+        settings = Settings(specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings})
+        urls = await self._stack.enter_async_context(running(settings))
+        for worker in workers:
+            if getattr(worker, "publisher", None) and worker.has_sources:
+                await worker.publisher.subscribed()
+        return Gateway(await self._stack.enter_async_context(aiohttp.ClientSession()), urls)
+
+
+@pytest.fixture
+async def cluster(tokenizer_folder):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Cluster(stack, tokenizer_folder)

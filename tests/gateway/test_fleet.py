@@ -1,0 +1,117 @@
+import asyncio
+
+from aiohttp import web
+
+from tests.support.net import until
+
+PROMPT = list(range(70))
+
+
+async def test_each_model_and_adapter_goes_only_where_it_is_served(cluster):
+    plain, tuned = await cluster.engine(), await cluster.engine(adapters=["sql"])
+    other = await cluster.engine(names=["x"])
+    gateway = await cluster.gateway(plain, tuned, other)
+    for model, workers in {"m": {plain, tuned}, "sql": {tuned}, "x": {other}}.items():
+        replies = [await gateway.ask(model=model, prompt=[n] * 40) for n in range(4)]
+        assert {reply.worker for reply in replies} == {worker.url for worker in workers}
+        assert {reply.predicted for reply in replies} == {0}
+    async with gateway.session.get(f"{gateway.url}/v1/models") as response:
+        assert [model["id"] for model in (await response.json())["data"]] == ["m", "sql", "x"]
+    assert (await gateway.ask(model=None, prompt="a")).body["error"]["code"] == "model_required"
+
+
+async def test_further_names_of_a_model_share_its_cache(cluster):
+    old, new = await cluster.engine(names=["v1", "m"]), await cluster.engine(names=["v2", "m"])
+    gateway = await cluster.gateway(old, new)
+    await gateway.ask(model="v2", prompt=PROMPT)
+    reply = await gateway.ask(model="m", prompt=PROMPT)
+    assert (reply.worker, reply.predicted, reply.cached) == (new.url, 64, 64)
+
+
+async def test_an_adapter_is_usable_as_soon_as_it_is_loaded(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine, poll_seconds=60)
+    engine.adapters.append("fresh")
+    assert (await gateway.ask(model="fresh", prompt="a")).status == 200
+
+
+async def test_a_worker_without_events_is_served_by_load_with_a_warning(cluster, caplog):
+    engines = [await cluster.engine(events=None) for _ in range(2)]
+    gateway = await cluster.gateway(*engines)
+    replies = [await gateway.ask(prompt=PROMPT) for _ in range(4)]
+    assert [(r.worker, r.predicted) for r in replies] == [(e.url, 0) for e in engines] * 2
+    assert caplog.text.count("--kv-events-config") == 2
+
+
+async def test_the_endpoint_can_be_named_for_a_worker_that_does_not_say(cluster):
+    engine = await cluster.engine()
+    engine.has_sources = False
+    gateway = await cluster.gateway(f"{engine.url}/v1/,events={engine.publisher.address}")
+    await engine.publisher.subscribed()
+    await gateway.ask(prompt=PROMPT)
+    assert (await gateway.ask(prompt=PROMPT)).predicted == 64
+
+
+async def test_of_several_ranks_only_what_all_have_is_promised(cluster):
+    ranks = [await cluster.engine(), await cluster.engine()]
+    front = cluster.stopped_engine(events=None)
+
+    async def sources(_):
+        return web.json_response(
+            {n: {"endpoint": r.publisher.address} for n, r in enumerate(ranks)}
+        )
+
+    front._sources = sources
+    gateway = await cluster.gateway(await front.start())
+    for rank, length, predicted in [(ranks[0], 70, 0), (ranks[1], 40, 32)]:
+        await rank.publisher.subscribed()
+        rank._prefill(PROMPT[:length], {})
+        await asyncio.sleep(0.05)
+        assert (await gateway.ask(prompt=PROMPT)).predicted == predicted
+
+
+async def test_a_worker_may_start_after_the_gateway(cluster):
+    engine = cluster.stopped_engine()
+    gateway = await cluster.gateway(engine)
+    refusal = await gateway.ask(prompt=PROMPT)
+    assert (refusal.status, refusal.body["error"]["code"]) == (503, "no_worker")
+    assert "Connection refused" in (await gateway.workers())[0]["problem"]
+    await engine.start()
+    await gateway.every_worker(lambda worker: worker["up"])
+    assert (await gateway.ask(prompt=PROMPT)).status == 200
+
+
+async def test_a_request_for_a_dead_worker_goes_to_another(cluster):
+    first, second = await cluster.engine(), await cluster.engine()
+    gateway = await cluster.gateway(first, second, poll_seconds=60)
+    await first.stop()
+    assert (await gateway.ask(prompt=PROMPT)).worker == second.url
+    assert await gateway.metric("worker_failures_total", worker=first.url) == 1
+    await second.stop()
+    assert (await gateway.ask(prompt=PROMPT)).status == 502
+
+
+async def test_a_restarted_worker_is_followed_to_its_new_endpoint(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine)
+    await gateway.ask(prompt=PROMPT)
+    await engine.stop()
+    await engine.start()
+    await engine.publisher.subscribed()
+    await gateway.every_worker(lambda worker: worker["up"])
+    replies = [await gateway.ask(prompt=PROMPT) for _ in range(2)]
+    assert [(reply.predicted, reply.cached) for reply in replies] == [(0, 0), (64, 64)]
+
+
+async def test_a_workers_errors_do_not_take_it_out(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine, poll_seconds=60)
+
+    async def fail(*_):
+        return web.json_response({"error": "its own words"}, status=500)
+
+    engine.answer = fail
+    for _ in range(20):
+        assert await gateway.ask(prompt=PROMPT) == (500, engine.url, 0, {"error": "its own words"})
+    await until(lambda: len(engine.received) == 20)
+    assert (await gateway.workers())[0]["up"]

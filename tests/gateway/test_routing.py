@@ -1,0 +1,100 @@
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from kvatlas.prompts.routes import ROUTES
+from tests.support.net import until
+
+TEXT = "the quick brown fox " * 5
+BODIES = {
+    "/v1/completions": {"prompt": TEXT},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}]},
+    "/v1/embeddings": {"input": TEXT},
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+async def test_on_every_route_the_owner_hits_and_strangers_miss(cluster, path):
+    gateway = await cluster.gateway(*[await cluster.engine(adapters=["a"]) for _ in range(3)])
+    owners = [{}, {"cache_salt": "a"}, {"model": "a"}, {"model": "a", "cache_salt": "a"}]
+    route, body = path.removeprefix("/v1/"), BODIES[path]
+    first = [await gateway.ask(route, **body, **owner) for owner in owners]
+    again = [await gateway.ask(route, **body, **owner) for owner in owners]
+    assert [(reply.predicted, reply.cached) for reply in first] == [(0, 0)] * 4
+    assert all(reply.predicted == reply.cached >= 96 for reply in again)
+    assert [reply.worker for reply in again] == [reply.worker for reply in first]
+
+
+@pytest.mark.parametrize("events", ["bind", "wildcard", "connect"])
+async def test_conversations_stay_warm_and_are_predicted_exactly(cluster, events):
+    gateway = await cluster.gateway(*[await cluster.engine(events=events) for _ in range(2)])
+    rng, homes = random.Random(0), {}
+    conversations = {salt: [] for salt in (None, "a", "b", "c")}
+    for _ in range(30):
+        salt = rng.choice(list(conversations))
+        conversations[salt].append({"role": "user", "content": "word " * rng.randint(3, 20)})
+        reply = await gateway.ask("chat/completions", messages=conversations[salt], cache_salt=salt)
+        assert reply.predicted == reply.cached
+        assert homes.setdefault(salt, reply.worker) == reply.worker
+    assert len(set(homes.values())) == 2
+    assert await gateway.metric("predictions_total", outcome="exact") == 30
+
+
+@pytest.mark.parametrize(
+    ("body", "predicted"),
+    [
+        ({"prompt": list(range(64))}, 48),
+        ({"prompt": [list(range(70)), list(range(40))]}, 32),
+        ({"prompt": list(range(70)), "prompt_logprobs": 0}, 0),
+    ],
+)
+async def test_the_engines_special_cases_are_predicted(cluster, body, predicted):
+    gateway = await cluster.gateway(await cluster.engine())
+    await gateway.ask(prompt=list(range(70)))
+    reply = await gateway.ask(**body)
+    assert reply.predicted == reply.cached == predicted
+
+
+@pytest.mark.parametrize(
+    ("limit", "side", "predicted"),
+    [(99, None, 64), (40, "right", 32), (40, "left", 0), (40, None, 0)],
+)
+async def test_truncation_is_followed_where_the_request_says_how(cluster, limit, side, predicted):
+    gateway, prompt = await cluster.gateway(await cluster.engine()), list(range(70))
+    await gateway.ask(prompt=prompt)
+    reply = await gateway.ask(prompt=prompt, truncate_prompt_tokens=limit, truncation_side=side)
+    assert reply.predicted == predicted
+
+
+async def test_a_burst_is_booked_as_it_is_routed_and_its_hints_promise_nothing(cluster):
+    engines, release = [await cluster.engine() for _ in range(5)], asyncio.Event()
+    for engine in engines:
+        engine.before_prefill = release
+    gateway = await cluster.gateway(*engines)
+    burst = asyncio.gather(*(gateway.ask(prompt=[*range(2000), n]) for n in range(9)))
+    await until(lambda: sum(engine.in_flight for engine in engines) == 9)
+    release.set()
+    replies = await burst
+    assert list(Counter(reply.worker for reply in replies).values()) == [3, 3, 3]
+    assert {reply.predicted for reply in replies} == {0}
+    await gateway.every_worker(lambda w: w["requests_in_flight"] == w["queued_tokens"] == 0)
+
+
+@pytest.mark.parametrize(("stream", "events"), [(True, None), (False, "bind")])
+async def test_the_first_chunk_or_the_events_end_a_prefill(cluster, stream, events):
+    engine = await cluster.engine(events=events)
+    engine.before_prefill, engine.before_finish = asyncio.Event(), asyncio.Event()
+    gateway = await cluster.gateway(engine)
+
+    async def request():
+        async with gateway.post(json={"prompt": list(range(100)), "stream": stream}) as response:
+            await response.read()
+
+    task = asyncio.create_task(request())
+    await gateway.every_worker(lambda w: w["queued_tokens"] == 100)
+    engine.before_prefill.set()
+    await gateway.every_worker(lambda w: (w["queued_tokens"], w["requests_in_flight"]) == (0, 1))
+    engine.before_finish.set()
+    await task
