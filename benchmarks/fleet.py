@@ -1,0 +1,136 @@
+"""A simulated fleet: it turns requests into vLLM's events, and knows the right answers."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from benchmarks.trace import SEGMENT, Request
+
+WORKERS = 8
+BLOCK_SIZE = 16
+CAPACITY = 65_536
+VOCABULARY = 128_256
+
+
+@dataclass(frozen=True)
+class Sequence:
+    tokens: np.ndarray
+    labels: list[int]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A worker evicts some blocks, and stores those of a sequence from `start` on."""
+
+    worker: int
+    removed: list[int]
+    sequence: Sequence
+    start: int
+
+
+class Framing(Enum):
+    VLLM = auto()
+    """One message per step, with an event for each removed block, as vLLM sends them."""
+    GROUPED = auto()
+    """The same, with a step's removals in one event."""
+    SINGLE = auto()
+    """One block per message."""
+
+
+@cache
+def _segment(number: int) -> np.ndarray:
+    return np.random.default_rng(abs(number)).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
+
+
+def sequence_of(tokens: np.ndarray) -> Sequence:
+    raw, width = tokens.tobytes(), 4 * BLOCK_SIZE
+    labels, label = [], 0
+    for start in range(0, len(raw) - width + 1, width):
+        labels.append(label := xxhash.xxh64_intdigest(raw[start : start + width], label))
+    return Sequence(tokens, labels)
+
+
+def expand(request: Request) -> Sequence:
+    return sequence_of(np.concatenate([_segment(i) for i in request.ids])[: request.length])
+
+
+class Fleet:
+    """Workers with LRU caches. A request goes to its longest match, or else to the next worker."""
+
+    def __init__(self, sequences: list[Sequence], capacity: int | None) -> None:
+        self._caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(WORKERS)]
+        self.steps = [self._serve(turn, s, capacity) for turn, s in enumerate(sequences)]
+        self.stored = sum(len(step.sequence.labels) - step.start for step in self.steps)
+        self.removed = sum(len(step.removed) for step in self.steps)
+
+    def matched(self, sequence: Sequence) -> dict[int, int]:
+        """For each worker that has any, how many of the sequence's first blocks."""
+        labels, found = sequence.labels, {}
+        for worker, held in enumerate(self._caches):
+            if run := next((i for i, label in enumerate(labels) if label not in held), len(labels)):
+                found[worker] = run
+        return found
+
+    def _serve(self, turn: int, sequence: Sequence, capacity: int | None) -> Step:
+        matched = self.matched(sequence)
+        warm = [w for w, run in matched.items() if run * BLOCK_SIZE > SEGMENT]
+        worker = max(warm, key=matched.__getitem__, default=turn % WORKERS)
+        held = self._caches[worker]
+        for label in reversed(sequence.labels):  # tails are evicted first
+            held[label] = None
+            held.move_to_end(label)
+        excess = 0 if capacity is None else len(held) - max(capacity, len(sequence.labels))
+        removed = [held.popitem(last=False)[0] for _ in range(excess)]
+        return Step(worker, removed, sequence, matched.get(worker, 0))
+
+    def messages(self, framing: Framing) -> list[tuple[int, bytes]]:
+        """Each worker's payloads, in the order of their sending."""
+        return [
+            (step.worker, payload(events))
+            for step in self.steps
+            for events in _batches(step, framing)
+            if events
+        ]
+
+
+def _batches(step: Step, framing: Framing) -> Iterator[list[dict[str, Any]]]:
+    blocks = range(step.start, len(step.sequence.labels))
+    if framing is Framing.SINGLE:
+        yield from ([_removed([label])] for label in step.removed)
+        yield from ([stored(step.sequence, range(i, i + 1))] for i in blocks)
+        return
+    groups = [[label] for label in step.removed] if framing is Framing.VLLM else [step.removed]
+    stores = [stored(step.sequence, blocks)] if blocks else []
+    yield [_removed(labels) for labels in groups if labels] + stores
+
+
+def payload(events: list[dict[str, Any]]) -> bytes:
+    return msgspec.msgpack.encode([1.8e9, events, 0])
+
+
+def stored(sequence: Sequence, blocks: range) -> dict[str, Any]:
+    """With the fields that vLLM 0.33 sends."""
+    return {
+        "type": "BlockStored",
+        "block_hashes": sequence.labels[blocks.start : blocks.stop],
+        "parent_block_hash": sequence.labels[blocks.start - 1] if blocks.start else None,
+        "token_ids": sequence.tokens[blocks.start * BLOCK_SIZE : blocks.stop * BLOCK_SIZE].tolist(),
+        "block_size": BLOCK_SIZE,
+        "lora_id": None,
+        "medium": "GPU",
+        "lora_name": None,
+        "extra_keys": [None] * len(blocks),
+        "group_idx": 0,
+        "kv_cache_spec_kind": "full_attention",
+    }
+
+
+def _removed(labels: list[int]) -> dict[str, Any]:
+    return {"type": "BlockRemoved", "block_hashes": labels, "medium": "GPU", "group_idx": 0}

@@ -1,0 +1,72 @@
+"""Queries from a list of tokens, with no server. Run in the environment of the library measured.
+
+    in_process.py kvatlas|dynamo WORKLOAD
+
+It prints the CPU seconds of all queries. Each list is made just before its query, as a tokenizer
+would make it, and outside the time.
+"""
+
+import json
+import pickle
+import sys
+import time
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Query = Callable[[list[int]], Any]
+Reader = Callable[[Any], dict[int, int]]
+
+
+def kvatlas(workload: dict[str, Any]) -> tuple[Query, Reader]:
+    from kvatlas import Index, Prompt, Scope
+
+    index, size = Index(), workload["block_size"]
+    sent = dict.fromkeys((worker for worker, _ in workload["messages"]), 0)
+    for worker in sent:
+        index.add_worker(str(worker), model="m", block_size=size)
+    for worker, payload in workload["messages"]:
+        index.feed(str(worker), [b"", sent[worker].to_bytes(8), payload])
+        sent[worker] += 1
+    return (
+        lambda tokens: index.match(Prompt(tokens, Scope("m", None, None))),
+        lambda found: {int(w): m.longest_matched // size for w, m in found.items() if m.ranks},
+    )
+
+
+def dynamo(workload: dict[str, Any]) -> tuple[Query, Reader]:
+    from dynamo._core import RadixTree, compute_block_hash_for_seq
+
+    tree, size = RadixTree(), workload["block_size"]
+    for number, (worker, start, labels) in enumerate(workload["steps"]):
+        hashes = compute_block_hash_for_seq(array("I", workload["prompts"][number]).tolist(), size)
+        blocks = [{"block_hash": a, "tokens_hash": b} for a, b in zip(labels, hashes, strict=True)]
+        stored = {"parent_hash": labels[start - 1] if start else None, "blocks": blocks[start:]}
+        if stored["blocks"]:
+            event = {"event_id": number, "data": {"stored": stored}, "dp_rank": 0}
+            tree.apply_event(worker, json.dumps(event).encode())
+    return (
+        lambda tokens: tree.find_matches(compute_block_hash_for_seq(tokens, size)).scores,
+        lambda scores: {worker: blocks for (worker, _), blocks in scores.items()},
+    )
+
+
+def main(library: str, path: str) -> None:
+    workload = pickle.loads(Path(path).read_bytes())
+    query, read = {"kvatlas": kvatlas, "dynamo": dynamo}[library](workload)
+    seconds = 0.0
+    for number, (prompt, expected) in enumerate(
+        zip(workload["prompts"], workload["expected"], strict=True)
+    ):
+        tokens = array("I", prompt).tolist()
+        started = time.process_time()
+        answer = query(tokens)
+        seconds += time.process_time() - started
+        if read(answer) != expected:
+            sys.exit(f"request {number} matched {read(answer)}, not {expected}")
+    print(seconds)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
