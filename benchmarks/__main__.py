@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from benchmarks import trace
@@ -43,68 +43,63 @@ class Benchmark:
     def __init__(self, sequences: list[Sequence], scratch: Path) -> None:
         self._sequences, self._scratch = sequences, scratch
         self.churned = Fleet(sequences, CAPACITY)
-        # Nothing is evicted here, so each query matches in full, which costs the most.
-        self.unbounded = Fleet(sequences, None)
-        self._messages: dict[Framing, list[tuple[int, bytes]]] = {}
+        # Nothing is evicted here, so each query matches in full.
+        self._unbounded = Fleet(sequences, None)
 
     def measures(self) -> Iterator[Measure]:
         for key, title, framing, target in [
             ("bulk", "ZMQ ingest, bulk, an event per removal", Framing.VLLM, 3),
-            ("grouped", "ZMQ ingest, bulk, removals grouped", Framing.GROUPED, 3),
+            ("bulk", "ZMQ ingest, bulk, removals grouped", Framing.GROUPED, 3),
             ("single", "ZMQ ingest, one block per message", Framing.SINGLE, 1),
         ]:
-            yield Measure(
-                key, title, "k blocks/CPU s", target, partial(self._ingest, framing), True
-            )
-        yield Measure("call", "In-process query from a list", "CPU us", 5, self._in_process)
-        yield Measure("post", "POST /query", "CPU us", 3, self._post)
+            run = partial(self._ingest, framing)
+            yield Measure(key, title, "k blocks/CPU s", target, run, higher_is_better=True)
+        for key, title, target, query in [
+            ("call", "In-process query from a list", 5, self._in_process),
+            ("post", "POST /query", 3, self._post),
+        ]:
+            for case, fleet in ("", self.churned), (", all matching in full", self._unbounded):
+                yield Measure(key, title + case, "CPU us", target, partial(query, fleet))
         yield Measure("memory", "Resident memory per block", "bytes", 1, self._memory)
 
     def _ingest(self, framing: Framing, side: Side) -> float:
-        if framing not in self._messages:
-            self._messages = {framing: self.churned.messages(framing)}
         with started(side.command) as server:
-            seconds = server.ingest(self._messages[framing])
+            seconds = server.ingest(_messages(self.churned, framing))
             server.query_all(self._sequences, self.churned)
         return (self.churned.stored + self.churned.removed) / seconds / 1e3
 
-    @cached_property
-    def _stores(self) -> list[tuple[int, bytes]]:
-        return self.unbounded.messages(Framing.VLLM)
-
-    def _post(self, side: Side) -> float:
+    def _post(self, fleet: Fleet, side: Side) -> float:
         with started(side.command) as server:
-            server.ingest(self._stores)
-            return server.query_all(self._sequences, self.unbounded) / len(self._sequences) * 1e6
+            server.ingest(_messages(fleet, Framing.GROUPED))
+            return server.query_all(self._sequences, fleet) / len(self._sequences) * 1e6
 
     def _memory(self, side: Side) -> float:
         with started(side.command) as server:
             before = server.resident_bytes()
-            server.ingest(self._stores, pace=WORKERS)
+            server.ingest(_messages(self._unbounded, Framing.GROUPED), pace=WORKERS)
             grown = server.resident_bytes() - before
-            server.query_all(self._sequences, self.unbounded)
-        return grown / self.unbounded.stored
+            server.query_all(self._sequences, self._unbounded)
+        return grown / self._unbounded.stored
 
-    @cached_property
-    def _workload_file(self) -> Path:
-        workload = {
-            "block_size": BLOCK_SIZE,
-            "messages": self._stores,
-            "steps": [(s.worker, s.start, s.sequence.labels) for s in self.unbounded.steps],
-            "prompts": [sequence.tokens.tobytes() for sequence in self._sequences],
-            "expected": [self.unbounded.matched(sequence) for sequence in self._sequences],
-        }
-        path = self._scratch / "workload.pickle"
-        path.write_bytes(pickle.dumps(workload))
-        return path
-
-    def _in_process(self, side: Side) -> float:
-        script = Path(__file__).with_name("in_process.py")
-        command = [side.python, "-P", script, side.name, self._workload_file]
+    def _in_process(self, fleet: Fleet, side: Side) -> float:
+        path = self._scratch / f"{id(fleet)}.pickle"
+        if not path.exists():
+            workload = {
+                "block_size": BLOCK_SIZE,
+                "messages": _messages(fleet, Framing.GROUPED),
+                "steps": [(s.worker, s.removed, s.start, s.sequence.labels) for s in fleet.steps],
+                "prompts": [sequence.tokens.tobytes() for sequence in self._sequences],
+                "expected": [fleet.matched(sequence) for sequence in self._sequences],
+            }
+            path.write_bytes(pickle.dumps(workload))
+        command = [side.python, "-P", Path(__file__).with_name("in_process.py"), side.name, path]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
             raise WrongAnswerError(result.stderr.strip())
         return float(result.stdout.split()[-1]) / len(self._sequences) * 1e6
+
+
+_messages = lru_cache(maxsize=1)(Fleet.messages)
 
 
 def _row(measure: Measure, ours: Side, theirs: Side, rounds: int) -> str:
@@ -134,7 +129,7 @@ def _arguments() -> argparse.Namespace:
     add("--trace", type=Path, help="a Mooncake trace (default: generated requests)")
     add("--requests", type=int, default=2000, help="how many to take (default: 2000)")
     add("--rounds", type=int, default=3, help="of each measure, alternating (default: 3)")
-    add("--only", nargs="+", choices=["bulk", "grouped", "single", "call", "post", "memory"])
+    add("--only", nargs="+", choices=["bulk", "single", "call", "post", "memory"])
     add("--no-isolation", action="store_true", help="let Dynamo listen on every interface")
     args = parser.parse_args()
     if args.requests < 1 or args.rounds < 1:

@@ -6,6 +6,7 @@ It prints the CPU seconds of all queries. Each list is made just before its quer
 would make it, and outside the time.
 """
 
+import itertools
 import json
 import pickle
 import sys
@@ -39,13 +40,22 @@ def dynamo(workload: dict[str, Any]) -> tuple[Query, Reader]:
     from dynamo._core import RadixTree, compute_block_hash_for_seq
 
     tree, size = RadixTree(), workload["block_size"]
-    for number, (worker, start, labels) in enumerate(workload["steps"]):
-        hashes = compute_block_hash_for_seq(array("I", workload["prompts"][number]).tolist(), size)
+    numbers = itertools.count()
+
+    def apply(worker: int, data: dict[str, Any]) -> None:
+        event = {"event_id": next(numbers), "data": data, "dp_rank": 0}
+        tree.apply_event(worker, json.dumps(event).encode())
+
+    for (worker, removed, start, labels), prompt in zip(
+        workload["steps"], workload["prompts"], strict=True
+    ):
+        if removed:
+            apply(worker, {"removed": {"block_hashes": removed}})
+        hashes = compute_block_hash_for_seq(array("I", prompt).tolist(), size)
         blocks = [{"block_hash": a, "tokens_hash": b} for a, b in zip(labels, hashes, strict=True)]
-        stored = {"parent_hash": labels[start - 1] if start else None, "blocks": blocks[start:]}
-        if stored["blocks"]:
-            event = {"event_id": number, "data": {"stored": stored}, "dp_rank": 0}
-            tree.apply_event(worker, json.dumps(event).encode())
+        if blocks[start:]:
+            parent = labels[start - 1] if start else None
+            apply(worker, {"stored": {"parent_hash": parent, "blocks": blocks[start:]}})
     return (
         lambda tokens: tree.find_matches(compute_block_hash_for_seq(tokens, size)).scores,
         lambda scores: {worker: blocks for (worker, _), blocks in scores.items()},

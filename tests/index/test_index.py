@@ -136,6 +136,9 @@ def test_the_view_is_partial_before_the_first_batch_and_after_a_late_join():
     worker.seq = 7
     worker.send(CHAIN)
     assert (worker.status.view, worker.matched(T)) == ("partial", 16)
+    orphan = stored([11], tokens(1, 100), parent=99)
+    assert "cannot be predicted" in worker.send(orphan)
+    assert worker.send(orphan) is None
 
 
 @pytest.mark.parametrize(

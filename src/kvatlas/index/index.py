@@ -91,7 +91,7 @@ class Index:
         return self._workers[worker].status()
 
     def snapshots(self, worker: str) -> list[Snapshot]:
-        """A copy of everything that the worker holds, for a dump. Faster tiers come first."""
+        """A copy of everything that the worker holds, for `/dump`; not a stable interface."""
         return [
             Snapshot(number, tier, self._table.snapshot(holder))
             for number, rank in self._workers[worker].ranks.items()

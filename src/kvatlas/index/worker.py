@@ -27,6 +27,7 @@ ENGINES: dict[str, str | None] = {
 
 _HYBRID = "the model has several layer groups, or window or Mamba layers, which are not modelled"
 _OFFLOAD = "the worker offloads blocks, and cached_tokens counts only those on the device"
+_ORPHAN = "blocks continue a parent that the index has missed, so their hits cannot be predicted"
 _DEVICE = Tier.DEVICE
 
 
@@ -160,10 +161,10 @@ class Worker:
                 why = str(unplaced)
         self._counts.stored_blocks += filed
         if filed < count:
-            self._counts.skipped_blocks += count - filed
-            if rank.doubt is None:
-                rank.doubt = why
+            if rank.doubt is None or not self._counts.skipped_blocks:
+                rank.doubt = rank.doubt or why
                 self._report(why)
+            self._counts.skipped_blocks += count - filed
 
     def _file(self, rank: Rank, event: Stored, count: int) -> int:
         if event.hidden:
@@ -172,7 +173,7 @@ class Worker:
         if event.parent is not None:
             # Only a sequence's first block shows its salt, so an unknown parent hides the tenant.
             if (after := rank.lineage(event.parent)) is None:
-                raise _UnplacedError("blocks were stored under a parent that the index lacks")
+                raise _UnplacedError(_ORPHAN)
         elif event.tier is not _DEVICE:
             raise _UnplacedError("blocks were offloaded without their salt")
         else:
