@@ -128,7 +128,7 @@ def _arguments() -> argparse.Namespace:
     add("--dynamo-threads", type=int, default=4, help="its --threads (default: 4, as its own)")
     add("--trace", type=Path, help="a Mooncake trace (default: generated requests)")
     add("--requests", type=int, default=2000, help="how many to take (default: 2000)")
-    add("--rounds", type=int, default=3, help="of each measure, alternating (default: 3)")
+    add("--rounds", type=int, default=5, help="of each measure, alternating (default: 5)")
     add("--only", nargs="+", choices=["bulk", "single", "call", "post", "memory"])
     add("--no-isolation", action="store_true", help="let Dynamo listen on every interface")
     args = parser.parse_args()

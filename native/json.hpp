@@ -106,8 +106,8 @@ class JsonArray {
     for (size_t i = 0; i < count; i += 4) {
       const __m128i a = load16(words + i), b = load16(words + i + 2);
       largest = _mm_max_epu8(largest, _mm_max_epu8(a, b));
-      const __m128i whole = _mm_madd_epi16(_mm_packs_epi32(halves(a), halves(b)),
-                                           _mm_set1_epi32(10000 + (1 << 16)));
+      const __m128i whole =
+          _mm_madd_epi16(_mm_packs_epi32(halves(a), halves(b)), _mm_set1_epi32(10000 + (1 << 16)));
       std::memcpy(out + n + i, &whole, sizeof whole);
     }
     if (_mm_movemask_epi8(_mm_cmpeq_epi8(largest, _mm_set1_epi8(9))) != 0xFFFF) return false;

@@ -30,8 +30,8 @@ std::pair<nb::bytes, size_t> from_json(nb::handle raw) {
 
 // A chain with the bytes that it reads from.
 struct OwningChain : Chain {
-  OwningChain(nb::bytes tokens, size_t block_size, bool bigram, u64 seed,
-              std::vector<Extra> extras, u64 parent_key)
+  OwningChain(nb::bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
+              u64 parent_key)
       : Chain(contents(tokens), block_size, bigram, seed, std::move(extras), parent_key),
         owner(std::move(tokens)) {}
   OwningChain(const nb::bytes& hashes, u64 parent_key) : Chain(contents(hashes), parent_key) {}
@@ -62,10 +62,8 @@ NB_MODULE(_core, m) {
 
   nb::class_<OwningChain>(m, "Chain")
       .def(nb::init<nb::bytes, size_t, bool, u64, std::vector<Chain::Extra>, u64>())
-      .def_static("from_hashes",
-                  [](const nb::bytes& hashes, u64 parent_key) {
-                    return OwningChain(hashes, parent_key);
-                  })
+      .def_static("from_hashes", [](const nb::bytes& hashes,
+                                    u64 parent_key) { return OwningChain(hashes, parent_key); })
       .def("__len__", [](const OwningChain& chain) { return chain.size(); })
       .def("hashes", &OwningChain::column<false>)
       .def("keys", &OwningChain::column<true>);
@@ -78,19 +76,16 @@ NB_MODULE(_core, m) {
       .def(
           "store",
           [](Table& table, size_t holder, const nb::bytes& labels, std::optional<u64> parent,
-             OwningChain& chain, u64 seed) {
-            return table.store(holder, contents(labels), parent, chain, seed);
-          },
+             OwningChain& chain,
+             u64 seed) { return table.store(holder, contents(labels), parent, chain, seed); },
           nb::arg("holder"), nb::arg("labels"), nb::arg("parent").none(), nb::arg("chain"),
           nb::arg("seed"))
       .def("store_from",
            [](Table& table, size_t holder, size_t source, const nb::bytes& labels) {
              return table.store_from(holder, source, contents(labels));
            })
-      .def("remove",
-           [](Table& table, size_t holder, const nb::bytes& labels) {
-             return table.remove(holder, contents(labels));
-           })
+      .def("remove", [](Table& table, size_t holder,
+                        const nb::bytes& labels) { return table.remove(holder, contents(labels)); })
       .def("lineage",
            [](const Table& table, size_t holder, u64 label) -> nb::object {
              const auto found = table.lineage(holder, label);

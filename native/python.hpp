@@ -22,7 +22,9 @@ class Borrowed {
   ~Borrowed() { PyBuffer_Release(&view_); }
 
   const Py_buffer& view() const { return view_; }
-  Bytes bytes() const { return {static_cast<const u8*>(view_.buf), static_cast<size_t>(view_.len)}; }
+  Bytes bytes() const {
+    return {static_cast<const u8*>(view_.buf), static_cast<size_t>(view_.len)};
+  }
 
  private:
   Py_buffer view_;
@@ -85,7 +87,8 @@ inline bool small_int(PyObject* object, u32& out) {
 inline u32 any_int(nb::object item, size_t i) {
   if (!PyIndex_Check(item.ptr()) || PyBool_Check(item.ptr())) {
     throw nb::type_error(("token " + std::to_string(i) + " is a " + Py_TYPE(item.ptr())->tp_name +
-                          ", not an integer").c_str());
+                          ", not an integer")
+                             .c_str());
   }
   int overflow = 0;
   const long long value = PyLong_AsLongLongAndOverflow(item.ptr(), &overflow);

@@ -153,9 +153,8 @@ void Table::walk(size_t shard, Chain& chain, std::vector<size_t>& runs) const {
   const WordMap& holders = *shards_[shard];
   const size_t first = shard * kShard, size = chain.size();
   u64 matching = holders.get(chain.key(0)), gapped = 0;
-  for_each_bit(matching, [&](size_t bit) {
-    gapped |= u64{!holders_[first + bit]->blocks.gapless()} << bit;
-  });
+  for_each_bit(matching,
+               [&](size_t bit) { gapped |= u64{!holders_[first + bit]->blocks.gapless()} << bit; });
   for (size_t start = 1; matching != 0 && start < size; start += kStride) {
     const size_t end = std::min(start + kStride, size), next_end = std::min(end + kStride, size);
     chain.compute(next_end);
@@ -187,7 +186,8 @@ std::vector<Record> Table::snapshot(size_t holder) const {
   h.blocks.for_each_parent_first([&](Place place) {
     const Block& b = h.blocks[place];
     const u64 parent = b.parent != 0 ? h.blocks[b.parent].label : 0;
-    records.push_back({b.label, parent, b.parent != 0, b.hash, b.key, h.seeds.get(b.label), b.copies});
+    records.push_back(
+        {b.label, parent, b.parent != 0, b.hash, b.key, h.seeds.get(b.label), b.copies});
   });
   return records;
 }

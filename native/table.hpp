@@ -60,7 +60,8 @@ class Table {
 
  private:
   struct Holder {
-    Holder(WordMap& shard_of_holder, u64 bit_in_shard) : shard(shard_of_holder), bit(bit_in_shard) {}
+    Holder(WordMap& shard_of_holder, u64 bit_in_shard)
+        : shard(shard_of_holder), bit(bit_in_shard) {}
 
     Place add(u64 label, Place parent, u64 hash, Lineage lineage);
     void mark(u64 key);

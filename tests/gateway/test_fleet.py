@@ -2,8 +2,6 @@ import asyncio
 
 from aiohttp import web
 
-from tests.support.net import until
-
 PROMPT = list(range(70))
 
 
@@ -31,8 +29,17 @@ async def test_further_names_of_a_model_share_its_cache(cluster):
 async def test_an_adapter_is_usable_as_soon_as_it_is_loaded(cluster):
     engine = await cluster.engine()
     gateway = await cluster.gateway(engine, poll_seconds=60)
+    assert (await gateway.ask(model="fresh", prompt="a")).status == 404
     engine.adapters.append("fresh")
     assert (await gateway.ask(model="fresh", prompt="a")).status == 200
+
+
+async def test_requests_for_unknown_models_share_their_polls(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine, poll_seconds=60)
+    replies = await asyncio.gather(*(gateway.ask(model=str(n), prompt="a") for n in range(50)))
+    assert {reply.status for reply in replies} == {404}
+    assert engine.polls < 10
 
 
 async def test_a_worker_without_events_is_served_by_load_with_a_warning(cluster, caplog):
@@ -113,5 +120,5 @@ async def test_a_workers_errors_do_not_take_it_out(cluster):
     engine.answer = fail
     for _ in range(20):
         assert await gateway.ask(prompt=PROMPT) == (500, engine.url, 0, {"error": "its own words"})
-    await until(lambda: len(engine.received) == 20)
+    assert len(engine.received) == 20
     assert (await gateway.workers())[0]["up"]

@@ -156,6 +156,13 @@ async def test_a_dump_has_copies_and_the_descendants_of_a_removed_block(indexer)
     } == {None: [(1, hashes[0], 2)], 2: [(3, hashes[2], None), (4, hashes[3], None)]}
 
 
+async def test_a_dump_says_when_a_workers_blocks_have_another_size(indexer):
+    await fed(indexer, stored([1], T, block_size=16))
+    group = (await indexer.get("/dump"))["m:default"]
+    [event] = group["events"]
+    assert (group["block_size"], event["event"]["data"]["stored"]["block_size"]) == (4, 16)
+
+
 async def test_a_long_dump_has_parents_before_children(indexer):
     count = 3 * MAX_RUN
     await fed(indexer, stored([*range(count)], tokens(count)), stored([-1], T[:4], parent=5))

@@ -27,7 +27,7 @@ class Engine:
         self.tokenized = []
         self.before_prefill = self.before_finish = None  # events to wait for
         self.answer = None  # a coroutine function that answers in its place
-        self.cancelled = self.in_flight = 0
+        self.cancelled = self.in_flight = self.polls = 0
         self.publisher = self._runner = None
 
     async def start(self):
@@ -55,6 +55,7 @@ class Engine:
         self.publisher = self._runner = None
 
     async def _models(self, _):
+        self.polls += 1
         data = [{"id": name, "root": self.root, "max_model_len": 100_000} for name in self.names]
         data += [{"id": name, "root": name, "parent": self.names[0]} for name in self.adapters]
         return web.json_response({"data": [{**entry, "object": "model"} for entry in data]})

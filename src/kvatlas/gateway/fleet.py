@@ -12,7 +12,7 @@ from kvatlas.gateway.worker import Worker
 from kvatlas.scope import Adapter, Scope
 from kvatlas.web.http import HttpError
 
-_FRESH_SECONDS = 0.25
+_SPACING_SECONDS = 0.1
 _PATIENCE_SECONDS = 2.0
 
 
@@ -65,12 +65,7 @@ class Fleet:
         """Raises HttpError unless some worker can serve `name` now."""
         if offers := self._available(name):
             return offers
-        # An adapter may have been loaded, or a worker come up, since the last poll.
-        if time.monotonic() - self._asked > _FRESH_SECONDS:
-            self._asked = time.monotonic()
-            self._refresh_all()
-        if pending := [task for task in self._refreshes.values() if not task.done()]:
-            await asyncio.wait(pending, timeout=_PATIENCE_SECONDS)
+        await self._ask_again()  # an adapter may have been loaded, or a worker come up, just now
         if offers := self._available(name):
             return offers
         names = ", ".join(entry["id"] for entry in self.models())
@@ -80,6 +75,15 @@ class Fleet:
             raise HttpError(400, f"model is required; choose one of: {names}", "model_required")
         message = f"the model `{name[:200]}` does not exist; choose one of: {names}"
         raise HttpError(404, message, "model_not_found")
+
+    async def _ask_again(self) -> None:
+        """Requests share these polls, so that no number of them can flood the workers."""
+        arrived = time.monotonic()
+        await asyncio.sleep(self._asked + _SPACING_SECONDS - arrived)
+        if self._asked < arrived:
+            self._asked = time.monotonic()
+            self._refresh_all()
+        await asyncio.wait(self._refreshes.values(), timeout=_PATIENCE_SECONDS)
 
     def _available(self, name: str | None) -> list[Offer]:
         if not name:  # as with vLLM itself, it may be left out where there is no choice

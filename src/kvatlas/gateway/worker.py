@@ -139,7 +139,8 @@ class Worker:
         if not self._streams:
             _log.warning(
                 "worker %s has no KV events that we can follow, so it is chosen by load alone; "
-                "start it with %s, or if it has that, name the endpoint: --worker %s,events=tcp://HOST:PORT",
+                "start it with %s, or if it has that, name the endpoint: "
+                "--worker %s,events=tcp://HOST:PORT",
                 self.url,
                 EVENTS_FLAG,
                 self.url,

@@ -93,6 +93,7 @@ def _events(group: Group) -> Iterator[bytes]:
     for listener in list(group.listeners.values()):
         if listener.name not in group.listeners:
             continue
+        size = group.index.status(listener.name).block_size
         for snapshot in group.index.snapshots(listener.name):
             for run in snapshot.runs():
                 yield encode_run(
@@ -101,5 +102,6 @@ def _events(group: Group) -> Iterator[bytes]:
                     rank=snapshot.rank,
                     tier=snapshot.tier,
                     event_id=event_id,
+                    block_size=None if size == group.block_size else size,
                 )
                 event_id += 1

@@ -54,7 +54,7 @@ class RequestReader:
             self._fail(error)
 
     def close(self) -> None:
-        """Parser and reader refer to each other, and a body should not wait for the collector."""
+        """Drop what has been read, and all further input."""
         self.failed = True
         self.ready.clear()
         self._reset()
