@@ -40,9 +40,14 @@ async def test_serve_answers_on_both_ports_and_logs_no_secret(tokenizer_folder, 
     try:
         body = {"messages": [{"role": "user", "content": "secret " * 9}], "cache_salt": "secret"}
         async with aiohttp.ClientSession() as session:
-            for expected in ("0", "80"):
+
+            async def predicted():
                 async with session.post(f"{public}/v1/chat/completions", json=body) as response:
-                    assert response.headers["x-kvatlas-predicted-tokens"] == expected
+                    return int(response.headers["x-kvatlas-predicted-tokens"])
+
+            await engine.publisher.subscribed()
+            assert await predicted() == 0
+            assert await until(predicted) == 80
             for url in (f"{public}/health", f"{admin}/health", f"{admin}/metrics"):
                 async with session.get(url) as response:
                     assert response.status == 200

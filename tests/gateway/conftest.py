@@ -24,13 +24,25 @@ class Reply(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, session, urls):
+    def __init__(self, session, urls, engines):
         self.session, self.url, self.admin = session, *urls
+        self._engines = engines
+
+    async def caught_up(self):
+        """Whether every event that was published has been applied."""
+        sent = {e.publisher.address: e.publisher.seq for e in self._engines if e.publisher}
+        return all(
+            listener["last_seq"] == sent[listener["endpoint"]] - 1
+            for worker in await self.workers()
+            for listener in worker["listeners"]
+            if sent.get(listener["endpoint"])
+        )
 
     def post(self, route="completions", **options):
         return self.session.post(f"{self.url}/v1/{route}", **options)
 
     async def ask(self, route="completions", **body):
+        await until(self.caught_up)
         async with self.post(route, json={"model": "m", **body}) as response:
             worker = response.headers.get("x-kvatlas-worker")
             predicted = worker and int(response.headers["x-kvatlas-predicted-tokens"])
@@ -55,11 +67,12 @@ class Gateway:
 
 class Cluster:
     def __init__(self, stack, root):
-        self._stack, self._root = stack, root
+        self._stack, self._root, self._engines = stack, root, []
 
     def stopped_engine(self, root=None, **options):
         engine = Engine(root or self._root, **options)
         self._stack.push_async_callback(engine.stop)
+        self._engines.append(engine)
         return engine
 
     async def engine(self, **options):
@@ -73,7 +86,8 @@ class Cluster:
         for worker in workers:
             if getattr(worker, "publisher", None) and worker.has_sources:
                 await worker.publisher.subscribed()
-        return Gateway(await self._stack.enter_async_context(aiohttp.ClientSession()), urls)
+        session = await self._stack.enter_async_context(aiohttp.ClientSession())
+        return Gateway(session, urls, self._engines)
 
 
 @pytest.fixture

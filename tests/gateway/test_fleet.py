@@ -73,7 +73,6 @@ async def test_of_several_ranks_only_what_all_have_is_promised(cluster):
     for rank, length, predicted in [(ranks[0], 70, 0), (ranks[1], 40, 32)]:
         await rank.publisher.subscribed()
         rank._prefill(PROMPT[:length], {})
-        await asyncio.sleep(0.05)
         assert (await gateway.ask(prompt=PROMPT)).predicted == predicted
 
 

@@ -130,7 +130,6 @@ class Engine:
             await self.before_prefill.wait()
         prompts = self._prompts(body)
         cached = [self._prefill(tokens, body) for tokens in prompts][-1]
-        await asyncio.sleep(0.01)  # a real step publishes well before its answer leaves
         usage = {
             "prompt_tokens": sum(map(len, prompts)),
             "prompt_tokens_details": {"cached_tokens": cached},
