@@ -1,6 +1,9 @@
 import asyncio
+import socket
 
 from aiohttp import web
+
+from tests.support.net import until
 
 PROMPT = list(range(70))
 
@@ -63,17 +66,63 @@ async def test_of_several_ranks_only_what_all_have_is_promised(cluster):
     ranks = [await cluster.engine(), await cluster.engine()]
     front = cluster.stopped_engine(events=None)
 
-    async def sources(_):
+    def sources():
         return web.json_response(
             {n: {"endpoint": r.publisher.address} for n, r in enumerate(ranks)}
         )
 
-    front._sources = sources
+    front.sources = sources
     gateway = await cluster.gateway(await front.start())
     for rank, length, predicted in [(ranks[0], 70, 0), (ranks[1], 40, 32)]:
         await rank.publisher.subscribed()
         rank._prefill(PROMPT[:length], {})
         assert (await gateway.ask(prompt=PROMPT)).predicted == predicted
+
+
+async def test_a_named_endpoint_stands_for_every_rank(cluster):
+    engine = await cluster.engine()
+    engine.ranks = 2
+    gateway = await cluster.gateway(f"{engine.url},events=connect:{engine.publisher.address}")
+    await engine.publisher.subscribed()
+    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 0]
+    first, second = (await gateway.workers())[0]["listeners"]
+    assert (first["blocks"], second["blocks"]) == (4, 0)
+    assert int(second["endpoint"].split(":")[2]) == int(first["endpoint"].split(":")[2]) + 1
+
+
+async def test_workers_that_name_one_endpoint_are_promised_nothing(cluster, caplog):
+    owner, other = await cluster.engine(), await cluster.engine(events=None)
+    other.sources = lambda: web.json_response({0: {"endpoint": owner.publisher.address}})
+    gateway = await cluster.gateway(owner, other)
+    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(3)] == [0, 0, 0]
+    assert "same event endpoint" in caplog.text
+    await other.stop()
+
+    async def predicted():
+        return (await gateway.ask(prompt=PROMPT)).predicted
+
+    assert await until(predicted) == 64
+
+
+async def test_a_worker_serves_while_its_events_cannot_be_found(cluster, caplog):
+    engine = await cluster.engine()
+    engine.sources = lambda: web.Response(status=500)
+    gateway = await cluster.gateway(engine.url)
+    assert (await gateway.ask(prompt=[1])).status == 200
+    await until(lambda: engine.polls > 3)
+    assert caplog.text.count("answered 500") == 1
+    engine.sources = None
+    await engine.publisher.subscribed()
+    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 64]
+
+
+async def test_an_endpoint_that_cannot_be_bound_is_tried_again(cluster):
+    engine = await cluster.engine(events="connect")
+    with socket.create_server(("127.0.0.1", int(engine.publisher.address.split(":")[2]))):
+        gateway = await cluster.gateway(f"{engine.url},events=bind:{engine.publisher.address}")
+        assert (await gateway.workers())[0]["listeners"] == []
+    await engine.publisher.subscribed()
+    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 64]
 
 
 async def test_a_worker_may_start_after_the_gateway(cluster):

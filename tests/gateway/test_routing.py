@@ -98,3 +98,18 @@ async def test_the_first_chunk_or_the_events_end_a_prefill(cluster, stream, even
     await gateway.every_worker(lambda w: (w["queued_tokens"], w["requests_in_flight"]) == (0, 1))
     engine.before_finish.set()
     await task
+
+
+async def test_a_prefill_that_no_event_shows_does_not_hide_those_after_it(cluster):
+    engine = await cluster.engine()
+    engine._prefill(list(range(100)), {})  # before the gateway listens
+    engine.before_finish = asyncio.Event()
+    gateway = await cluster.gateway(engine)
+    tasks = []
+    for prompt in list(range(200)), [7] * 5000:
+        tasks.append(asyncio.ensure_future(gateway.post(json={"prompt": prompt})))
+        await until(lambda: engine.in_flight == len(tasks))
+    await gateway.every_worker(lambda worker: worker["queued_tokens"] == 200)
+    engine.before_finish.set()
+    for response in await asyncio.gather(*tasks):
+        response.close()

@@ -63,6 +63,19 @@ async def test_a_wrong_count_in_an_answer_ends_the_trust(cluster):
     assert await calls_for(gateway, engine, 5, tools=TOOLS) == 5
 
 
+async def test_a_shape_that_tokenize_gets_wrong_is_not_predicted_while_it_does(cluster):
+    engine = await cluster.engine(prints_tools=True)
+    gateway = await with_local_tokenizer(cluster, engine)
+    await calls_for(gateway, engine, 2, tools=TOOLS)
+    body = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "none"}
+    replies = [await gateway.ask("chat/completions", **body) for _ in range(6)]
+    assert [reply.predicted > 0 for reply in replies] == [True] + [False] * 5
+    await calls_for(gateway, engine, 2, tools=TOOLS)
+    engine.prints_tools = False
+    replies = [await gateway.ask("chat/completions", **body) for _ in range(PROOFS + 1)]
+    assert [reply.predicted for reply in replies] == [0] * PROOFS + [replies[-1].cached]
+
+
 async def test_without_a_local_tokenizer_the_worker_is_asked(cluster, tmp_path, caplog):
     engine = await cluster.engine(root=tmp_path / "on another machine")
     gateway = await cluster.gateway(engine)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from array import array
 
@@ -60,6 +61,7 @@ def test_prompts_come_as_text_or_ids_alone_or_in_a_list(route, field, given, inp
         {"messages": [{"content": "no role"}]},
         {"messages": []},
         {"messages": "hello"},
+        {"messages": [{"role": "user", "content": "half a pair: \ud83d"}]},
         {"messages": HELLO, "cache_salt": 7},
         {"messages": HELLO, "kv_transfer_params": {"prompt_token_ids": [1]}},
     ],
@@ -67,6 +69,13 @@ def test_prompts_come_as_text_or_ids_alone_or_in_a_list(route, field, given, inp
 def test_what_cannot_be_followed_is_left_to_the_engine(body):
     inference = read("chat/completions", model="a", **body)
     assert (inference.model, inference.inputs) == ("a", [])
+
+
+def test_no_depth_of_nesting_raises_anything_else():
+    for depth in range(3, 1100):
+        body = b'{"prompt":%s%s}' % (b"[" * depth, b"]" * depth)
+        with contextlib.suppress(BodyError):
+            assert read_inference("/v1/completions", body).inputs == []
 
 
 def test_prompt_embeddings_are_not_tokens():
@@ -113,11 +122,12 @@ def test_only_a_chat_that_generates_gets_a_generation_prompt():
         (b"", "not valid JSON"),
         (b'{"model":"a",}', "not valid JSON"),
         (b'{"model":"\xff"}', "not valid JSON"),
+        (b'{"seed":NaN}', "NaN is not a JSON number"),
         (b"[]", "a JSON object"),
         (b'{"model":7}', "model is a string"),
         (b'{"tools":' + b"[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_unusable_body_is_named(body, says):
     with pytest.raises(BodyError, match=says):

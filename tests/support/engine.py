@@ -25,6 +25,8 @@ class Engine:
         self.has_tokenize = self.has_sources = True
         self.received = []  # the body and headers of each request for inference
         self.tokenized = []
+        self.ranks = 1
+        self.sources = None  # a function that answers /kv_event_sources in its place
         self.before_prefill = self.before_finish = None  # events to wait for
         self.answer = None  # a coroutine function that answers in its place
         self.cancelled = self.in_flight = self.polls = 0
@@ -61,6 +63,8 @@ class Engine:
         return web.json_response({"data": [{**entry, "object": "model"} for entry in data]})
 
     async def _sources(self, _):
+        if self.sources:
+            return self.sources()
         if not self.has_sources:
             raise web.HTTPNotFound
         if not self.publisher:
@@ -72,7 +76,8 @@ class Engine:
 
     async def _metrics(self, _):
         labels = f'_block_size_resolved="True",block_size="{BLOCK_SIZE}",mamba_block_size="64"'
-        return web.Response(text=f"vllm:cache_config_info{{{labels}}} 1.0\n")
+        lines = (f'vllm:cache_config_info{{{labels},engine="{n}"}} 1\n' for n in range(self.ranks))
+        return web.Response(text="".join(lines))
 
     async def _tokenize(self, request):
         if not self.has_tokenize:
@@ -83,7 +88,9 @@ class Engine:
     def _prompts(self, body):
         if "messages" in body:
             text = "<s>" + (
-                json.dumps(body["tools"]) if self.prints_tools and "tools" in body else ""
+                json.dumps(body["tools"])
+                if self.prints_tools and "tools" in body and body.get("tool_choice") != "none"
+                else ""
             )
             text += "".join(f"<{m['role']}>{m['content']}\n" for m in body["messages"])
             return [encode(text + "<assistant>")]

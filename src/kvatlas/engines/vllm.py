@@ -17,9 +17,8 @@ EVENTS_FLAG = (
 )
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
-_BLOCK_SIZE = re.compile(
-    rb'^vllm:cache_config_info\{(?:.*,)?block_size="([0-9]{1,6})"', re.MULTILINE
-)
+_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
+_BLOCK_SIZE = re.compile(rb'\bblock_size="([0-9]{1,6})"')
 _WILDCARD = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
 _T = TypeVar("_T")
 
@@ -46,6 +45,11 @@ class EventSource(NamedTuple):
     endpoint: str
     listens: bool
     """Whether the engine is sure to have bound it. It may otherwise connect to it."""
+
+
+class CacheConfig(NamedTuple):
+    block_size: int | None
+    ranks: int
 
 
 class Usage(NamedTuple):
@@ -129,12 +133,14 @@ class VllmClient:
                 sources.append(EventSource(rank, endpoint, bool(wild) or "::" in endpoint))
         return sources
 
-    async def block_size(self) -> int | None:
+    async def cache_config(self) -> CacheConfig:
+        """From the metrics, which have one such series for each rank."""
         try:
-            found = _BLOCK_SIZE.search(await self._call("/metrics"))
+            series = _CACHE_CONFIG.findall(await self._call("/metrics"))
         except EngineError:
-            return None
-        return int(found[1]) if found else None
+            series = []
+        found = _BLOCK_SIZE.search(series[0]) if series else None
+        return CacheConfig(int(found[1]) if found else None, max(1, len(series)))
 
     async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:
         """The tokens as u32."""

@@ -50,6 +50,13 @@ class Endpoint:
             host = "127.0.0.1"  # where a connection to 0.0.0.0 arrives
         return cls(f"tcp://{host}:{int(parts[2])}", side)
 
+    def of_rank(self, rank: int) -> "Endpoint":
+        """vLLM's data-parallel ranks publish on consecutive ports."""
+        start, _, port = self.address.rpartition(":")
+        if not self.address.startswith("tcp://"):
+            return self
+        return Endpoint(f"{start}:{int(port) + rank}", self.side)
+
 
 def _invalid(text: str, why: str) -> ValueError:
     return ValueError(f"invalid ZMQ endpoint `{text}`: {why}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import aiohttp
 
 from kvatlas.engines.session import as_payload, describe
-from kvatlas.engines.vllm import Usage, read_usage
+from kvatlas.engines.vllm import read_usage
 from kvatlas.gateway import proxy
 from kvatlas.gateway.errors import error_response
 from kvatlas.gateway.fleet import Fleet, unavailable
@@ -117,15 +117,9 @@ class Api:
         else:
             response = Response(upstream.status, await upstream.read(), headers)
             usage = read_usage(response.body)
-        self._learn(choice, usage)
+        self._planner.answered(choice, usage)
         self._metrics.answered(choice, request.path, upstream.status, usage)
         return response
-
-    def _learn(self, choice: Choice, usage: Usage | None) -> None:
-        reading = choice.reading
-        if usage is not None and usage.prompt_tokens not in (None, reading.tokens):
-            for trust in reading.unproven:
-                self._planner.tokenizer(reading.offer.base).distrust(trust)
 
 
 def _request_id(request: Request) -> str:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +14,7 @@ from kvatlas.gateway.worker import Worker
 from kvatlas.scope import Adapter, Scope
 from kvatlas.web.http import HttpError
 
+_log = logging.getLogger(__name__)
 _SPACING_SECONDS = 0.1
 _PATIENCE_SECONDS = 2.0
 
@@ -109,6 +112,22 @@ class Fleet:
             self._on_join(worker)
         if worker.joins != joins or set(worker.models) != models:
             self._list_offers()
+        if worker.joins != joins or worker.shares_events:
+            self._find_shared_events()
+
+    def _find_shared_events(self) -> None:
+        """Containers on one host may all report `tcp://*:5557`, though one has that port."""
+        named = Counter(address for w in self.workers if w.up for address in w.addresses())
+        for worker in self.workers:
+            shared = any(named[address] > 1 for address in worker.addresses())
+            if shared and not worker.shares_events:
+                _log.warning(
+                    "worker %s has the same event endpoint as another, so it is chosen by load "
+                    "alone; name its own: --worker %s,events=tcp://HOST:PORT",
+                    worker.url,
+                    worker.url,
+                )
+            worker.shares_events = shared
 
     def _list_offers(self) -> None:
         offers: dict[str, dict[ServedModel, Offer]] = {}

@@ -1,12 +1,13 @@
 """From a request to the workers that could take it, each with what it has cached."""
 
 import asyncio
+import itertools
 from dataclasses import dataclass, field
 
-from kvatlas.engines.vllm import ServedModel
+from kvatlas.engines.vllm import ServedModel, Usage
 from kvatlas.gateway.fleet import Offer
 from kvatlas.gateway.settings import ANY_MODEL, Settings
-from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized, Trust
+from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index
 from kvatlas.prompts.inputs import Input
@@ -15,6 +16,7 @@ from kvatlas.routing.ledger import Booking, Ledger
 from kvatlas.routing.lmetric import Candidate, route
 from kvatlas.scope import Prompt
 
+_WATCHED_PREFILLS = 16
 _BYTES_PER_TOKEN = 4
 _UNKNOWN_TOKENS_CAP = 8192  # an image is large in bytes, and small in tokens
 
@@ -27,9 +29,8 @@ class Reading:
     tokens: int
     prompts: list[Prompt] = field(default_factory=list)
     """Empty if they are not known; `tokens` is then a guess."""
-    reads_cache: bool = True
-    unproven: list[Trust] = field(default_factory=list)
-    """What an answer with another count than `tokens` would disprove."""
+    predictable: bool = True
+    tokenized: list[Tokenized] = field(default_factory=list)
 
 
 @dataclass
@@ -53,11 +54,21 @@ class Planner:
 
     def events_arrived(self, worker: Worker) -> None:
         """An answer that is not streamed shows no first token, but the events show its prefill."""
-        for booking in self.ledger.prefilling(worker.url):
-            if (prompt := booking.prompt) is not None:
-                if not worker.has_computed(self._index.match(prompt), len(prompt)):
-                    return
+        for booking in itertools.islice(self.ledger.prefilling(worker.url), _WATCHED_PREFILLS):
+            prompt = booking.prompt
+            if prompt is not None and worker.has_computed(self._index.match(prompt), len(prompt)):
                 booking.prefilled()
+
+    def answered(self, choice: Choice, usage: Usage | None) -> None:
+        if usage is None or usage.prompt_tokens is None:
+            return
+        reading, cached = choice.reading, usage.cached_tokens
+        for tokenized in reading.tokenized:
+            self.tokenizer(reading.offer.base).check(
+                tokenized,
+                count_agrees=usage.prompt_tokens == reading.tokens,
+                over_predicted=cached is not None and choice.predicted > cached,
+            )
 
     def tokenizer(self, model: ServedModel) -> ModelTokenizer:
         if model not in self.tokenizers:
@@ -81,7 +92,7 @@ class Planner:
 
         async def tokenize(item: Input) -> Tokenized | None:
             if isinstance(item, bytes):
-                return Tokenized(item, None)
+                return Tokenized(item)
             return await self.tokenizer(offer.base).tokenize(item, size, offer.up(), authorization)
 
         if len(inference.inputs) == 1:
@@ -96,15 +107,16 @@ class Planner:
             reading.tokens += len(tokens)
             # A longer input is refused, or embedded in pieces of which only the first is predicted.
             reading.prompts.append(Prompt(tokens[:longest], scope))
-            if result.trust is not None:
-                reading.unproven.append(result.trust)
+            reading.tokenized.append(result)
+            if result.trust is not None and result.trust.probation:
+                reading.predictable = False
         return reading
 
     def choose(self, readings: list[Reading], tried: set[Worker]) -> Choice | None:
         """Does not wait, so no other request can choose between this choice and its booking."""
         candidates, options = [], {}
         for reading in readings:
-            prompts = reading.prompts if reading.reads_cache else []
+            prompts = reading.prompts if reading.predictable else []
             matches = [self._index.match(prompt) for prompt in prompts]
             longest = max(prompts, key=len, default=None)
             for worker in reading.offer.up():

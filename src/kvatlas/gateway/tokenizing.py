@@ -3,7 +3,8 @@
 A worker's flags can change its template in ways that it does not report, and often only for some
 requests, such as those with tools. So each shape of request earns trust on its own. A shape's first
 few requests, and a sample of the later ones, are also sent to a worker's /tokenize. One
-disagreement, there or in the token count of an answer, hands the shape to the workers.
+disagreement, there or in the token count of an answer, hands the shape to the workers. If their
+answers contradict /tokenize too, nothing is predicted for that shape while they do.
 """
 
 import asyncio
@@ -33,12 +34,16 @@ class Trust:
     uses: int = 0
     proofs: int = 0
     lost: bool = False
+    """Our tokens were wrong, so the workers tokenize."""
+    probation: int = 0
+    """Even theirs were wrong. So many right counts must come before the next prediction."""
 
 
 class Tokenized(NamedTuple):
     tokens: bytes
-    trust: Trust | None
-    """Set if the tokens are our own, and no worker has seen them."""
+    trust: Trust | None = None
+    """None for tokens that the client sent."""
+    local: bool = False
 
 
 class ModelTokenizer:
@@ -91,13 +96,28 @@ class ModelTokenizer:
                 if ours == theirs:
                     trust.proofs += 1
                 elif ours is not None:
-                    self.distrust(trust)
+                    self._distrust(trust)
                 self.sources["worker"] += 1
-                return Tokenized(theirs, None)
+                return Tokenized(theirs, trust)
         self.sources["none" if ours is None else "local"] += 1
-        return None if ours is None else Tokenized(ours, trust)
+        return None if ours is None else Tokenized(ours, trust, local=True)
 
-    def distrust(self, trust: Trust) -> None:
+    def check(self, tokenized: Tokenized, *, count_agrees: bool, over_predicted: bool) -> None:
+        """Learn from the usage in an answer."""
+        if (trust := tokenized.trust) is None:
+            return
+        if count_agrees:
+            trust.probation = max(0, trust.probation - 1)
+        elif tokenized.local:
+            self._distrust(trust)
+        elif over_predicted or trust.probation:
+            trust.probation = PROOFS
+            self._warn_once(
+                "for some requests its workers see other tokens than their /tokenize gives, "
+                "so those are routed by load"
+            )
+
+    def _distrust(self, trust: Trust) -> None:
         trust.lost = True
         self._warn_once(
             "its workers tokenize some requests differently than we do, so they will tokenize "

@@ -39,9 +39,12 @@ class Worker:
         """As last seen, so also while it is down."""
         self.base: ServedModel | None = None
         """The model that its events are about."""
+        self.shares_events = False
+        """Another worker names the same endpoint, so the events may be that one's."""
         self._spec, self._index, self._on_batches = spec, index, on_batches
         self._streams: dict[str, Subscriber] = {}
         self._following: tuple[str, dict[int, Endpoint]] | None = None
+        self._obstacle: str | None = None
         self._slow_polls = 0
 
     async def refresh(self) -> None:
@@ -51,7 +54,7 @@ class Worker:
             if base is None:
                 raise EngineError("/v1/models lists no model")
             restarted = not self.up or base != self.base
-            if restarted or not self._connected():
+            if restarted or self._following is None or not self._connected():
                 restarted |= await self._follow(base.id)
         except EngineError as error:
             self._slow_polls += 1
@@ -71,6 +74,8 @@ class Worker:
 
     def cached_tokens(self, matches: Mapping[str, Match]) -> int:
         """The engine chooses the rank, so only what every rank has is certain."""
+        if self.shares_events:
+            return 0
         return min((matches[stream].cached_tokens for stream in self._streams), default=0)
 
     def has_computed(self, matches: Mapping[str, Match], tokens: int) -> bool:
@@ -79,6 +84,9 @@ class Worker:
             tokens - matches[stream].cached_tokens <= self._index.status(stream).block_size
             for stream in self._streams
         )
+
+    def addresses(self) -> list[str]:
+        return [subscriber.address for subscriber in self._streams.values()]
 
     def streams(self) -> dict[str, tuple[Subscriber, Status]]:
         return {name: (one, self._index.status(name)) for name, one in self._streams.items()}
@@ -94,10 +102,15 @@ class Worker:
 
     async def _follow(self, model: str) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
-        endpoints = await self._endpoints()
+        try:
+            endpoints = await self._endpoints()
+        except EngineError as error:
+            if error.status is None:
+                raise
+            return self._follow_later(str(error))
         changed = (model, endpoints) != self._following
         if changed:
-            block_size = await self.client.block_size() or _GUESSED_BLOCK_SIZE
+            block_size = (await self.client.cache_config()).block_size or _GUESSED_BLOCK_SIZE
             self.close()
             for rank, endpoint in endpoints.items():
                 name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"
@@ -107,11 +120,9 @@ class Worker:
                         self._index, name, endpoint, lambda: self._on_batches(self)
                     )
                 except OSError as error:
-                    _log.warning("worker %s: %s", self.url, error)
                     self._index.remove_worker(name)
-                    self.close()
-                    return True
-            self._following = model, endpoints
+                    return self._follow_later(str(error))
+            self._following, self._obstacle = (model, endpoints), None
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that.
             with contextlib.suppress(TimeoutError):
@@ -120,9 +131,18 @@ class Worker:
                         await subscriber.connected.wait()
         return changed
 
+    def _follow_later(self, obstacle: str) -> bool:
+        """The worker can serve without its events, and the next poll tries again."""
+        self.close()
+        if obstacle != self._obstacle:
+            _log.warning("worker %s is chosen by load alone for now: %s", self.url, obstacle)
+        self._obstacle = obstacle
+        return False
+
     async def _endpoints(self) -> dict[int, Endpoint]:
         if self._spec.events is not None:
-            return {0: self._spec.events}
+            ranks = (await self.client.cache_config()).ranks
+            return {rank: self._spec.events.of_rank(rank) for rank in range(ranks)}
         endpoints = {}
         for source in await self.client.event_sources():
             try:
@@ -136,7 +156,7 @@ class Worker:
         return endpoints
 
     def _warn_about_events(self) -> None:
-        if not self._streams:
+        if not self._streams and self._obstacle is None:
             _log.warning(
                 "worker %s has no KV events that we can follow, so it is chosen by load alone; "
                 "start it with %s, or if it has that, name the endpoint: "

@@ -22,6 +22,8 @@ class Chat(Struct):
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None
+    may_call_tools: bool
+    """If not, an engine may leave them out of the prompt."""
     variables: dict[str, Any]
     """For the template."""
     add_special_tokens: bool
@@ -40,7 +42,12 @@ class Chat(Struct):
             (name, value if isinstance(value, bool) else None)
             for name, value in self.variables.items()
         )
-        flags = bool(self.tools), self.add_special_tokens, self.add_generation_prompt
+        flags = (
+            bool(self.tools),
+            self.may_call_tools,
+            self.add_special_tokens,
+            self.add_generation_prompt,
+        )
         # Hashed, since the names in it are the client's, and of any size.
         return "chat", hash((messages, self.messages[0]["role"], switches, flags))
 

@@ -4,8 +4,9 @@ Judging a request is the engine's job. Whatever a reader cannot follow leaves th
 inputs; it is then routed by load, and the engine answers it or says what is wrong.
 """
 
+import json
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
@@ -34,10 +35,6 @@ class Inference(Struct):
     stream_without_options: bool = False
 
 
-class _Envelope(Struct):
-    model: str | None = None
-
-
 class _Body(Struct):
     model: str | None = None
     cache_salt: str | None = None
@@ -47,6 +44,7 @@ class _Body(Struct):
     input: Raw = _ABSENT
     messages: list[dict[str, Any]] | None = None
     tools: list[Any] | None = None
+    tool_choice: Any = None
     documents: Any = None
     reasoning_effort: str | None = None
     chat_template: str | None = None
@@ -88,24 +86,14 @@ ROUTES: dict[str, Callable[[_Body], tuple[list[Input], bool]]] = {
 }
 
 _BODY = msgspec.json.Decoder(_Body)
-_ENVELOPE = msgspec.json.Decoder(_Envelope)
 _BATCH = msgspec.json.Decoder(list[Raw])
 
 
 def read_inference(route: str, data: bytes) -> Inference:
     try:
-        try:
-            body = _BODY.decode(data)
-        except msgspec.ValidationError:
-            return Inference(_ENVELOPE.decode(data).model, None, [])
-    except msgspec.ValidationError as error:
-        raise BodyError(
-            f"the body must be a JSON object whose model is a string: {error}"
-        ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BodyError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise BodyError("the body's JSON is nested too deeply") from None
+        body = _BODY.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Inference(_model_alone(data), None, [])
     inputs, reads_cache = ROUTES[route](body)
     if "prompt_token_ids" in (body.kv_transfer_params or ()):  # these replace the prompt
         inputs = []
@@ -120,6 +108,23 @@ def read_inference(route: str, data: bytes) -> Inference:
     )
 
 
+def _model_alone(data: bytes) -> str | None:
+    """Read as the engine reads, which also takes half of a surrogate pair."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    try:
+        body = json.loads(data.decode(), parse_constant=refuse)
+    except ValueError as error:
+        raise BodyError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise BodyError("the body's JSON is nested too deeply") from None
+    if not isinstance(body, dict) or not isinstance(model := body.get("model"), str | None):
+        raise BodyError("the body must be a JSON object whose model is a string")
+    return model and model.encode("utf-8", "replace").decode()
+
+
 def _prompts(raw: Raw, body: _Body) -> list[Input]:
     """Text or token ids, alone or in a list."""
     special = body.add_special_tokens is not False
@@ -131,12 +136,12 @@ def _prompts(raw: Raw, body: _Body) -> list[Input]:
 
     try:
         return [one(raw)]
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         pass
     try:
         items = _BATCH.decode(raw)
         return [one(item) for item in items] if len(items) <= MAX_INPUTS else []
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return []
 
 
@@ -158,6 +163,7 @@ def _messages(body: _Body, *, generates: bool) -> list[Input]:
     chat = Chat(
         body.messages,
         body.tools,
+        body.tool_choice != "none",
         variables,
         bool(body.add_special_tokens),
         generates if body.add_generation_prompt is None else body.add_generation_prompt,
