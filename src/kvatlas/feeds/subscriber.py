@@ -93,6 +93,17 @@ class Subscriber:
             self._loop.add_reader(socket.fileno(), reader)
             reader()
 
+    def describe(self) -> dict[str, object]:
+        """What every server's /workers says of a stream."""
+        status = self._index.status(self._worker)
+        return {
+            "connected": self.connected.is_set(),
+            "last_seq": status.last_seq,
+            "view": status.view,
+            "reason": status.reason,
+            "block_size": status.block_size,
+        }
+
     def close(self) -> None:
         for handle in (self._next_slice, self._redial):
             if handle is not None:

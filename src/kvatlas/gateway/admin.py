@@ -39,15 +39,7 @@ class Admin:
             "requests_in_flight": load.requests,
             "queued_tokens": load.queued_tokens,
             "listeners": [
-                {
-                    "endpoint": subscriber.address,
-                    "connected": subscriber.connected.is_set(),
-                    "last_seq": status.last_seq,
-                    "view": status.view,
-                    "reason": status.reason,
-                    "block_size": status.block_size,
-                    "blocks": status.blocks,
-                }
+                {"endpoint": subscriber.address, **subscriber.describe(), "blocks": status.blocks}
                 for subscriber, status in worker.streams().values()
             ],
         }

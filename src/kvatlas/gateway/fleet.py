@@ -106,13 +106,13 @@ class Fleet:
         return list(self._refreshes.values())
 
     async def _refresh(self, worker: Worker) -> None:
-        models, joins = set(worker.models), worker.joins
-        await worker.refresh()
-        if worker.joins != joins:
+        models = set(worker.models)
+        joined = await worker.refresh()
+        if joined:
             self._on_join(worker)
-        if worker.joins != joins or set(worker.models) != models:
+        if joined or set(worker.models) != models:
             self._list_offers()
-        if worker.joins != joins or worker.shares_events:
+        if joined or worker.shares_events:
             self._find_shared_events()
 
     def _find_shared_events(self) -> None:

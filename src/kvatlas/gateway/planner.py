@@ -1,7 +1,6 @@
 """From a request to the workers that could take it, each with what it has cached."""
 
 import asyncio
-import itertools
 from dataclasses import dataclass, field
 
 from kvatlas.engines.vllm import ServedModel, Usage
@@ -54,7 +53,7 @@ class Planner:
 
     def events_arrived(self, worker: Worker) -> None:
         """An answer that is not streamed shows no first token, but the events show its prefill."""
-        for booking in itertools.islice(self.ledger.prefilling(worker.url), _WATCHED_PREFILLS):
+        for booking in self.ledger.prefilling(worker.url, _WATCHED_PREFILLS):
             prompt = booking.prompt
             if prompt is not None and worker.has_computed(self._index.match(prompt), len(prompt)):
                 booking.prefilled()

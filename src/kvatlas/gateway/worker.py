@@ -33,8 +33,6 @@ class Worker:
         self.client = VllmClient(session, spec.base_url)
         self.up = False
         self.problem: str | None = None
-        self.joins = 0
-        """How often it has come up. Each time, its flags may be different."""
         self.models: dict[ServedModel, dict[str, Any]] = {}
         """As last seen, so also while it is down."""
         self.base: ServedModel | None = None
@@ -47,7 +45,8 @@ class Worker:
         self._obstacle: str | None = None
         self._slow_polls = 0
 
-    async def refresh(self) -> None:
+    async def refresh(self) -> bool:
+        """Returns whether it has just come up, perhaps with other flags than before."""
         try:
             models = await self.client.models()
             base = next((model for model in models if model.parent is None), None)
@@ -60,12 +59,13 @@ class Worker:
             self._slow_polls += 1
             if not (self.up and error.slow and self._slow_polls < _SLOW_POLLS):
                 self.mark_down(str(error))
-            return
+            return False
         self.models, self.base, self._slow_polls = models, base, 0
         if restarted:
-            self.up, self.problem, self.joins = True, None, self.joins + 1
+            self.up, self.problem = True, None
             _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in models))
             self._warn_about_events()
+        return restarted
 
     def mark_down(self, problem: str) -> None:
         if self.up or problem != self.problem:

@@ -60,18 +60,14 @@ def workers_answer(group: Group) -> list[dict[str, Any]]:
                 "listeners": {},
             },
         )
-        registered, status = listener.registered, group.index.status(listener.name)
+        registered = listener.registered
         if registered.pod_name is not None:
             instance["pod_name"] = registered.pod_name
         instance["endpoints"][listener.rank] = registered.endpoint
         instance["listeners"][listener.rank] = {
             "endpoint": registered.endpoint,
             "status": "active",
-            "connected": listener.subscriber.connected.is_set(),
-            "last_seq": status.last_seq,
-            "view": status.view,
-            "reason": status.reason,
-            "block_size": status.block_size,
+            **listener.subscriber.describe(),
         }
     return list(instances.values())
 

@@ -6,7 +6,6 @@ ends with the request, and never enters the index.
 """
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvatlas._native import Chain, Table
@@ -90,6 +89,6 @@ class Ledger:
         load.last_booked = next(self._clock)
         return Booking(worker, load, uncached_tokens, hints, self._table)
 
-    def prefilling(self, worker: str) -> Iterator[Booking]:
-        """The bookings whose prompts are not known to be computed, oldest first."""
-        return iter(list(self.load(worker).prefilling))
+    def prefilling(self, worker: str, limit: int) -> list[Booking]:
+        """The oldest bookings whose prompts are not known to be computed."""
+        return list(itertools.islice(self.load(worker).prefilling, limit))
