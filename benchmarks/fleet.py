@@ -4,19 +4,17 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
 from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from benchmarks.trace import SEGMENT, Request
+from benchmarks.trace import Request
 
 WORKERS = 8
 BLOCK_SIZE = 16
 CAPACITY = 65_536
-VOCABULARY = 128_256
 
 
 @dataclass(frozen=True)
@@ -44,11 +42,6 @@ class Framing(Enum):
     """One block per message."""
 
 
-@cache
-def _segment(number: int) -> np.ndarray:
-    return np.random.default_rng(abs(number)).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
-
-
 def sequence_of(tokens: np.ndarray) -> Sequence:
     raw, width = tokens.tobytes(), 4 * BLOCK_SIZE
     labels, label = [], 0
@@ -58,7 +51,7 @@ def sequence_of(tokens: np.ndarray) -> Sequence:
 
 
 def expand(request: Request) -> Sequence:
-    return sequence_of(np.concatenate([_segment(i) for i in request.ids])[: request.length])
+    return sequence_of(request.tokens())
 
 
 class Fleet:

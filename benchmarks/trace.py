@@ -4,9 +4,13 @@ import gzip
 import itertools
 import json
 import random
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+VOCABULARY = 128_256
 SEGMENT = 512
 """Tokens per id in a trace."""
 
@@ -15,8 +19,16 @@ class Request(NamedTuple):
     length: int
     ids: list[int]
 
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([_segment(number) for number in self.ids])[: self.length]
 
-def read_trace(path: Path, count: int) -> list[Request]:
+
+@lru_cache(maxsize=1 << 16)
+def _segment(number: int) -> np.ndarray:
+    return np.random.default_rng(abs(number)).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
+
+
+def read_trace(path: Path, count: int | None) -> list[Request]:
     """The first `count` requests. Raises ValueError, naming the line, for a bad one."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig") as lines:

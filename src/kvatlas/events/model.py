@@ -9,9 +9,13 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from kvatlas.scope import Scope
+from kvatlas.scope import Media, Scope
 
 FULL_ATTENTION = "full_attention"
+SLIDING_WINDOW = "sliding_window"
+MAMBA = "mamba"
+TOKENS_ONLY = "tokens_only"
+"""Kinds of groups. The last holds nothing, and is there to say what its labels stand for."""
 
 
 class Tier(IntEnum):
@@ -44,6 +48,11 @@ class Stored(Struct, gc=False):
     """The kind of layers in the group."""
     hidden: str | None
     """Names a part of the blocks' identity that the engine hashed, but that cannot be read."""
+    window: int | None = None
+    sinks: int = 0
+    """Of a sliding window, in tokens."""
+    placed: tuple[int, Sequence[Media]] | None = None
+    """If `media` has any, and the source knows: the first token's position, and the items."""
 
 
 class Removed(Struct, gc=False):

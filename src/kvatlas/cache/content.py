@@ -1,0 +1,87 @@
+"""What two sequences must have in common to share cache: a scope's digest, tokens and media."""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+
+from kvatlas.scope import Media, Prompt, Scope
+
+Key = bytes | tuple[bytes, tuple[Media, ...]]
+
+
+def scope_digest(scope: Scope) -> bytes:
+    return hashlib.sha256(tagged(scope)).digest()
+
+
+def tagged(value: object) -> bytes:
+    """An encoding in which no two values meet: None, 0, "" and b"" all differ.
+
+    It takes a dataclass's fields as it finds them, so that it cannot forget a new one.
+    """
+    if value is None:
+        return b"n"
+    if isinstance(value, str):
+        tag, body = b"s", value.encode("utf-8", "surrogatepass")
+    elif isinstance(value, bytes):
+        tag, body = b"b", value
+    elif isinstance(value, int):
+        tag, body = b"i", b"%x" % value
+    elif dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        tag, body = b"d", b"".join([tagged(getattr(value, field.name)) for field in fields])
+    else:
+        raise TypeError(f"a scope cannot hold a {type(value).__name__}")
+    return b"%b%d:%b" % (tag, len(body), body)
+
+
+def _order(item: Media) -> tuple[int, bytes]:
+    return item.offset, tagged(item)
+
+
+class Content:
+    """The tokens and media of a sequence that may grow."""
+
+    __slots__ = ("length", "media", "tokens")
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.tokens: bytes | bytearray = bytes(prompt)
+        self.length = len(prompt)
+        self.media = tuple(sorted(prompt.media, key=_order))
+
+    def extend(self, packed: bytes) -> None:
+        if isinstance(self.tokens, bytes):
+            self.tokens = bytearray(self.tokens)
+        self.tokens += packed
+        self.length += len(packed) // 4
+
+    def key(self, start: int, end: int) -> Key:
+        """Tells whether two sequences that agree up to `start` also do up to `end`."""
+        tokens = bytes(self.tokens[4 * start : 4 * end])
+        media = self.media and tuple(item for item in self.media if start <= item.offset < end)
+        return (tokens, media) if media else tokens
+
+    def agreement(
+        self, start: int, end: int, tokens: bytearray, offset: int, media: tuple[Media, ...]
+    ) -> int:
+        """Where, from `start` to `end`, it parts from another sequence.
+
+        That one has all of `media`, and `tokens` from the position `offset` on.
+        """
+        if self.media or media:
+            end = min(end, _first_difference(self.media, media, end))
+        if end <= start:
+            return start
+        ours = memoryview(self.tokens)[4 * start : 4 * end]
+        if tokens.startswith(ours, 4 * (start - offset)):
+            return end
+        theirs = np.frombuffer(tokens, np.uint32, end - start, 4 * (start - offset))
+        return start + int((np.frombuffer(ours, np.uint32) != theirs).argmax())
+
+
+def _first_difference(ours: tuple[Media, ...], theirs: tuple[Media, ...], otherwise: int) -> int:
+    for one, other in zip(ours, theirs, strict=False):
+        if one != other:
+            return min(one.offset, other.offset)
+    rest = ours[len(theirs) :] or theirs[len(ours) :]
+    return rest[0].offset if rest else otherwise

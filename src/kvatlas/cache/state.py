@@ -1,0 +1,122 @@
+"""A running lease's slots in one recurrent group.
+
+The live slot is the lease's own for as long as it runs, and is never published. A state that is to
+last is saved to another slot, which is filed under its position from the moment that it is planned.
+Nothing derives a position from a slot, so any step may end anywhere.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from kvatlas.cache.steps import NO_PAGE, Copy, Pages, Save
+from kvatlas.cache.store import Store, no_pages
+from kvatlas.cache.tree import Place
+
+_NONE = no_pages(0)
+
+
+class LiveState:
+    def __init__(self, store: Store, rank: int, source: int) -> None:
+        """Pin the state to resume from. `claim_slot` must follow."""
+        self.store, self.rank = store, rank
+        self.saved: dict[int, int] = {}
+        """Slots by position, which are written but not yet published or freed."""
+        self._unwritten: deque[dict[int, int]] = deque()
+        self._source = _NONE if source == NO_PAGE else np.array([source])
+        """What the next step copies into the live slot, if that is not up to date."""
+        self._live, self._changed = _NONE, 0
+        self._latest: tuple[int, int] | None = None
+        store.pool.pin(self._source)
+
+    def claim_slot(self) -> None:
+        if self.store.pool.available:
+            self._live = self.store.allocate(1)
+        else:
+            self._live = self.store.take_over(int(self._source[0]), 1, self.rank)
+            self._source = _NONE
+        self._live.flags.writeable = False
+
+    def can_save(self, positions: Sequence[int]) -> bool:
+        return len(self._unsaved(positions)) <= self.store.pool.available
+
+    def plan(
+        self, start: int, needed: Sequence[int], wanted: Sequence[int]
+    ) -> tuple[list[Copy], list[Save], Pages]:
+        """Returns the step's copies and saves, and slots to release once it has run.
+
+        The states at `wanted` are saved as far as there are slots.
+        """
+        store, spent, saves = self.store, self._source, []
+        copies = list(store.copies(spent, self._live)) if len(spent) else []
+        slots: dict[int, int] = {}
+        if needed or wanted:
+            positions = self._unsaved([*needed, *wanted])[: store.pool.available]
+            slots = dict(zip(positions, store.allocate(len(positions)).tolist(), strict=True))
+            if start in slots:
+                copies += store.copies(np.array([self._current()]), np.array([slots[start]]))
+            saves = [Save(store.number, at, slots[at]) for at in sorted(slots) if at != start]
+        self._unwritten.append(slots)
+        self._source = _NONE
+        return copies, saves, spent
+
+    def show(self) -> tuple[Pages, int]:
+        changed, self._changed = self._changed, 1
+        return self._live, changed
+
+    def commit(self) -> None:
+        self.saved.update(self._unwritten.popleft())
+
+    def settle(self, final: int, place: Place | None, marks: Collection[int]) -> None:
+        """Publish or free the states up to `final`, which no rollback will need.
+
+        Those at `marks` are there to stay. Any other replaces the one before it.
+        """
+        store, pool = self.store, self.store.pool
+        for position in sorted(at for at in self.saved if at <= final):
+            slot = np.array([self.saved.pop(position)])
+            if place is None or position % store.unit or not position:
+                pool.release(slot, self.rank)
+                continue
+            listed = store.offer(place.back_to(position), position // store.unit - 1, slot)
+            pool.pin(listed)
+            pool.release(slot, self.rank)
+            pool.release(listed, self.rank)
+            if position not in marks:
+                self._drop_latest()
+                stamp = int(pool.stamps[slot[0]])
+                self._latest = (int(slot[0]), stamp) if listed[0] == slot[0] and stamp else None
+
+    def rewind(self, position: int) -> None:
+        self._source = np.array([self.saved[position]])
+        self.store.pool.pin(self._source)
+        later = [self.saved.pop(at) for at in list(self.saved) if at > position]
+        self.store.pool.release(np.array(later, np.intp), self.rank)
+
+    def unlisted(self) -> tuple[int, list[int]]:
+        return 0, [self._current()]
+
+    def pinned(self) -> Pages:
+        """A slot is there once for each pin."""
+        saves = [slot for slots in (self.saved, *self._unwritten) for slot in slots.values()]
+        return np.concatenate((np.array(saves, np.intp), self._source, self._live))
+
+    def release(self) -> None:
+        for slot in self.pinned().reshape(-1, 1):
+            self.store.pool.release(slot, self.rank)
+
+    def _current(self) -> int:
+        """The slot that has the state after the last step."""
+        return int((self._source if len(self._source) else self._live)[0])
+
+    def _unsaved(self, positions: Sequence[int]) -> list[int]:
+        known = (self.saved, *self._unwritten)
+        return [at for at in dict.fromkeys(positions) if not any(at in slots for slots in known)]
+
+    def _drop_latest(self) -> None:
+        """Unless someone has used it, or it has been evicted; either changes its stamp."""
+        if self._latest is not None:
+            slot, stamp = self._latest
+            if self.store.pool.stamps[slot] == stamp:
+                self.store.withdraw(np.array([slot]))

@@ -1,0 +1,49 @@
+"""What the cache asks an engine to do."""
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from kvatlas.events.model import Tier
+
+Pages = NDArray[np.intp]
+
+NO_PAGE = -1
+"""In a sliding window's table, a block that no step will read again."""
+
+
+class Copy(Struct, frozen=True, eq=False):
+    """Copy each of a group's pages, or slots, in `sources` to its counterpart in `targets`.
+
+    Each tier numbers its own from 0.
+    """
+
+    group: int
+    source_tier: Tier
+    sources: Pages
+    target_tier: Tier
+    targets: Pages
+
+
+class Save(Struct, frozen=True):
+    """Also write a group's state, as it is after `position` tokens, to `slot`."""
+
+    group: int
+    position: int
+    slot: int
+
+
+class Step(Struct, frozen=True, eq=False):
+    """One forward pass of one sequence, over the tokens from `start` up to `end`."""
+
+    start: int
+    end: int
+    load: bool
+    """The engine fills the pages and the state from outside, instead of computing them."""
+    pages: tuple[Pages, ...]
+    """For each group the whole block table, read-only, or a recurrent group's one slot."""
+    changed: tuple[int, ...]
+    """For each table, how many leading entries are as in the lease's previous step."""
+    copies: tuple[Copy, ...]
+    """To run before the forward pass, in any order."""
+    saves: tuple[Save, ...]
