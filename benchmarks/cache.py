@@ -43,7 +43,7 @@ def _vllm() -> Serve:
     from vllm.v1.request import Request
 
     spec = FullAttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.half)
-    config = KVCacheConfig(PAGES, [], [KVCacheGroupSpec(["layer"], spec)])
+    config = KVCacheConfig(PAGES + 1, [], [KVCacheGroupSpec(["layer"], spec)])  # one is its null
     manager = KVCacheManager(config, PAGES * BLOCK_SIZE, BLOCK_SIZE, BLOCK_SIZE)
     init_none_hash(sha256)
     hasher, sampling = get_request_block_hasher(BLOCK_SIZE, sha256), SamplingParams(max_tokens=1)

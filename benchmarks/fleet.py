@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from benchmarks.trace import Request
+from benchmarks.trace import SEGMENT, Request
 
 WORKERS = 8
 BLOCK_SIZE = 16

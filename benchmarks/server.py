@@ -16,7 +16,8 @@ import numpy as np
 import zmq
 
 from benchmarks import fleet
-from benchmarks.fleet import BLOCK_SIZE, VOCABULARY, WORKERS, Fleet, Sequence
+from benchmarks.fleet import BLOCK_SIZE, WORKERS, Fleet, Sequence
+from benchmarks.trace import VOCABULARY
 
 _PATIENCE_SECONDS = 120
 

@@ -6,6 +6,7 @@
 
 #include "batch.hpp"
 #include "json.hpp"
+#include "pool.hpp"
 #include "python.hpp"
 #include "table.hpp"
 
@@ -17,6 +18,19 @@ nb::bytes pack_batch(nb::handle payload) {
   static BatchPacker packer;  // guarded by the GIL; it keeps its buffer warm between batches
   const Bytes packed = packer.pack(Borrowed(payload).bytes());
   return nb::bytes(packed.data, packed.size);
+}
+
+// How many tokens, up to `count`, two sequences have in common from a position in each.
+size_t equal_tokens(nb::handle one, size_t in_one, nb::handle other, size_t in_other, size_t count) {
+  const Borrowed first(one), second(other);
+  if (4 * (in_one + count) > first.bytes().size || 4 * (in_other + count) > second.bytes().size) {
+    throw nb::index_error("there are not as many tokens");
+  }
+  const u8 *a = first.bytes().data + 4 * in_one, *b = second.bytes().data + 4 * in_other;
+  size_t done = 0;
+  while (done + 64 <= count && std::memcmp(a + 4 * done, b + 4 * done, 4 * 64) == 0) done += 64;
+  while (done < count && load<u32>(a + 4 * done) == load<u32>(b + 4 * done)) ++done;
+  return done;
 }
 
 template <class T>
@@ -47,6 +61,23 @@ struct OwningChain : Chain {
   nb::object owner;
 };
 
+// Borrows a contiguous array of 64-bit page numbers.
+struct BorrowedPages : Borrowed {
+  explicit BorrowedPages(nb::handle array, int flags = PyBUF_SIMPLE) : Borrowed(array, flags) {}
+  operator PageList() const { return {static_cast<std::int64_t*>(view().buf), bytes().size / 8}; }
+};
+
+// A pool with the array that has its records.
+struct OwningPool : Borrowed, Pool {
+  OwningPool(nb::handle records, u32 size, u32 host_size)
+      : Borrowed(records, PyBUF_WRITABLE),
+        Pool(static_cast<PageRecord*>(view().buf), size, host_size) {
+    if (bytes().size < (size_t{size} + host_size) * sizeof(PageRecord)) {
+      throw nb::value_error("there are too few records");
+    }
+  }
+};
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -56,6 +87,7 @@ NB_MODULE(_core, m) {
     return xxh3(contents(data).data, data.size(), seed);
   });
   m.def("pack_tokens", &pack_tokens, nb::arg("tokens").none());
+  m.def("equal_tokens", &equal_tokens);
   m.def("pack_batch", &pack_batch);
   m.def("tokens_from_json", &from_json<u32>);
   m.def("hashes_from_json", &from_json<u64>);
@@ -67,6 +99,26 @@ NB_MODULE(_core, m) {
       .def("__len__", [](const OwningChain& chain) { return chain.size(); })
       .def("hashes", &OwningChain::column<false>)
       .def("keys", &OwningChain::column<true>);
+
+  nb::class_<OwningPool>(m, "PagePool")
+      .def(nb::init<nb::handle, u32, u32>())
+      .def("free", &Pool::free)
+      .def("idle", &Pool::idle)
+      .def("available", [](const OwningPool& pool) { return pool.free(false) + pool.idle(false); })
+      .def("take", [](OwningPool& pool, bool host,
+                      nb::handle out) { pool.take(host, BorrowedPages(out, PyBUF_WRITABLE)); })
+      .def("pin", [](OwningPool& pool, nb::handle pages) { pool.pin(BorrowedPages(pages)); })
+      .def("release", [](OwningPool& pool, nb::handle pages,
+                         u8 rank) { pool.release(BorrowedPages(pages), rank); })
+      .def("assign",
+           [](OwningPool& pool, nb::handle pages, std::int64_t owner, std::int32_t block,
+              std::int32_t end) { pool.assign(BorrowedPages(pages), owner, block, end); })
+      .def("disown", [](OwningPool& pool, nb::handle pages) { pool.disown(BorrowedPages(pages)); })
+      .def("victims",
+           [](const OwningPool& pool, bool host, size_t limit, u8 highest, std::int32_t block) {
+             const Pool::Run run = pool.victims(host, limit, highest, block);
+             return std::pair(run.last, run.count);
+           });
 
   nb::class_<Table>(m, "Table")
       .def(nb::init<>())

@@ -6,8 +6,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_python_page_runs_as_written():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S)
+@pytest.mark.parametrize("page", ["python", "cache"])
+def test_a_pages_code_runs_as_written(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)
     code = "\n".join(blocks)
     assert "assert" in code
     exec(code, {})

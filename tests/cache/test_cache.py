@@ -106,16 +106,6 @@ def test_a_state_is_evicted_without_its_pages():
     assert [usage.cached for usage in device.cache.usage()] == [4, 1]
 
 
-def test_hits_without_evictions_do_not_grow_the_eviction_queue():
-    cache = PrefixCache([FullAttention(1, 300)])
-    for _ in range(200):
-        with cache.open(prompt(0, 200)) as lease:
-            lease.commit(lease.plan(200))
-    cache.check()
-    [queue] = cache._inventory.stores[0].pool.device.queues.values()
-    assert sum(len(run) for _, run in queue) < 2000
-
-
 def test_the_host_adds_to_the_device_and_gives_pages_and_states_back():
     groups = [FullAttention(16, 3, host_pages=4), RecurrentState(2, host_slots=2)]
     device = Device(PrefixCache(groups))

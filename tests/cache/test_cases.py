@@ -112,7 +112,8 @@ def test_a_hit_is_a_fixed_point_and_not_a_minimum():
     assert device.cache.probe(prompt(100)) == 96
     inventory = device.cache._inventory
     [root] = inventory.tree.roots.values()
-    inventory.stores[1].withdraw(root.rows[1][[2, 5]])
+    for page in root.rows[1][[2, 5]].tolist():
+        inventory.stores[1].withdraw(page)
     assert serve(device, prompt(100))[0] == 32  # the window alone could resume at 80
 
 

@@ -2,7 +2,9 @@
 
 from kvatlas._native._core import (
     Chain,
+    PagePool,
     Table,
+    equal_tokens,
     hashes_from_json,
     pack_batch,
     pack_tokens,
@@ -12,7 +14,9 @@ from kvatlas._native._core import (
 
 __all__ = [
     "Chain",
+    "PagePool",
     "Table",
+    "equal_tokens",
     "hashes_from_json",
     "pack_batch",
     "pack_tokens",

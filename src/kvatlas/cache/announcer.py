@@ -16,7 +16,6 @@ import numpy as np
 from kvatlas._native import Chain, xxh3
 from kvatlas.cache.content import tagged
 from kvatlas.cache.groups import FullAttention, Group, SlidingWindow
-from kvatlas.cache.steps import Pages
 from kvatlas.cache.tree import Branch, Place
 from kvatlas.events import model
 from kvatlas.events.model import Event, Removed, Stored, Tier
@@ -58,23 +57,16 @@ class Announcer:
         tokens = bytes(branch.tokens[4 * (start - branch.start) :])
         branch.labels += Chain(tokens, unit, False, 0, media, before).keys()
         if self._token_group is not None:
-            self._store(self._token_group, Tier.DEVICE, branch, start, branch.end)
+            self.stored(self._token_group, Tier.DEVICE, branch, start, branch.end)
 
     def shrinking(self, branch: Branch, end: int) -> None:
         if self._token_group is not None:
-            self._remove(self._token_group, Tier.DEVICE, branch, end, branch.end)
+            self.removed(self._token_group, Tier.DEVICE, branch, end, branch.end)
         del branch.labels[8 * (end - branch.start) // self._unit :]
 
-    def stored(self, group: int, tier: Tier, branch: Branch, starts: Pages, ends: Pages) -> None:
-        """Of pages on one branch, each of which holds the tokens from a start to an end."""
-        for start, end in _spans(starts, ends):
-            self._store(group, tier, branch, start, end)
-
-    def removed(self, group: int, tier: Tier, branch: Branch, starts: Pages, ends: Pages) -> None:
-        for start, end in reversed(_spans(starts, ends)):
-            self._remove(group, tier, branch, start, end)
-
-    def _store(self, group: int, tier: Tier, branch: Branch, start: int, end: int) -> None:
+    def stored(self, group: int, tier: Tier, branch: Branch, start: int, end: int) -> None:
+        if start >= end:
+            return
         unit, kind = self._unit, self._kinds[group]
         items = [m for m in branch.media if m.offset < end and m.offset + m.length > start]
         media = [
@@ -106,7 +98,7 @@ class Announcer:
         )
         self.events.append(event)
 
-    def _remove(self, group: int, tier: Tier, branch: Branch, start: int, end: int) -> None:
+    def removed(self, group: int, tier: Tier, branch: Branch, start: int, end: int) -> None:
         tail_first = np.frombuffer(self._labels(branch, start, end), np.uint64)[::-1]
         self.events.append(Removed(tail_first.tobytes(), tier, group))
 
@@ -127,15 +119,3 @@ def _pieces(branch: Branch, start: int, end: int) -> list[tuple[Branch, int, int
     """A block may begin on earlier branches. The result's positions count from their starts."""
     path = Place(branch, end).back_to(end).path(start)
     return [(on, max(start - on.start, 0), leaves - on.start) for on, leaves in path]
-
-
-def _spans(starts: Pages, ends: Pages) -> list[tuple[int, int]]:
-    if not len(starts):
-        return []
-    starts, ends = np.sort(starts), np.sort(ends)
-    gaps = np.flatnonzero(starts[1:] != ends[:-1])
-    firsts, lasts = (
-        [int(starts[0]), *starts[gaps + 1].tolist()],
-        [*ends[gaps].tolist(), int(ends[-1])],
-    )
-    return list(zip(firsts, lasts, strict=True))

@@ -9,6 +9,7 @@ from kvatlas.cache.groups import MAX_TOKENS, Group, choose_unit, whole
 from kvatlas.cache.integrity import check_integrity
 from kvatlas.cache.inventory import Inventory
 from kvatlas.cache.lease import Lease
+from kvatlas.cache.pool import DEVICE, HOST
 from kvatlas.cache.steps import Copy
 from kvatlas.cache.tree import Place
 from kvatlas.events.model import Cleared, Event
@@ -125,10 +126,10 @@ class PrefixCache:
         """For each group."""
         return [
             Usage(
-                pool.size - pool.available,
-                pool.device.idle,
-                pool.device.free,
-                pool.host.size - pool.host.free,
+                pool.size - pool.available(),
+                pool.idle(DEVICE),
+                pool.free(DEVICE),
+                pool.host_size - pool.free(HOST),
             )
             for pool in (store.pool for store in self._inventory.stores)
         ]

@@ -3,8 +3,7 @@
 import dataclasses
 import hashlib
 
-import numpy as np
-
+from kvatlas._native import equal_tokens
 from kvatlas.scope import Media, Prompt, Scope
 
 Key = bytes | tuple[bytes, tuple[Media, ...]]
@@ -72,11 +71,7 @@ class Content:
             end = min(end, _first_difference(self.media, media, end))
         if end <= start:
             return start
-        ours = memoryview(self.tokens)[4 * start : 4 * end]
-        if tokens.startswith(ours, 4 * (start - offset)):
-            return end
-        theirs = np.frombuffer(tokens, np.uint32, end - start, 4 * (start - offset))
-        return start + int((np.frombuffer(ours, np.uint32) != theirs).argmax())
+        return start + equal_tokens(self.tokens, start, tokens, start - offset, end - start)
 
 
 def _first_difference(ours: tuple[Media, ...], theirs: tuple[Media, ...], otherwise: int) -> int:

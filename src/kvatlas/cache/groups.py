@@ -9,7 +9,7 @@ from typing import Any
 from kvatlas.keys.dynamo import MAX_BLOCK_SIZE
 
 MAX_PAGES = 1 << 26
-MAX_TOKENS = 1 << 31
+MAX_TOKENS = (1 << 31) - 1
 _UNIT_WITHOUT_BLOCKS = 16
 
 

@@ -54,7 +54,7 @@ class Deposit(NamedTuple):
             ends = cover.ends[:listed]
             whole = np.flatnonzero(ends == np.arange(1, len(ends) + 1) * store.block)
             pages[whole] = cover.pages[whole]
-            pages[listed:] = [ticket.page for ticket in tickets]
+            pages[listed:] = [store.pool.locate(ticket) for ticket in tickets]
             if NO_PAGE in np.delete(pages, store.passed(self.position)):
                 return None
             tables.append(pages)
@@ -148,7 +148,9 @@ class Holding:
         boundary = final - final % self._inventory.unit
         if self._settled is None:
             return
-        if boundary == self._settled and not closing and not any(s.saved for s in self.states):
+        # On closing, an unfinished page gets one more chance, in case its rival has been evicted.
+        again = closing and any(boundary % table.store.block for table in self.tables)
+        if boundary == self._settled and not again and not any(s.saved for s in self.states):
             return
         self._settled, place = boundary, None
         if content is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvatlas.cache.holding import Holding
 from kvatlas.cache.inventory import Inventory
-from kvatlas.cache.pool import NOBODY, TICKET_HOLDER, Pool
+from kvatlas.cache.pool import DEVICE, HOST, NOBODY, TICKET_HOLDER, Pool
 from kvatlas.cache.steps import NO_PAGE, Pages
 from kvatlas.cache.store import Store
 from kvatlas.cache.tree import Tree
@@ -47,7 +47,7 @@ def _check_listing(tree: Tree, store: Store) -> None:
     for branch in tree.branches.values():
         row = branch.rows[store.number]
         indices = np.flatnonzero(row != NO_PAGE)
-        ends, count = store.ends[row[indices]], count + len(indices)
+        ends, count = store.pool.ends[row[indices]], count + len(indices)
         _require((owners[row[indices]] == branch.number).all(), "a listed page has another owner")
         blocks = indices + branch.start // store.block
         _require(((ends - 1) // store.block == blocks).all(), "a page is under another position")
@@ -61,12 +61,8 @@ def _check_pool(pool: Pool, pinned: list[Pages]) -> None:
     _require((pins == pool.pins).all(), "pins are not those of the leases")
     deposited = set(np.flatnonzero(pool.owners == TICKET_HOLDER).tolist())
     _require(deposited <= pool.tickets.keys(), "a page is kept for nobody")
-    unpinned = np.flatnonzero(pins[:-1] == 0)
-    for tier, pages in pool.by_tier(unpinned):
-        kept = pool.owners[pages] != NOBODY
-        free = np.sort(tier.stack[: tier.free])
-        _require(np.array_equal(free, pages[~kept]), "a page has leaked, or is free twice")
-        runs = [entry for queue in tier.queues.values() for entry in queue]
-        idle = sorted(page for stamp, run in runs for page in run[pool.stamps[run] == stamp])
-        _require(idle == list(pages[kept]), "an idle page cannot be evicted")
-        _require(tier.idle == len(idle), "the count of idle pages is off")
+    for tier, pages in ((DEVICE, slice(pool.size)), (HOST, slice(pool.size, -1))):
+        unpinned = pool.owners[pages][pins[pages] == 0]
+        idle = np.count_nonzero(unpinned)
+        _require(pool.idle(tier) == idle, "an idle page cannot be evicted")
+        _require(pool.free(tier) == len(unpinned) - idle, "a page has leaked, or is free twice")

@@ -60,7 +60,7 @@ class Inventory:
         """Whether one more lease cannot run."""
         if self.running == self._max_leases:
             return True
-        return any(not store.pool.available for store in self.recurrent)
+        return any(not store.pool.available() for store in self.recurrent)
 
     def has_offloads(self) -> bool:
         return any(store.offloads for store in self.stores)

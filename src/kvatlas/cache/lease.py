@@ -260,7 +260,8 @@ class Lease:
 
     def _detach(self, holding: Holding, *, closing: bool) -> None:
         if not holding.flights:
-            self.rollback()
+            if self._unverified:
+                self.rollback()
             if closing:
                 self._settle(closing=True)
             elif 0 < self._computed <= self._content.length:

@@ -31,7 +31,7 @@ class LiveState:
         store.pool.pin(self._source)
 
     def claim_slot(self) -> None:
-        if self.store.pool.available:
+        if self.store.pool.available():
             self._live = self.store.allocate(1)
         else:
             self._live = self.store.take_over(int(self._source[0]), 1, self.rank)
@@ -39,7 +39,7 @@ class LiveState:
         self._live.flags.writeable = False
 
     def can_save(self, positions: Sequence[int]) -> bool:
-        return len(self._unsaved(positions)) <= self.store.pool.available
+        return len(self._unsaved(positions)) <= self.store.pool.available()
 
     def plan(
         self, start: int, needed: Sequence[int], wanted: Sequence[int]
@@ -52,7 +52,7 @@ class LiveState:
         copies = list(store.copies(spent, self._live)) if len(spent) else []
         slots: dict[int, int] = {}
         if needed or wanted:
-            positions = self._unsaved([*needed, *wanted])[: store.pool.available]
+            positions = self._unsaved([*needed, *wanted])[: store.pool.available()]
             slots = dict(zip(positions, store.allocate(len(positions)).tolist(), strict=True))
             if start in slots:
                 copies += store.copies(np.array([self._current()]), np.array([slots[start]]))
@@ -79,14 +79,15 @@ class LiveState:
             if place is None or position % store.unit or not position:
                 pool.release(slot, self.rank)
                 continue
-            listed = store.offer(place.back_to(position), position // store.unit - 1, slot)
-            pool.pin(listed)
+            rivals = store.offer(place.back_to(position), position // store.unit - 1, slot)
+            for _, listed in rivals:  # to count as used
+                pool.pin(listed)
+                pool.release(listed, self.rank)
             pool.release(slot, self.rank)
-            pool.release(listed, self.rank)
             if position not in marks:
                 self._drop_latest()
-                stamp = int(pool.stamps[slot[0]])
-                self._latest = (int(slot[0]), stamp) if listed[0] == slot[0] and stamp else None
+                pool.pinned_since[slot] = False
+                self._latest = None if rivals else (int(slot[0]), int(pool.epochs[slot[0]]))
 
     def rewind(self, position: int) -> None:
         self._source = np.array([self.saved[position]])
@@ -103,8 +104,7 @@ class LiveState:
         return np.concatenate((np.array(saves, np.intp), self._source, self._live))
 
     def release(self) -> None:
-        for slot in self.pinned().reshape(-1, 1):
-            self.store.pool.release(slot, self.rank)
+        self.store.pool.release(self.pinned(), self.rank)
 
     def _current(self) -> int:
         """The slot that has the state after the last step."""
@@ -115,8 +115,8 @@ class LiveState:
         return [at for at in dict.fromkeys(positions) if not any(at in slots for slots in known)]
 
     def _drop_latest(self) -> None:
-        """Unless someone has used it, or it has been evicted; either changes its stamp."""
+        """Unless someone has used it, or it has been evicted."""
         if self._latest is not None:
-            slot, stamp = self._latest
-            if self.store.pool.stamps[slot] == stamp:
-                self.store.withdraw(np.array([slot]))
+            (slot, epoch), pool = self._latest, self.store.pool
+            if pool.epochs[slot] == epoch and not pool.pinned_since[slot]:
+                self.store.withdraw(slot)

@@ -1,8 +1,8 @@
 """One group's cached pages: where they are in the tree, and how they enter, move and leave.
 
-A listed page holds its block from the block's start up to `ends[page]`, and sits on the branch that
-has its last token. What it holds is never written again; its writer only adds to it. A saved state
-is listed like a page of one match unit, under the position that it was saved at.
+A listed page holds its block from the start up to the page's `end`, and sits on the branch that has
+its last token. What it holds is never written again; its writer only adds to it. A saved state is
+listed like a page of one match unit, under the position that it was saved at.
 """
 
 import itertools
@@ -10,28 +10,33 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvatlas.cache.announcer import Announcer
 from kvatlas.cache.groups import Group, RecurrentState, SlidingWindow
-from kvatlas.cache.pool import NOBODY, Pool, TierPool
+from kvatlas.cache.pool import DEVICE, HOST, NOBODY, Pool
 from kvatlas.cache.steps import NO_PAGE, Copy, Pages
 from kvatlas.cache.tree import Branch, Place, Tree
 from kvatlas.events.model import Tier
 
 _ANY_RANK = 255
+_Run = tuple[int, int, bool]
 
 
 class Cover(NamedTuple):
     """For each block of a prefix, the page that holds most of it, and up to which position."""
 
     pages: Pages
-    ends: Pages
+    ends: NDArray[np.int32]
 
 
 def no_pages(count: int) -> Pages:
     pages = np.empty(count, np.intp)
     pages.fill(NO_PAGE)
     return pages
+
+
+_NONE = no_pages(0)
 
 
 class Store:
@@ -45,7 +50,6 @@ class Store:
             self.block, self.pool = group.block_size, Pool(group.pages, group.host_pages)
         self.window = group.window if isinstance(group, SlidingWindow) else None
         self.sink_blocks = -(-group.sinks // self.block) if isinstance(group, SlidingWindow) else 0
-        self.ends: Pages = np.zeros(len(self.pool.pins), np.intp)
         self.offloads: list[tuple[Pages, Pages]] = []
         self._tree, self._announcer = tree, announcer
 
@@ -61,13 +65,13 @@ class Store:
             first = branch.start // size
             row = branch.rows[self.number][: leaves // size - first]
             pages[first : first + len(row)] = row
-        ends = self.ends[pages]
+        ends = self.pool.ends[pages]
         if size > self.unit:
             # Part of a block is also in each page that goes another way within that block.
             for branch, leaves in reversed(path):
                 block = leaves // size
                 page = self._page_at(branch, block)
-                if leaves % size and (end := min(self.ends[page], leaves)) > ends[block]:
+                if leaves % size and (end := min(self.pool.ends[page], leaves)) > ends[block]:
                     pages[block], ends[block] = page, end
                 for position in branch.forks:
                     block, end = position // size, min(position, leaves)
@@ -76,28 +80,35 @@ class Store:
                         pages[block], ends[block] = page, end
         return Cover(pages, ends)
 
-    def offer(self, place: Place, first: int, pages: Pages) -> Pages:
+    def offer(self, place: Place, first: int, pages: Pages) -> list[tuple[int, Pages]]:
         """List pinned pages that hold the blocks from `first` on, up to `place`.
 
-        Returns the page that is now listed for each block, which is another one if that was there
-        already and is as good.
+        Where others are listed already and as good, returns runs of those, with their first blocks.
         """
-        size, listed = self.block, pages.copy()
+        size, rivals = self.block, []
         for branch, leaves in place.path(first * size):
             low = max(first, branch.start // size)
             high = -(-leaves // size) if branch is place.branch else leaves // size
-            if low < high:
-                self._offer_on(branch, low, listed[low - first : high - first], leaves)
-        return listed
+            if low >= high:
+                continue
+            ours = pages[low - first : high - first]
+            if self.pool.owners[ours[0]] > NOBODY and self.pool.owners[ours[0]] != branch.number:
+                self.withdraw(int(ours[0]))  # it was listed before the fork, when it held less
+            for start, stop, better in self._compare(branch, low, ours, leaves):
+                if better:
+                    end = min((low + stop) * size, leaves)
+                    self._list(branch, low + start, ours[start:stop], end)
+                else:
+                    index = low - branch.start // size
+                    rivals.append((low + start, branch.rows[self.number][index:][start:stop]))
+        return rivals
 
-    def withdraw(self, pages: Pages) -> None:
-        """Take listed pages out of the tree."""
-        self._relist(pages, None)
-        self.pool.disown(pages)
+    def withdraw(self, page: int) -> None:
+        self._evict(page, 1, move=False)
 
     def allocate(self, count: int) -> Pages:
         """Device pages, pinned. The caller has made sure that as many are available."""
-        return self._allocate(self.pool.device, count, _ANY_RANK)
+        return self._allocate(DEVICE, count, _ANY_RANK)
 
     def may_take_over(self, page: int) -> bool:
         return page < self.pool.size and bool(self.pool.pins[page] == 1)
@@ -141,89 +152,96 @@ class Store:
                 unseen += [reversed(fork.forks[at].values()) for at in within]
         return NO_PAGE
 
-    def _offer_on(self, branch: Branch, low: int, pages: Pages, leaves: int) -> None:
-        """Leaves the listed pages in `pages`."""
-        size, pool = self.block, self.pool
-        if pool.owners[pages[0]] > NOBODY and pool.owners[pages[0]] != branch.number:
-            self.withdraw(pages[:1])  # it was listed before the fork, when it held less
-        row, index = branch.rows[self.number], low - branch.start // size
-        if (missing := index + len(pages) - len(row)) > 0:
-            row = branch.rows[self.number] = np.concatenate((row, no_pages(missing)))
-        listed = row[index : index + len(pages)]
-        ends = np.arange((low + 1) * size, (low + len(pages)) * size + 1, size)
-        ends[-1] = min(ends[-1], leaves)
-        old_ends = self.ends[listed]
-        better = old_ends < ends
-        if pool.host.size:
-            better |= (old_ends == ends) & (listed >= pool.size)
-        if self.window is not None:
-            better &= pages != NO_PAGE
-        if count := np.count_nonzero(better):
-            chosen = slice(None) if count == len(pages) else better
-            self._replace(branch, listed[chosen], pages[chosen], ends[chosen])
-            listed[chosen] = pages[chosen]
-        np.copyto(pages, listed, where=pages != NO_PAGE)
+    def _compare(self, branch: Branch, low: int, ours: Pages, leaves: int) -> list[_Run]:
+        """The runs in which our pages are better than those listed, and those where they lose."""
+        pool, size = self.pool, self.block
+        listed = branch.rows[self.number][low - branch.start // size :][: len(ours)]
+        if not len(listed) and self.window is None:
+            return [(0, len(ours), True)]
+        listed = np.concatenate((listed, no_pages(len(ours) - len(listed))))
+        lead = (
+            np.minimum(np.arange(low + 1, low + 1 + len(ours)) * size, leaves) - pool.ends[listed]
+        )
+        better = (lead > 0) | ((lead == 0) & (listed >= pool.size))
+        verdicts = np.where((ours == NO_PAGE) | ((ours == listed) & ~better), -1, better)
+        cuts = [0, *((verdicts[1:] != verdicts[:-1]).nonzero()[0] + 1).tolist(), len(ours)]
+        return [(a, b, bool(verdicts[a])) for a, b in itertools.pairwise(cuts) if verdicts[a] >= 0]
 
-    def _replace(self, branch: Branch, old: Pages, new: Pages, ends: Pages) -> None:
-        pool, old_ends = self.pool, self.ends[old]
+    def _list(self, branch: Branch, block: int, pages: Pages, end: int) -> None:
+        """Put pages of consecutive blocks on a branch, in place of any that hold no more."""
+        pool, size, row = self.pool, self.block, branch.rows[self.number]
+        index = block - branch.start // size
+        old = row[index : index + len(pages)]
+        replaced = (old != NO_PAGE).nonzero()[0] if len(old) else old
         if self._announcer is not None:
-            starts, on_host = self._starts(ends), old >= pool.size
-            known = np.where(on_host, starts, np.maximum(starts, old_ends))
-            self._announcer.stored(self.number, Tier.DEVICE, branch, known, ends)
-            self._announcer.removed(
-                self.number, Tier.HOST, branch, starts[on_host], old_ends[on_host]
-            )
-        if np.count_nonzero(old_ends):
+            self._announce(branch, block * size, end, old[replaced])
+        if len(replaced):
+            old, new = old[replaced], pages[replaced]
             pool.ranks[new] = np.maximum(pool.ranks[new], pool.ranks[old])
-            pool.disown(old[(old != NO_PAGE) & (old != new)])
-        pool.owners[new], self.ends[new] = branch.number, ends
-        branch.held_to[self.number] = max(branch.held_to[self.number], int(ends[-1]))
+            pool.disown(old)
+        pool.assign(pages, branch.number, size, end)
+        before = (row[:index],) if index <= len(row) else (row, no_pages(index - len(row)))
+        branch.rows[self.number] = np.concatenate((*before, pages, row[index + len(pages) :]))
+        branch.held_to[self.number] = max(branch.held_to[self.number], end)
 
-    def _allocate(self, tier: TierPool, count: int, highest: int) -> Pages:
+    def _announce(self, branch: Branch, start: int, end: int, replaced: Pages) -> None:
+        """What the device had already is not news."""
+        assert self._announcer is not None
+        reloaded: list[list[int]] = []
+        for page, held in zip(replaced.tolist(), self.pool.ends[replaced].tolist(), strict=True):
+            first = (held - 1) // self.block * self.block
+            if page < self.pool.size:
+                self._announcer.stored(self.number, Tier.DEVICE, branch, start, first)
+                start = held
+            elif reloaded and reloaded[-1][1] == first:
+                reloaded[-1][1] = held
+            else:
+                reloaded.append([first, held])
+        self._announcer.stored(self.number, Tier.DEVICE, branch, start, end)
+        for first, held in reloaded:
+            self._announcer.removed(self.number, Tier.HOST, branch, first, held)
+
+    def _allocate(self, tier: bool, count: int, highest: int) -> Pages:
         """As many as can be had without evicting a rank above `highest`."""
         pool = self.pool
-        for rank, pages in pool.victims(tier, count - tier.free, highest):
-            dropped = pages
-            if tier is pool.device and pool.host.size:
-                copies = self._allocate(pool.host, len(pages), rank)
-                dropped, moved = np.split(pages, [len(pages) - len(copies)])
-            self._relist(dropped, None)
-            if len(dropped) < len(pages):
-                self._relist(moved, copies)
-                self.ends[copies] = self.ends[moved]
-                pool.hand_over(moved, copies)
-                pool.release(copies, rank)
-                self.offloads.append((moved, copies))
-            pool.owners[pages] = NOBODY
-            pool.free(tier, pages)
-        return pool.take(tier, min(count, tier.free))
+        while (short := count - pool.free(tier)) > 0:
+            last, victims = pool.victims(tier, short, highest, self.block)
+            if not victims:
+                count -= short
+                break
+            self._evict(last, victims, move=tier is DEVICE and pool.host_size > 0)
+        pages = np.empty(count, np.intp)
+        pool.take(tier, pages)
+        return pages
 
-    def _relist(self, pages: Pages, copies: Pages | None) -> None:
-        """Replace pages of one tier in the tree, with their copies on the host or with nothing."""
-        if not len(pages):
-            return
-        owners, size = self.pool.owners[pages], self.block
-        tier = Tier.DEVICE if pages[0] < self.pool.size else Tier.HOST
-        cuts = (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
-        for low, high in itertools.pairwise([0, *cuts, len(pages)]):
-            if owners[low] <= NOBODY:
-                continue
-            branch, ends = self._tree.branches[int(owners[low])], self.ends[pages[low:high]]
+    def _evict(self, last: int, count: int, *, move: bool) -> None:
+        """Take a run of pages off its tier. With `move`, as many as fit go on to the host."""
+        pool, size, end = self.pool, self.block, self.pool.ends.item(last)
+        copies = self._allocate(HOST, count, pool.ranks.item(last)) if move else _NONE
+        if (branch := self._tree.branches.get(pool.owners.item(last))) is None:
+            pages = np.array([last])  # a ticket holder's
+        else:
+            row, block = branch.rows[self.number], (end - 1) // size + 1 - count
+            index = block - branch.start // size
+            pages = row[index : index + count].copy()
+            row[index : index + count] = NO_PAGE
             if self._announcer is not None:
-                if copies is not None:
-                    self._announcer.stored(self.number, Tier.HOST, branch, self._starts(ends), ends)
-                self._announcer.removed(self.number, tier, branch, self._starts(ends), ends)
-            row = branch.rows[self.number]
-            indices = (ends - (1 + branch.start // size * size)) // size
-            row[indices] = NO_PAGE if copies is None else copies[low:high]
-            if row[-1] == NO_PAGE:
-                self._shorten(branch, row)
+                tier, moved = Tier(last >= pool.size), min((block + len(copies)) * size, end)
+                self._announcer.stored(self.number, Tier.HOST, branch, block * size, moved)
+                self._announcer.removed(self.number, tier, branch, block * size, end)
+        if len(copies):
+            pool.hand_over(pages[: len(copies)], copies)
+            pool.release(copies, pool.ranks.item(last))
+            self.offloads.append((pages[: len(copies)], copies))
+        pool.disown(pages)
+        if branch is not None:
+            row[index : index + len(copies)] = copies
+            if index + count == len(row) and len(copies) < count:
+                self._shorten(branch, row[: index + len(copies)])
 
     def _shorten(self, branch: Branch, row: Pages) -> None:
-        length = (row != NO_PAGE).tobytes().rfind(True) + 1
-        branch.rows[self.number] = row[:length].copy()
-        branch.held_to[self.number] = int(self.ends[row[length - 1]]) if length else 0
+        if len(row) and row[-1] == NO_PAGE:
+            row = row[: (row != NO_PAGE).tobytes().rfind(True) + 1]
+        branch.rows[self.number] = row.copy()
+        branch.held_to[self.number] = self.pool.ends.item(row[-1]) if len(row) else 0
         self._tree.trim(branch)
-
-    def _starts(self, ends: Pages) -> Pages:
-        return (ends - 1) // self.block * self.block

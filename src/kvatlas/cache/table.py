@@ -17,52 +17,50 @@ class Table:
     def __init__(self, store: Store, rank: int, pages: Pages, position: int, listed: int) -> None:
         """Take `pages`, which hold `position` tokens. Those of `listed` blocks are the tree's."""
         self.store, self.rank = store, rank
-        pages = pages.copy()
-        pages[store.passed(position - position % store.unit)] = NO_PAGE
-        store.pool.pin(self._present(pages))
-        self.pages, self._changed = pages, 0
+        passed = store.passed(position - position % store.unit)
+        self.pages = pages = pages.copy()
+        pages[passed] = NO_PAGE
+        store.pool.pin(pages)
+        self._changed, self._passed = 0, passed.stop
         # The first step swaps these for pages of our own: those on the host, and an unfinished one.
-        borrowed = pages >= store.pool.size
-        if position % store.block:
-            borrowed[-1] = True
-        self._borrowed = np.flatnonzero(borrowed)
+        self._borrowed = (pages >= store.pool.size).nonzero()[0] if store.pool.host_size else _NONE
         self._unfinished = int(pages[-1]) if position % store.block else None
+        if self._unfinished is not None:
+            self._borrowed = np.union1d(self._borrowed, [len(pages) - 1])
         self.listed = min(listed, int(self._borrowed[0])) if len(self._borrowed) else listed
-        self._passed = store.passed(position - position % store.unit).stop
 
     def furthest(self) -> int:
         """The position up to which a step could get its pages now."""
         return (len(self.pages) + self._spare()) * self.store.block
 
     def can_reach(self, end: int, *, load: bool) -> bool:
-        if not load and end <= len(self.pages) * self.store.block and not len(self._borrowed):
-            return True
-        return len(self._new_blocks(end, load=load)) <= self._spare()
+        skipped = len(self._skipped(end)) if load else 0
+        return -(-end // self.store.block) - len(self.pages) - skipped <= self._spare()
 
     def plan(self, start: int, end: int, *, load: bool) -> tuple[list[Copy], Pages]:
         """Returns the step's copies, and pages to release once it has run."""
-        store, blocks = self.store, -(-end // self.store.block)
-        if blocks == len(self.pages) and not len(self._borrowed) and not load:
+        store, borrowed, first = self.store, self._borrowed, len(self.pages)
+        skipped = self._skipped(end) if load else range(0)
+        count = -(-end // store.block) - first - len(skipped) + len(borrowed)
+        if not count and not load:
             return [], _NONE
-        new, borrowed = self._new_blocks(end, load=load), self._borrowed
-        pages = np.concatenate((self.pages, no_pages(blocks - len(self.pages))))
-        count, first = len(new) + len(borrowed), len(self.pages)
-        if count > store.pool.available:
-            assert self._unfinished is not None
-            fresh = store.take_over(self._unfinished, count, self.rank)[1:]
-            borrowed = borrowed[:-1]
+        if self._unfinished is not None and count > store.pool.available():
+            fresh, borrowed = store.take_over(self._unfinished, count, self.rank)[1:], borrowed[:-1]
         else:
             fresh = store.allocate(count)
-        copies, spent = [], pages[borrowed[::-1]]
+        pages = np.concatenate((self.pages, fresh[len(borrowed) :]))
+        if skipped:
+            pages = np.insert(pages, skipped.start, no_pages(len(skipped)))
+        copies, spent = [], _NONE
         if len(borrowed):
-            copies = list(store.copies(pages[borrowed], fresh[: len(borrowed)]))
-            pages[borrowed], first = fresh[: len(borrowed)], int(borrowed[0])
-        pages[new] = fresh[len(borrowed) :]
-        passed, block = store.passed(end), start // store.block
-        if load and start % store.block and passed.start <= block < passed.stop:
-            # The source need not have the rest of this block, so it must never pass for whole.
-            spent, pages[block] = np.append(spent, pages[block]), NO_PAGE
-            first = min(first, block)
+            spent, pages[borrowed] = pages[borrowed], fresh[: len(borrowed)]
+            copies, first = list(store.copies(spent, pages[borrowed])), int(borrowed[0])
+        if load and start % store.block:
+            passed, block = store.passed(end), start // store.block
+            if passed.start <= block < passed.stop:
+                # The source need not have the rest of this block, so it must never pass for whole.
+                spent, pages[block] = np.append(spent, pages[block]), NO_PAGE
+                first = min(first, block)
         self._borrowed, self._unfinished = _NONE, None
         self._set(pages, first)
         return copies, spent
@@ -79,18 +77,20 @@ class Table:
         """
         store, first = self.store, self.listed
         ours = self.pages[first : -(-place.position // store.block)]
-        if not len(ours):
-            return _NONE
-        listed = store.offer(place, first, ours)
+        rivals = store.offer(place, first, ours) if len(ours) else ()
         self.listed = place.position // store.block
-        swapped = np.flatnonzero((listed != ours)[: None if closing else self.listed - first])
-        if not len(swapped):
+        if not rivals:
             return _NONE
-        store.pool.pin(listed[swapped])
         pages = self.pages.copy()
-        pages[first + swapped] = listed[swapped]
-        self._set(pages, first + int(swapped[0]))
-        return ours[swapped]
+        for block, listed in rivals:
+            pages[block : block + len(listed)] = listed
+        if not closing:
+            pages[self.listed :] = self.pages[self.listed :]
+        swapped = pages != self.pages
+        store.pool.pin(pages[swapped])
+        duplicates = self.pages[swapped]
+        self._set(pages, rivals[0][0])
+        return duplicates
 
     def slide(self, position: int, marks: Collection[int]) -> None:
         """Let go of what is out of the window. Only the windows before `marks` keep their rank."""
@@ -103,8 +103,8 @@ class Table:
         for mark in marks:
             wanted |= (blocks >= store.passed(mark).stop) & (blocks * store.block < mark)
         passed = self.pages[first:last]
-        store.pool.release(self._present(passed[~wanted]), self.rank - 1)
-        store.pool.release(self._present(passed[wanted]), self.rank)
+        store.pool.release(passed[~wanted], self.rank - 1)
+        store.pool.release(passed[wanted], self.rank)
         pages = self.pages.copy()
         pages[first:last], self._passed = NO_PAGE, last
         self._set(pages, first)
@@ -119,25 +119,20 @@ class Table:
         return self.listed, self.pages[self.listed :].tolist()
 
     def pinned(self) -> Pages:
-        return self._present(self.pages)
+        return self.pages[self.pages != NO_PAGE]
 
     def release(self) -> None:
-        self.store.pool.release(self.pinned()[::-1], self.rank)
+        self.store.pool.release(self.pages, self.rank)
 
     def _spare(self) -> int:
         """How many new blocks can have a page, once the borrowed ones have theirs."""
         takes_over = self._unfinished is not None and self.store.may_take_over(self._unfinished)
-        return self.store.pool.available + takes_over - len(self._borrowed)
+        return self.store.pool.available() + takes_over - len(self._borrowed)
 
-    def _new_blocks(self, end: int, *, load: bool) -> Pages:
-        blocks = np.arange(len(self.pages), -(-end // self.store.block))
-        if load:
-            passed = self.store.passed(end)
-            blocks = blocks[(blocks < passed.start) | (blocks >= passed.stop)]
-        return blocks
-
-    def _present(self, pages: Pages) -> Pages:
-        return pages if self.store.window is None else pages[pages != NO_PAGE]
+    def _skipped(self, end: int) -> range:
+        """The new blocks that a load up to `end` leaves out."""
+        passed = self.store.passed(end)
+        return range(max(passed.start, len(self.pages)), passed.stop)
 
     def _set(self, pages: Pages, first_changed: int) -> None:
         pages.flags.writeable = False
