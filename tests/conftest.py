@@ -23,6 +23,9 @@ def pytest_addoption(parser):
         help="a real vLLM server for tests/live; give two or more",
     )
     parser.addoption(
+        "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
+    )
+    parser.addoption(
         "--gateway-arg",
         action="append",
         default=[],

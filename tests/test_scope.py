@@ -111,3 +111,15 @@ def test_a_list_that_shrinks_while_it_is_read_is_refused():
 def test_bad_identities_are_named(make, error, says):
     with pytest.raises(error, match=says):
         make()
+
+
+def test_pieces_keep_the_scope_and_their_own_media():
+    owner = Scope("m", Adapter("a"), "salt")
+    whole = Prompt(range(10), owner, [Media("cat", 5, 2)])
+    assert whole.pieces(4) == [
+        Prompt(range(4), owner),
+        Prompt(range(4, 8), owner, [Media("cat", 1, 2)]),
+        Prompt([8, 9], owner),
+    ]
+    with pytest.raises(ValueError, match="cut in two"):
+        whole.pieces(6)

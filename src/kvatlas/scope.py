@@ -122,6 +122,21 @@ class Prompt:
         """The token ids, as a read-only sequence of 32-bit integers."""
         return memoryview(self._packed).cast("I")
 
+    def pieces(self, length: int) -> list["Prompt"]:
+        """Consecutive slices of at most `length` tokens, each under the same scope."""
+        if length < 1:
+            raise ValueError(f"pieces need a length of 1 or more, not {length}")
+        media: dict[int, list[Media]] = {}
+        for item in self.media:
+            number, offset = divmod(item.offset, length)
+            if offset + item.length > length:
+                raise ValueError(f"media at offset {item.offset} would be cut in two")
+            media.setdefault(number, []).append(Media(item.id, offset, item.length))
+        return [
+            Prompt(self.tokens[start : start + length], self.scope, media.get(start // length, ()))
+            for start in range(0, len(self), length)
+        ]
+
     def __bytes__(self) -> bytes:
         """The token ids at four bytes each, little-endian, without a copy."""
         return self._packed

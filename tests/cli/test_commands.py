@@ -64,7 +64,12 @@ async def test_serve_answers_on_both_ports_and_logs_no_secret(tokenizer_folder, 
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        ("serve", "name at least one vLLM server"),
+        ("serve --worker http://a --model tiny", "when none is named"),
+        ("worker --prefix-match-unit 5", "5 does not divide the block size 16"),
+        ("worker --lora-modules sql", "NAME=NAME_OR_FOLDER"),
+        ('worker --pooler-config {"pooling_type":"MEAN"}', "only LAST pooling"),
+        ('worker --pooler-config {"max_embed_length":9}', "unknown field `max_embed_length`"),
+        ("worker --kv-events-config {", "--kv-events-config"),
         ("serve --worker localhost:8000", "expected a URL such as"),
         ("serve --worker http://a:port", "expected a URL such as"),
         ("serve --worker http://me:pw@a", "cannot hold a password"),

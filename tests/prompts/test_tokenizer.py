@@ -109,3 +109,11 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         load_tokenizer(str(tmp_path))
     with pytest.raises(ValueError, match="line 2 of the chat template"):
         ChatTemplate("fine\n{% if %}")
+
+
+def test_the_built_in_tokenizer_has_a_token_for_each_byte():
+    tokenizer, text = load_tokenizer("tiny"), "".join(map(chr, range(0x250))) + " € \U0001f6a2"
+    tokens = memoryview(tokenizer.encode(Text(f"{text}<|im_end|>", True))).cast("I").tolist()
+    assert tokens == [*text.encode(), 257]
+    assert tokenizer.decode([*tokens, 49_151], skip_special=True) == text
+    assert tokenizer.decode([257], skip_special=False) == "<|im_end|>"

@@ -88,7 +88,7 @@ class Table:
             pages[self.listed :] = self.pages[self.listed :]
         swapped = pages != self.pages
         store.pool.pin(pages[swapped])
-        duplicates = self.pages[swapped]
+        duplicates: Pages = self.pages[swapped]
         self._set(pages, rivals[0][0])
         return duplicates
 
@@ -119,7 +119,7 @@ class Table:
         return self.listed, self.pages[self.listed :].tolist()
 
     def pinned(self) -> Pages:
-        return self.pages[self.pages != NO_PAGE]
+        return np.extract(self.pages != NO_PAGE, self.pages)
 
     def release(self) -> None:
         self.store.pool.release(self.pages, self.rank)

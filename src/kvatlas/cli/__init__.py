@@ -7,6 +7,7 @@ import typer
 
 from kvatlas.cli.index import index
 from kvatlas.cli.serve import serve
+from kvatlas.cli.worker import worker
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(index)
+app.command()(worker)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,21 +2,44 @@
 
 import logging
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from kvatlas.web.server import StartupError, run_until_signalled
 
+if TYPE_CHECKING:
+    from kvatlas.prompts.template import ChatTemplate
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")]
 
 
-def run_server(service: AbstractAsyncContextManager[object]) -> None:
+def set_up_log(*, quiet: bool = False) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("kvatlas").setLevel(logging.INFO)
+    logging.getLogger("kvatlas").setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def fail(error: Exception) -> NoReturn:
+    typer.echo(f"Error: {error}", err=True)
+    raise typer.Exit(1) from None
+
+
+def run_server(service: AbstractAsyncContextManager[object]) -> None:
     try:
         run_until_signalled(service)
     except StartupError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(error)
+
+
+def read_template(path: str) -> "ChatTemplate":
+    from kvatlas.prompts.template import ChatTemplate
+
+    try:
+        return ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise typer.BadParameter(f"{path}: {why}", param_hint="--chat-template") from None

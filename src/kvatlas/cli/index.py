@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, run_server
+from kvatlas.cli.common import Host, Port, run_server, set_up_log
 from kvatlas.indexer.app import Settings, running
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
 from kvatlas.keys import SaltScheme
@@ -75,6 +75,7 @@ def index(
         access_log_local_time=access_log_local_time,
         trace_id_header=trace_id_header,
     )
+    set_up_log()
     run_server(running(settings))
 
 

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, run_server
+from kvatlas.cli.common import (
+    DEFAULT_MODEL,
+    Host,
+    Port,
+    fail,
+    read_template,
+    run_server,
+    set_up_log,
+)
 
 
 def serve(
@@ -14,8 +22,18 @@ def serve(
         typer.Option(
             metavar="URL[,events=ENDPOINT]",
             help="A vLLM server; repeat it for each. It is asked where its KV events are, "
-            "unless events= says so.",
+            "unless events= says so. Without any, kvatlas starts workers of its own.",
         ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FOLDER",
+            help=f"For those; tiny and tiny-hybrid need no download.  [default: {DEFAULT_MODEL}]",
+        ),
+    ] = None,
+    local_workers: Annotated[
+        int | None, typer.Option(min=1, max=64, help="How many of them.  [default: 2]")
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
@@ -43,27 +61,19 @@ def serve(
     # Imported here, so that other commands do not load an HTTP client, Jinja and tokenizers.
     from kvatlas.gateway.app import running
     from kvatlas.gateway.settings import Settings, WorkerSpec
-    from kvatlas.prompts.template import ChatTemplate
 
     try:
         workers = [WorkerSpec.parse(text) for text in worker or ()]
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--worker") from None
-    if not workers:
-        message = "name at least one vLLM server, as in --worker http://127.0.0.1:8000"
+    if workers and (model is not None or local_workers is not None):
+        message = "--model and --local-workers are for the workers that start when none is named"
         raise typer.BadParameter(message, param_hint="--worker")
     urls = [spec.base_url for spec in workers]
     if twice := next((url for url in urls if urls.count(url) > 1), None):
         raise typer.BadParameter(f"{twice} is named twice", param_hint="--worker")
 
-    templates = {}
-    for model, path in _by_model(chat_template).items():
-        try:
-            templates[model] = ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))
-        except (OSError, ValueError) as error:
-            why = error.strerror if isinstance(error, OSError) else error
-            raise typer.BadParameter(f"{path}: {why}", param_hint="--chat-template") from None
-
+    paths = _by_model(chat_template)
     settings = Settings(
         workers,
         host=host,
@@ -72,9 +82,23 @@ def serve(
         admin_port=admin_port,
         max_body_bytes=max_body_bytes,
         tokenizers=_by_model(tokenizer),
-        chat_templates=templates,
+        chat_templates={name: read_template(path) for name, path in paths.items()},
     )
-    run_server(running(settings))
+    set_up_log()
+    if workers:
+        run_server(running(settings))
+        return
+
+    from kvatlas.cli.trial import prepare, trial
+
+    model = model or DEFAULT_MODEL
+    try:
+        flags, embeds = prepare(model)
+    except ValueError as error:
+        fail(error)
+    if template := paths.get(model) or paths.get(""):
+        flags.append(f"--chat-template={template}")
+    run_server(trial(settings, model, local_workers or 2, flags, embeds=embeds))
 
 
 def _by_model(values: list[str] | None) -> dict[str, str]:

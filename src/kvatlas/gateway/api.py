@@ -1,7 +1,5 @@
 """The public port: OpenAI's routes."""
 
-import re
-import secrets
 from collections.abc import Callable
 
 import aiohttp
@@ -9,17 +7,15 @@ import aiohttp
 from kvatlas.engines.session import as_payload, describe
 from kvatlas.engines.vllm import read_usage
 from kvatlas.gateway import proxy
-from kvatlas.gateway.errors import error_response
 from kvatlas.gateway.fleet import Fleet, unavailable
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Choice, Planner
 from kvatlas.gateway.worker import Worker
 from kvatlas.prompts.routes import ROUTES, BodyError, read_inference
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.openai import error_response, request_id_of
 
 MAX_ATTEMPTS = 3
-
-_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Api:
@@ -44,14 +40,14 @@ class Api:
 
     def refuse(self, error: HttpError, request_id: str | None = None) -> Response:
         self._metrics.refused(error)
-        return error_response(error, request_id or secrets.token_hex(16))
+        return error_response(error, request_id)
 
     def _models(self, request: Request) -> Response:
         models = {"object": "list", "data": self._fleet.models()}
-        return json_response(models, 200, [("x-request-id", _request_id(request))])
+        return json_response(models, 200, [("x-request-id", request_id_of(request))])
 
     async def _infer(self, request: Request) -> Response | None:
-        request_id = _request_id(request)
+        request_id = request_id_of(request)
         try:
             return await self._route(request, request_id)
         except BodyError as error:
@@ -120,8 +116,3 @@ class Api:
         self._planner.answered(choice, usage)
         self._metrics.answered(choice, request.path, upstream.status, usage)
         return response
-
-
-def _request_id(request: Request) -> str:
-    given = request.headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)

@@ -7,8 +7,8 @@ import msgspec
 
 from kvatlas.engines.session import describe
 from kvatlas.engines.vllm import Usage, read_usage
-from kvatlas.gateway.errors import error_body
 from kvatlas.web.http import HttpError, Write
+from kvatlas.web.openai import error_body
 from kvatlas.web.sse import EventBuffer, event_data, split_events
 
 _ONE_HOP = {

@@ -1,7 +1,8 @@
 """Reading a request's body as vLLM will, one reader per route.
 
-Judging a request is the engine's job. Whatever a reader cannot follow leaves the request without
-inputs; it is then routed by load, and the engine answers it or says what is wrong.
+Judging a request is the engine's job. For the gateway, whatever a reader cannot follow leaves the
+request without inputs; it is then routed by load, and the engine answers it or says what is wrong.
+Our own worker uses the same readers, and refuses such a request with their reason.
 """
 
 import json
@@ -22,6 +23,10 @@ _ABSENT = Raw(b"null")
 
 class BodyError(ValueError):
     """The body is not a JSON object with a usable `model`."""
+
+
+class UnreadableError(ValueError):
+    """The prompts cannot be known from the body."""
 
 
 class Inference(Struct):
@@ -62,24 +67,26 @@ class _Body(Struct):
     top_logprobs: int | None = 0
 
 
-def _completion(body: _Body) -> tuple[list[Input], bool]:
-    inputs = _prompts(body.prompt, body) if body.prompt_embeds is None else []
+def _completion(body: _Body, limit: int) -> tuple[list[Input], bool]:
+    if body.prompt_embeds is not None:
+        raise UnreadableError("prompt_embeds are not supported")
+    inputs = _prompts("prompt", body.prompt, body, limit)
     return inputs, not (body.echo and body.logprobs is not None)
 
 
-def _chat(body: _Body) -> tuple[list[Input], bool]:
+def _chat(body: _Body, _: int) -> tuple[list[Input], bool]:
     return _messages(body, generates=True), not (body.echo and body.top_logprobs is not None)
 
 
-def _embedding(body: _Body) -> tuple[list[Input], bool]:
+def _embedding(body: _Body, limit: int) -> tuple[list[Input], bool]:
     if body.messages is not None:
         return _messages(body, generates=False), True
-    return _prompts(body.input, body), True
+    return _prompts("input", body.input, body, limit), True
 
 
 # Each reader gives the inputs, and whether the engine will look for them in its cache. It does not
 # when it has to give log-probabilities for the prompt.
-ROUTES: dict[str, Callable[[_Body], tuple[list[Input], bool]]] = {
+ROUTES: dict[str, Callable[[_Body, int], tuple[list[Input], bool]]] = {
     "/v1/completions": _completion,
     "/v1/chat/completions": _chat,
     "/v1/embeddings": _embedding,
@@ -87,16 +94,36 @@ ROUTES: dict[str, Callable[[_Body], tuple[list[Input], bool]]] = {
 
 _BODY = msgspec.json.Decoder(_Body)
 _BATCH = msgspec.json.Decoder(list[Raw])
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read_inference(route: str, data: bytes) -> Inference:
     try:
         body = _BODY.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except _UNDECODABLE:
         return Inference(_model_alone(data), None, [])
-    inputs, reads_cache = ROUTES[route](body)
+    try:
+        return _inference(route, body, *_inputs(route, body, MAX_INPUTS))
+    except UnreadableError:
+        return _inference(route, body, [], reads_cache=False)
+
+
+def require_inference(route: str, data: bytes, limit: int) -> Inference:
+    """Raises UnreadableError unless there are from 1 to `limit` inputs."""
+    try:
+        body = _BODY.decode(data)
+    except _UNDECODABLE as error:
+        raise UnreadableError(str(error)) from None
+    return _inference(route, body, *_inputs(route, body, limit))
+
+
+def _inputs(route: str, body: _Body, limit: int) -> tuple[list[Input], bool]:
     if "prompt_token_ids" in (body.kv_transfer_params or ()):  # these replace the prompt
-        inputs = []
+        raise UnreadableError("kv_transfer_params are not supported")
+    return ROUTES[route](body, limit)
+
+
+def _inference(route: str, body: _Body, inputs: list[Input], reads_cache: bool) -> Inference:
     return Inference(
         body.model,
         body.cache_salt,
@@ -125,7 +152,7 @@ def _model_alone(data: bytes) -> str | None:
     return model and model.encode("utf-8", "replace").decode()
 
 
-def _prompts(raw: Raw, body: _Body) -> list[Input]:
+def _prompts(name: str, raw: Raw, body: _Body, limit: int) -> list[Input]:
     """Text or token ids, alone or in a list."""
     special = body.add_special_tokens is not False
 
@@ -140,14 +167,24 @@ def _prompts(raw: Raw, body: _Body) -> list[Input]:
         pass
     try:
         items = _BATCH.decode(raw)
-        return [one(item) for item in items] if len(items) <= MAX_INPUTS else []
+        if len(items) <= limit:
+            return [one(item) for item in items]
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return []
+        pass
+    raise UnreadableError(
+        f"{name} must be text, a list of token ids (whole numbers from 0 on), "
+        f"or a list of at most {limit} of either"
+    )
 
 
 def _messages(body: _Body, *, generates: bool) -> list[Input]:
-    if not body.messages or not all(map(_is_text, body.messages)):
-        return []
+    if not body.messages:
+        raise UnreadableError("messages must be a list with at least one message")
+    if not all(map(_is_text, body.messages)):
+        raise UnreadableError(
+            "each message needs a role, and only text as its content; "
+            "images, audio and files are not supported"
+        )
     # The chat route makes these changes, and /tokenize does not.
     variables = dict(body.chat_template_kwargs or {})
     if generates:

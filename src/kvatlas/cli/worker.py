@@ -1,0 +1,167 @@
+"""`kvatlas worker`. Flags that vLLM also has are named as there."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from enum import StrEnum
+from typing import Annotated, TypeVar
+
+import msgspec
+import typer
+
+from kvatlas.cli.common import (
+    DEFAULT_MODEL,
+    Host,
+    Port,
+    fail,
+    read_template,
+    run_server,
+    set_up_log,
+)
+
+_T = TypeVar("_T")
+_ORPHAN_SECONDS = 3
+
+
+class RunnerKind(StrEnum):
+    AUTO = "auto"
+    GENERATE = "generate"
+    POOLING = "pooling"
+
+
+def worker(
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME_OR_FOLDER", help="On Hugging Face or here; or tiny or tiny-hybrid."
+        ),
+    ] = DEFAULT_MODEL,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="Its name in requests; repeat it for more.")
+    ] = None,
+    runner: Annotated[
+        RunnerKind, typer.Option(case_sensitive=False, help="pooling serves /v1/embeddings.")
+    ] = RunnerKind.AUTO,
+    pooler_config: Annotated[
+        str,
+        typer.Option(metavar="JSON", help="enable_chunked_processing, max_embed_len, normalize."),
+    ] = "{}",
+    max_model_len: Annotated[
+        int | None, typer.Option(min=1, help="In tokens.  [default: the model's, if it fits]")
+    ] = None,
+    block_size: Annotated[int, typer.Option(min=1, max=1 << 20, help="Tokens in a page.")] = 16,
+    prefix_match_unit: Annotated[
+        int | None, typer.Option(min=1, help="Hits are multiples of it.  [default: the block size]")
+    ] = None,
+    enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse cached prefixes.")] = True,
+    kv_cache_memory_bytes: Annotated[
+        int | None, typer.Option(min=1, help="The cache's size.  [default: up to 1 GiB]")
+    ] = None,
+    num_gpu_blocks_override: Annotated[
+        int | None, typer.Option(min=1, help="Its size in pages instead.")
+    ] = None,
+    kv_offloading_size: Annotated[
+        float, typer.Option(min=0, max=1 << 20, help="A host tier of so many GiB.")
+    ] = 0,
+    max_num_seqs: Annotated[int, typer.Option(min=1, help="Sequences in a batch.")] = 16,
+    max_num_batched_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a batch.")] = 512,
+    lora_modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=NAME_OR_FOLDER", help="A PEFT LoRA adapter; repeat it for more."
+        ),
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="In place of the model's.")
+    ] = None,
+    kv_events_config: Annotated[
+        str,
+        typer.Option(metavar="JSON", help="As vLLM's, but events and replay are on by default."),
+    ] = "{}",
+    # vLLM needs these for what is always on here.
+    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
+    enable_prompt_tokens_details: Annotated[
+        bool, typer.Option("--enable-prompt-tokens-details", hidden=True)
+    ] = False,
+    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+) -> None:
+    """Run a small model on the CPU, behind vLLM's routes, events and metrics."""
+    if supervised:
+        threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    # Imported here, so that other commands do not load NumPy, Jinja and tokenizers.
+    from kvatlas.feeds.publisher import EventsConfig
+    from kvatlas.worker.app import running
+    from kvatlas.worker.memory import Sizes
+    from kvatlas.worker.served import load
+    from kvatlas.worker.settings import PoolerConfig, Settings
+
+    if prefix_match_unit and block_size % prefix_match_unit:
+        message = f"{prefix_match_unit} does not divide the block size {block_size}"
+        raise typer.BadParameter(message, param_hint="--prefix-match-unit")
+    if not kv_offloading_size >= 0:
+        raise typer.BadParameter("it must be a number", param_hint="--kv-offloading-size")
+    host_bytes = int(kv_offloading_size * (1 << 30))
+    settings = Settings(
+        model=model,
+        host=host,
+        port=port,
+        names=served_model_name or (),
+        runner=runner.value,
+        pooler=_json(pooler_config, PoolerConfig, "--pooler-config"),
+        max_model_len=max_model_len,
+        sizes=Sizes(block_size, kv_cache_memory_bytes, host_bytes, num_gpu_blocks_override),
+        match_unit=prefix_match_unit,
+        prefix_caching=enable_prefix_caching,
+        max_running=max_num_seqs,
+        budget=max_num_batched_tokens,
+        loras=_adapters(lora_modules or []),
+        chat_template=None if chat_template is None else read_template(chat_template),
+        events=_json(kv_events_config, EventsConfig, "--kv-events-config"),
+    )
+    set_up_log(quiet=supervised)
+    try:
+        served = load(settings)
+    except ValueError as error:
+        fail(error)
+    run_server(_reporting(running(served)) if supervised else running(served))
+
+
+def _json(text: str, shape: type[_T], flag: str) -> _T:
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def _adapters(entries: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        name, _, source = entry.partition("=")
+        if not name or not source or name in adapters:
+            message = f"expected NAME=NAME_OR_FOLDER with a name of its own, not {entry!r}"
+            raise typer.BadParameter(message, param_hint="--lora-modules")
+        adapters[name] = source
+    return adapters
+
+
+@contextlib.asynccontextmanager
+async def _reporting(service: AbstractAsyncContextManager[str]) -> AsyncIterator[None]:
+    async with service as url:
+        print(url, flush=True)
+        yield
+
+
+def _end_with_supervisor() -> None:
+    """Its end of our standard input closes even if it is killed."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)

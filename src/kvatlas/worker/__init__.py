@@ -1,0 +1,1 @@
+"""`kvatlas worker`: a small CPU engine on `kvatlas.cache`, with the face of vLLM."""

@@ -1,0 +1,123 @@
+"""The worker's routes, and putting it together."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+import msgspec
+
+from kvatlas.feeds.publisher import Publisher, publishing
+from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.metrics import metrics_response
+from kvatlas.web.openai import error_response, request_id_of
+from kvatlas.web.server import StartupError, listening
+from kvatlas.worker.admission import admit
+from kvatlas.worker.embedding import Embedder
+from kvatlas.worker.generation import SHAPES, Generator
+from kvatlas.worker.metrics import WorkerMetrics
+from kvatlas.worker.runner import Runner
+from kvatlas.worker.schema import Tokenize, decode, invalid
+from kvatlas.worker.served import Served
+
+_log = logging.getLogger(__name__)
+_EMBEDDINGS = "/v1/embeddings"
+
+
+class Api:
+    max_body_bytes = 16 << 20
+
+    def __init__(self, served: Served, runner: Runner, publisher: Publisher | None) -> None:
+        self._served = served
+        metrics = WorkerMetrics(served)
+        models = {"object": "list", "data": served.listing(int(time.time()))}
+        sources = {"0": publisher.config} if publisher else {}
+        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
+            "/v1/models": ("GET", lambda _: json_response(models)),
+            "/tokenize": ("POST", partial(self._infer, self._tokenize)),
+            "/reset_prefix_cache": (
+                "POST",
+                lambda _: json_response({"success": runner.clear_cache()}),
+            ),
+            "/kv_event_sources": ("GET", lambda _: json_response(sources)),
+            "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
+            "/health": ("GET", lambda _: Response()),
+        }
+        if served.embeds:
+            embed = partial(self._infer, Embedder(served, runner).answer)
+            self._routes[_EMBEDDINGS] = "POST", embed
+        else:
+            generator = Generator(served, runner, metrics.first_token.observe)
+            self._routes |= dict.fromkeys(SHAPES, ("POST", partial(self._infer, generator.answer)))
+
+    def handle(self, request: Request) -> Answer:
+        if request.path not in self._routes and request.path in (*SHAPES, _EMBEDDINGS):
+            runner = "generate" if self._served.embeds else "pooling"
+            message = f"{request.path} needs a worker that was started with --runner {runner}"
+            raise HttpError(404, message, "unknown_route")
+        return find_route(self._routes, request)(request)
+
+    def refuse(self, error: HttpError) -> Response:
+        return error_response(error, None)
+
+    async def _infer(
+        self, answer: Callable[[Request, str], Awaitable[Response | None]], request: Request
+    ) -> Response | None:
+        request.body, request_id = request.body.removeprefix(BOM), request_id_of(request)
+        try:
+            return await answer(request, request_id)
+        except HttpError as error:
+            return error_response(error, request_id)
+
+    async def _tokenize(self, request: Request, _: str) -> Response:
+        is_chat = decode(request.body, Tokenize).messages is not msgspec.UNSET
+        route, length = f"/v1/{'chat/' * is_chat}completions", self._served.max_model_len
+        prompt, *more = (await admit(self._served, route, request.body, length)).prompts
+        if more:
+            raise invalid("/tokenize takes one prompt at a time")
+        tokens = prompt.tokens.tolist()
+        return json_response({"count": len(tokens), "max_model_len": length, "tokens": tokens})
+
+
+@contextlib.asynccontextmanager
+async def running(served: Served) -> AsyncIterator[str]:
+    """Run a worker, and give its URL."""
+    settings, cache = served.settings, served.engine.cache
+    async with contextlib.AsyncExitStack() as stack:
+        publisher = None
+        if settings.events.enabled:
+            try:
+                publisher = await stack.enter_async_context(
+                    publishing(settings.events, settings.host)
+                )
+            except OSError as error:
+                raise StartupError(str(error)) from None
+
+        def publish() -> None:
+            if publisher is not None:
+                publisher.publish(cache.take_events())
+
+        runner = Runner(served.engine, publish)
+        await stack.enter_async_context(_alongside(runner))
+        api = Api(served, runner, publisher)
+        url = await stack.enter_async_context(listening(api, settings.host, settings.port))
+        _log.info("kvatlas worker serves %s on %s", ", ".join(served.variants), url)
+        yield url
+
+
+@contextlib.asynccontextmanager
+async def _alongside(runner: Runner) -> AsyncIterator[None]:
+    """A worker whose engine has died must not go on looking healthy, so that ends the body too."""
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(runner.run())
+        try:
+            yield
+        except StartupError as error:  # a task group would wrap it
+            failed: StartupError | None = error
+        else:
+            failed = None
+        task.cancel()
+    if failed is not None:
+        raise failed

@@ -1,0 +1,1 @@
+"""Language models in NumPy, in float32, from Hugging Face checkpoints."""

@@ -1,0 +1,54 @@
+import contextlib
+
+import aiohttp
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvatlas.worker.app import running
+from kvatlas.worker.served import load
+from kvatlas.worker.settings import Settings
+
+
+class Client:
+    def __init__(self, session, url, served):
+        self.session, self.url, self.served = session, url, served
+
+    async def post(self, route, status=200, **body):
+        async with self.session.post(self.url + route, json=body) as response:
+            answer = await response.json()
+        assert response.status == status, answer
+        return answer
+
+    async def get(self, route):
+        async with self.session.get(self.url + route) as response:
+            return await response.json()
+
+    async def complete(self, prompt, **body):
+        """Greedy, unless told otherwise. The answer, with its first choice's fields on top."""
+        answer = await self.post("/v1/completions", prompt=prompt, **{"temperature": 0, **body})
+        details = answer["usage"]["prompt_tokens_details"]
+        return {**answer, **answer["choices"][0], **details}
+
+    async def metric(self, name):
+        async with self.session.get(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        [value] = [s.value for family in families for s in family.samples if s.name == name]
+        return value
+
+
+@pytest.fixture
+async def start():
+    """Starts a worker in this process."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(model="tiny", **settings):
+            served = load(Settings(model=str(model), **settings))
+            url = await stack.enter_async_context(running(served))
+            return Client(await stack.enter_async_context(aiohttp.ClientSession()), url, served)
+
+        yield start
+
+
+@pytest.fixture
+async def worker(start):
+    return await start(max_model_len=512)
