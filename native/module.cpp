@@ -104,6 +104,7 @@ NB_MODULE(_core, m) {
       .def(nb::init<nb::handle, u32, u32>())
       .def("free", &Pool::free)
       .def("idle", &Pool::idle)
+      .def("idle_below", &Pool::idle_below)
       .def("available", [](const OwningPool& pool) { return pool.free(false) + pool.idle(false); })
       .def("take", [](OwningPool& pool, bool host,
                       nb::handle out) { pool.take(host, BorrowedPages(out, PyBUF_WRITABLE)); })

@@ -45,6 +45,13 @@ class Pool {
   size_t free(bool host) const { return tiers_[host].free; }
   size_t idle(bool host) const { return tiers_[host].idle; }
 
+  // The device's idle pages of a lower rank.
+  size_t idle_below(u8 rank) const {
+    size_t count = 0;
+    for (size_t lower = 0; lower < rank; ++lower) count += tiers_[0].queues[lower].size;
+    return count;
+  }
+
   // Fills `out` with free pages, and pins them.
   void take(bool host, PageList out) {
     Tier& tier = tiers_[host];
@@ -118,7 +125,7 @@ class Pool {
   static constexpr u32 kNone = ~u32{0};
 
   struct Queue {
-    u32 first = kNone, last = kNone;
+    u32 first = kNone, last = kNone, size = 0;
   };
 
   struct Tier {
@@ -155,6 +162,7 @@ class Pool {
     record.next = kNone;
     (queue.last == kNone ? queue.first : records_[queue.last].next) = page;
     queue.last = page;
+    ++queue.size;
     ++tier.idle;
   }
 
@@ -164,6 +172,7 @@ class Pool {
     Queue& queue = tier.queues[record.rank];
     (record.previous == kNone ? queue.first : records_[record.previous].next) = record.next;
     (record.next == kNone ? queue.last : records_[record.next].previous) = record.previous;
+    --queue.size;
     --tier.idle;
   }
 

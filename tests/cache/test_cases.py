@@ -132,3 +132,59 @@ def test_a_pool_with_no_page_for_the_copy_still_serves_the_hit():
     device = Device(PrefixCache([FullAttention(16, 2), RecurrentState(2)], 4))
     serve(device, prompt(22))
     assert serve(device, prompt(32))[0] == 20
+
+
+def test_generation_leaves_anothers_state_alone_and_a_hit_brings_it_to_the_device():
+    device = hybrid(16, 16, slots=4, host_slots=32)
+    serve(device, prompt(70))
+    for own in range(5):
+        serve(device, prompt(40, 0, own))
+    serve(device, prompt(40), generate=range(40, 100))
+    assert device.cache.probe(prompt(70)) == 64
+    for own in range(5, 10):
+        serve(device, prompt(40, 0, own))
+    assert serve(device, prompt(70))[0] == 64
+    with device.cache.open(prompt(70)) as lease:
+        assert {copy.source_tier for copy in lease.plan(64).copies} == {Tier.DEVICE}
+
+
+def test_a_large_step_does_not_flush_a_windows_pool():
+    device = Device(PrefixCache([FullAttention(16, 2000), SlidingWindow(33, 16, 64)]))
+    assert [serve(device, prompt(2000, 300, own))[0] for own in range(4)][2:] == [288, 288]
+
+
+def test_a_lease_that_takes_no_step_leaves_its_hit_even_in_the_last_slot():
+    device = hybrid(16, 16, slots=2)
+    serve(device, prompt(100))
+    with device.cache.open(prompt(5, 0)):
+        device.cache.open(prompt(100)).close()
+        assert serve(device, prompt(100))[0] == 96
+
+
+def test_states_go_with_the_pages_that_they_need_whatever_their_priority():
+    device = Device(PrefixCache([FullAttention(16, 8), RecurrentState(8)]))
+    serve(device, prompt(100), priority=100)
+    serve(device, prompt(128, 0))
+    assert device.cache.usage()[1].cached == 2  # the second prompt's, at 112 and 128
+
+
+def test_several_expected_tokens_in_a_step_still_save_the_boundary():
+    cache = hybrid(16, 16).cache
+    with cache.open(prompt(21)) as lease:
+        for first in range(21, 101, 4):
+            lease.expect(4)
+            while lease.unplanned:
+                lease.commit(lease.plan(64))
+            lease.append(range(first, first + 4))
+    assert cache.probe(prompt(110)) == 96
+
+
+def test_a_hit_within_a_block_is_found_among_many_forks():
+    device = Device(PrefixCache([FullAttention(16, 400)], 4))
+    serve(device, prompt(400))
+    for shared in range(4, 400, 4):
+        serve(device, prompt(shared + 5, shared))
+    inventory = device.cache._inventory
+    [root] = inventory.tree.roots.values()
+    inventory.stores[0].withdraw(int(root.rows[0][-1]))
+    assert serve(device, prompt(400))[0] == 396

@@ -118,6 +118,12 @@ def test_rejected_drafts_are_rolled_back_and_never_published(cache):
     assert cache.probe(Prompt([*range(17), 99, 99, 99, 99], scope())) == 16
 
 
+def test_a_step_covers_only_as_many_drafts_as_there_are_slots():
+    lease = PrefixCache([RecurrentState(3)]).open(prompt(5))
+    lease.draft([1, 2, 3, 4])
+    assert lease.plan(100).end == 7
+
+
 def test_a_decode_step_can_be_planned_before_its_token_is_known(cache):
     lease = prefill(cache.open(prompt(15)))
     lease.expect()

@@ -1,14 +1,17 @@
 """`kvatlas serve` with workers of its own, as real processes."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
+import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
@@ -82,6 +85,18 @@ async def test_the_workers_end_however_the_gateway_does(how):
         assert "Traceback" not in log.read_text()
 
 
+def test_the_gateway_ends_with_its_last_worker():
+    flags = "--model", "tiny", "--local-workers", "1", "--admin-port", "0"
+    with kvatlas_process("serve", *flags) as (process, _, log):
+        status = re.compile(rf"^PPid:\s+{process.pid}$", re.M)
+        for entry in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):
+                if status.search(entry.read_text()):
+                    os.kill(int(entry.parent.name), signal.SIGKILL)
+        assert process.wait(10) == 1
+        assert "worker 1 ended with status -9" in log.read_text()
+
+
 def test_the_printed_curl_line_is_a_request_that_works(tmp_path):
     model = with_tokenizer("qwen2", tmp_path).rename(tmp_path / "it's $HOME")
     command = [sys.executable, "-m", "kvatlas", "serve", "--port=0", "--admin-port=0"]
@@ -98,6 +113,7 @@ def test_the_printed_curl_line_is_a_request_that_works(tmp_path):
     ("arguments", "says"),
     [
         ("serve --model ./missing", "no such folder on this machine. --model tiny needs no"),
+        ("worker --model ~nobody-at-all/m", "no such folder"),
         ("worker --model tiny --max-model-len 40000", "beyond the model's 32768"),
         ("worker --model tiny --max-model-len 99 --num-gpu-blocks-override 2", "the 32 tokens"),
         ("worker --model tiny --kv-cache-memory-bytes 9", "no room for one block"),

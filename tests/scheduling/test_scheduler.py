@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kvatlas import Prompt
+from kvatlas import Media, Prompt
 from kvatlas.cache import FullAttention, PrefixCache, RecurrentState, SlidingWindow
 from kvatlas.scheduling.scheduler import Job, Scheduler
 from tests.support.wire import scope
@@ -75,3 +75,18 @@ def test_every_job_finishes_however_tight_the_cache(seed):
     assert not made.running
     assert not made.waiting
     cache.check()
+
+
+def test_equal_tokens_with_other_images_do_not_wait_for_each_other():
+    made, _ = scheduler(budget=100)
+    for name in "ab":
+        made.add(Job(prompt=Prompt([0] * 20, scope(), [Media(name, 0, 20)])))
+    assert len(turn(made)) == 2
+
+
+def test_a_load_leaves_the_last_token_and_a_prompt_must_fit():
+    made, _ = scheduler(pages=5)
+    made.add(Job(prompt=Prompt(range(20), scope()), loadable=99))
+    assert [count for _ in range(2) for _, count in turn(made)] == [19, 1]
+    with pytest.raises(ValueError, match="from 1 to 20 tokens"):
+        made.add(Job(prompt=Prompt(range(21), scope())))

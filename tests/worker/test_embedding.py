@@ -51,3 +51,10 @@ async def test_an_input_beyond_the_limit_is_refused(start, pooler, longest, says
     refusal = await worker.post("/v1/embeddings", 400, input=["a", "a" * (longest + 1)])
     assert says in refusal["error"]["message"]
     assert len(await embed(worker, "a" * longest)) == 1
+
+
+async def test_a_requests_own_fields_are_honoured_or_refused(start):
+    worker = await start(runner="pooling")
+    assert await embed(worker, "abcdefgh", truncate_prompt_tokens=3) == await embed(worker, "abc")
+    assert np.linalg.norm(await embed(worker, "abc", use_activation=False)) > 2
+    await worker.post("/v1/embeddings", 400, input="a", embed_dtype="float16")

@@ -32,6 +32,24 @@ async def test_a_chat_streams_what_it_would_answer_and_is_cached_the_second_time
     assert [u.prompt_tokens_details.cached_tokens for u in (whole.usage, last.usage)] == [0, 48]
 
 
+async def test_openais_stream_helper_gets_each_token_of_each_choice_once(client):
+    ask = {"model": "tiny", "messages": CHAT, "n": 2, "max_tokens": 3, "logprobs": True}
+    async with client.chat.completions.stream(**ask) as stream:
+        await stream.until_done()
+        for choice in stream.current_completion_snapshot.choices:
+            assert [entry.token for entry in choice.logprobs.content] == list(
+                choice.message.content
+            )
+
+
+async def test_an_echo_is_the_callers_text_and_its_tokens_add_up_to_it(worker):
+    echoed = await worker.complete("né!", echo=True, logprobs=0, max_tokens=0)
+    assert echoed["logprobs"]["tokens"] == ["n", "", "é", "!"]
+    assert echoed["logprobs"]["text_offset"] == [0, 1, 1, 2]
+    cut = await worker.complete("abc", echo=True, max_tokens=0, truncate_prompt_tokens=1)
+    assert cut["text"] == "abc"
+
+
 async def test_several_prompts_and_samples_come_in_order(worker):
     answer = await worker.complete(["a" * 40, TEXT], n=2, temperature=1, seed=5, max_tokens=12)
     assert [choice["index"] for choice in answer["choices"]] == [0, 1, 2, 3]
@@ -167,6 +185,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
             "500 tokens, but at most 499",
         ),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "1 or more"),
+        ("completions", {"prompt": "a", "max_tokens": 512}, 400, "max_tokens leaves no room"),
         ("completions", {"prompt": ""}, 400, "at least one token"),
         ("completions", {"prompt": []}, 400, "at least one token"),
         ("completions", {}, 400, "prompt must be text"),
@@ -176,7 +195,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
         ("completions", {"prompt": "a", "stop": [""]}, 400, "stop"),
         ("completions", {"prompt": "a", "cache_salt": ""}, 400, "cache_salt must have"),
-        ("completions", {"prompt": ["a"] * 200, "n": 128}, 400, "at most 16384"),
+        ("completions", {"prompt": ["a"] * 200, "n": 128}, 400, "at most 2048 prompts"),
         ("completions", {"prompt": "a", "model": "other"}, 404, "choose one of: tiny"),
         ("completions", {"prompt": "a", "response_format": {"type": "json"}}, 400, "not supported"),
         ("embeddings", {"input": "a"}, 404, "--runner pooling"),

@@ -48,7 +48,7 @@ def test_a_hit_within_a_block_at_a_branch_point(model):
 def test_a_hit_on_generated_tokens(model):
     shared = engine(model, block_size=32, unit=4)
     first = run(shared, sequence(tokens(40), 30))
-    warm = run(shared, sequence(first.tokens + tokens(9, 1)))
+    warm = run(shared, sequence([*first.tokens, *tokens(9, 1)]))
     assert warm.cached_tokens == 68
     assert_as_cold(model, warm)
 

@@ -24,7 +24,7 @@ def test_the_pieces_add_up_to_the_text_before_the_stop_that_ends_first(text, sto
     else:
         sent += stream.finish()
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert sent == text[: min(found)[1] if found else None]
+    assert sent == text[: min(found, key=lambda place: place[0])[1] if found else None]
 
 
 def test_a_first_token_keeps_the_space_that_it_would_lose_on_its_own():

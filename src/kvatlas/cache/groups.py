@@ -78,6 +78,8 @@ class RecurrentState:
 
     def __post_init__(self) -> None:
         _check(self, slots=(1, MAX_PAGES), host_slots=(0, MAX_PAGES))
+        if not isinstance(self.saves_within_steps, bool):
+            raise TypeError("saves_within_steps must be True or False")
 
 
 Group = FullAttention | SlidingWindow | RecurrentState

@@ -104,8 +104,9 @@ class Holding:
         for table in self.tables:
             if not table.can_reach(end, load=load):
                 return None
-        if needed and not all(state.can_save(needed) for state in self.states):
-            return None
+        for state in self.states:
+            if len(state.unsaved(needed) if needed else ()) > state.spare():
+                return None
         copies: list[Copy] = []
         saves: list[Save] = []
         spent = []

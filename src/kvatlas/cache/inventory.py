@@ -37,7 +37,10 @@ class Inventory:
             (store for store in self.stores if store not in self.recurrent),
             key=lambda store: store.window is not None,
         )
-        self.resumes_anywhere = all(isinstance(group, FullAttention) for group in groups)
+        sparse = [store for store in self.stores if not isinstance(store.group, FullAttention)]
+        for store in self.stores:
+            store.dependants = [] if store in sparse else sparse
+        self.resumes_anywhere = not sparse
         self.stops_to_save = any(
             isinstance(group, RecurrentState) and not group.saves_within_steps for group in groups
         )

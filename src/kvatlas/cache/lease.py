@@ -80,7 +80,7 @@ class Lease:
         wanted: list[int] = []
         if not inventory.resumes_anywhere:
             for table in holding.tables:
-                if table.store.window is not None:  # a shorter step leaves pages for the next
+                if table.store.window is not None:
                     end = min(end, max(table.furthest(), start + 1))
             if self._committing:
                 wanted = self._worth_saving(holding, start, end)
@@ -92,6 +92,10 @@ class Lease:
             for position in range(max(start, verified), end)
             if self._unverified[position - verified] is not None
         ]
+        for state in holding.states if drafts else ():  # each draft needs a slot
+            if (left := state.unsaved(drafts)[max(state.spare(), 0) :]) and left[0] > start:
+                end = left[0]
+                drafts, wanted = [p for p in drafts if p < end], [p for p in wanted if p <= end]
         return self._planned_as(holding.plan(start, end, drafts, wanted, load=False))
 
     def plan_load(self, end: int) -> Step | None:
@@ -213,8 +217,11 @@ class Lease:
             if shared.position > start and shared.goes_on():
                 self._marks.add(shared.position)
         latest = [inventory.last_boundary(self._content.length)]
-        if end % inventory.unit == 0 and end >= self._prompt_length:
-            latest.append(end)
+        crossed = end - end % inventory.unit
+        after = self._unverified[: max(crossed + 1 - self._content.length, 0)]
+        # A step saves the state before each draft anyway, and need not stop there.
+        if crossed >= self._prompt_length and (crossed == end or after[-1:] == [None]):
+            latest.append(crossed)
         if not holding.states:
             return []
         return sorted({at for at in (*self._marks, *latest) if start < at <= end})

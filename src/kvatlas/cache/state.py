@@ -31,15 +31,20 @@ class LiveState:
         store.pool.pin(self._source)
 
     def claim_slot(self) -> None:
+        """If the hit's own slot is the last, taking that over waits until a step needs it."""
         if self.store.pool.available():
             self._live = self.store.allocate(1)
-        else:
-            self._live = self.store.take_over(int(self._source[0]), 1, self.rank)
-            self._source = _NONE
-        self._live.flags.writeable = False
 
-    def can_save(self, positions: Sequence[int]) -> bool:
-        return len(self._unsaved(positions)) <= self.store.pool.available()
+    def spare(self) -> int:
+        """How many states a step could save. Negative if it could not even run."""
+        available = self.store.pool.available()
+        if len(self._live) or (not available and self.store.may_take_over(self._current())):
+            return available
+        return available - 1
+
+    def unsaved(self, positions: Sequence[int]) -> list[int]:
+        known = (self.saved, *self._unwritten)
+        return [at for at in dict.fromkeys(positions) if not any(at in slots for slots in known)]
 
     def plan(
         self, start: int, needed: Sequence[int], wanted: Sequence[int]
@@ -48,11 +53,18 @@ class LiveState:
 
         The states at `wanted` are saved as far as there are slots.
         """
-        store, spent, saves = self.store, self._source, []
+        store, saves = self.store, []
+        if not len(self._live):
+            self.claim_slot()
+        if not len(self._live):
+            self._live, self._source = store.take_over(self._current(), 1, self.rank), _NONE
+        spent = self._source
+        if len(spent) and spent[0] >= store.pool.size and start % store.unit == 0:
+            wanted = [*wanted, start]  # which brings it back to the device for others, too
         copies = list(store.copies(spent, self._live)) if len(spent) else []
         slots: dict[int, int] = {}
         if needed or wanted:
-            positions = self._unsaved([*needed, *wanted])[: store.pool.available()]
+            positions = self.unsaved([*needed, *wanted])[: store.pool.available()]
             slots = dict(zip(positions, store.allocate(len(positions)).tolist(), strict=True))
             if start in slots:
                 copies += store.copies(np.array([self._current()]), np.array([slots[start]]))
@@ -63,6 +75,7 @@ class LiveState:
 
     def show(self) -> tuple[Pages, int]:
         changed, self._changed = self._changed, 1
+        self._live.flags.writeable = False
         return self._live, changed
 
     def commit(self) -> None:
@@ -79,15 +92,16 @@ class LiveState:
             if place is None or position % store.unit or not position:
                 pool.release(slot, self.rank)
                 continue
-            rivals = store.offer(place.back_to(position), position // store.unit - 1, slot)
-            for _, listed in rivals:  # to count as used
+            at, block = place.back_to(position), position // store.unit - 1
+            is_new = store.page_at(at.branch, block) == NO_PAGE
+            for _, listed in store.offer(at, block, slot):  # to count as used
                 pool.pin(listed)
                 pool.release(listed, self.rank)
             pool.release(slot, self.rank)
             if position not in marks:
                 self._drop_latest()
                 pool.pinned_since[slot] = False
-                self._latest = None if rivals else (int(slot[0]), int(pool.epochs[slot[0]]))
+                self._latest = (int(slot[0]), int(pool.epochs[slot[0]])) if is_new else None
 
     def rewind(self, position: int) -> None:
         self._source = np.array([self.saved[position]])
@@ -109,10 +123,6 @@ class LiveState:
     def _current(self) -> int:
         """The slot that has the state after the last step."""
         return int((self._source if len(self._source) else self._live)[0])
-
-    def _unsaved(self, positions: Sequence[int]) -> list[int]:
-        known = (self.saved, *self._unwritten)
-        return [at for at in dict.fromkeys(positions) if not any(at in slots for slots in known)]
 
     def _drop_latest(self) -> None:
         """Unless someone has used it, or it has been evicted."""

@@ -6,7 +6,7 @@ listed like a page of one match unit, under the position that it was saved at.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from kvatlas.cache.tree import Branch, Place, Tree
 from kvatlas.events.model import Tier
 
 _ANY_RANK = 255
+_FEW_FORKS = 16
 _Run = tuple[int, int, bool]
 
 
@@ -51,6 +52,8 @@ class Store:
         self.window = group.window if isinstance(group, SlidingWindow) else None
         self.sink_blocks = -(-group.sinks // self.block) if isinstance(group, SlidingWindow) else 0
         self.offloads: list[tuple[Pages, Pages]] = []
+        self.dependants: list[Store] = []
+        """For full attention: the windows and states, which are of no use without it."""
         self._tree, self._announcer = tree, announcer
 
     def passed(self, position: int) -> slice:
@@ -70,10 +73,10 @@ class Store:
             # Part of a block is also in each page that goes another way within that block.
             for branch, leaves in reversed(path):
                 block = leaves // size
-                page = self._page_at(branch, block)
+                page = self.page_at(branch, block)
                 if leaves % size and (end := min(self.pool.ends[page], leaves)) > ends[block]:
                     pages[block], ends[block] = page, end
-                for position in branch.forks:
+                for position in self._forks_to_try(branch, ends[: -(-leaves // size)]):
                     block, end = position // size, min(position, leaves)
                     longer = block * size < end and ends[block] < end
                     if longer and (page := self._page_in_forks(branch, position)) != NO_PAGE:
@@ -137,16 +140,28 @@ class Store:
         targets, last = np.unique(targets, return_index=True)
         return Copy(self.number, Tier.DEVICE, sources[last], Tier.HOST, targets - self.pool.size)
 
-    def _page_at(self, branch: Branch, block: int) -> int:
+    def page_at(self, branch: Branch, block: int) -> int:
         row, index = branch.rows[self.number], block - branch.start // self.block
         return int(row[index]) if index < len(row) else NO_PAGE
+
+    def _forks_to_try(self, branch: Branch, ends: NDArray[np.int32]) -> Iterable[int]:
+        """At least the positions of forks in blocks that are not whole."""
+        size, first = self.block, branch.start // self.block
+        if len(branch.forks) < _FEW_FORKS:
+            return branch.forks
+        starts = np.arange(first, len(ends)) * size
+        short = starts[ends[first:] < starts + size]
+        if len(short) * size > len(branch.forks) * self.unit:
+            return branch.forks
+        positions = (short[:, None] + np.arange(self.unit, size, self.unit)).ravel()
+        return [position for position in positions.tolist() if position in branch.forks]
 
     def _page_in_forks(self, branch: Branch, position: int) -> int:
         block = position // self.block
         unseen = [reversed(branch.forks[position].values())]
         while unseen:
             for fork in unseen.pop():
-                if (page := self._page_at(fork, block)) != NO_PAGE:
+                if (page := self.page_at(fork, block)) != NO_PAGE:
                     return page
                 within = (at for at in fork.forks if at // self.block == block)
                 unseen += [reversed(fork.forks[at].values()) for at in within]
@@ -209,7 +224,9 @@ class Store:
             if not victims:
                 count -= short
                 break
-            self._evict(last, victims, move=tier is DEVICE and pool.host_size > 0)
+            # An even rank is that of pages that a window has merely passed over.
+            moves = tier is DEVICE and pool.host_size > 0 and pool.ranks.item(last) % 2 == 1
+            self._evict(last, victims, move=moves)
         pages = np.empty(count, np.intp)
         pool.take(tier, pages)
         return pages
@@ -242,6 +259,25 @@ class Store:
     def _shorten(self, branch: Branch, row: Pages) -> None:
         if len(row) and row[-1] == NO_PAGE:
             row = row[: (row != NO_PAGE).tobytes().rfind(True) + 1]
-        branch.rows[self.number] = row.copy()
-        branch.held_to[self.number] = self.pool.ends.item(row[-1]) if len(row) else 0
+        branch.rows[self.number], end = row.copy(), self.pool.ends.item(row[-1]) if len(row) else 0
+        if self.dependants:
+            # A fork's page may still hold the next block, and a running lease has its own pages.
+            reach = max(end, branch.start - branch.start % self.block)
+            reach += self.block * (max(branch.forks, default=0) > reach)
+            for store in self.dependants:
+                store._drop_beyond(branch, max(reach, max(branch.anchors, default=0)))
+        branch.held_to[self.number] = end
         self._tree.trim(branch)
+
+    def _drop_beyond(self, branch: Branch, position: int) -> None:
+        """Idle pages that no hit can reach any more, since full attention ends at `position`."""
+        if branch.held_to[self.number] <= position:
+            return
+        pool, row = self.pool, branch.rows[self.number]
+        starts = (np.arange(len(row)) + branch.start // self.block) * self.block
+        dead = (row != NO_PAGE) & (starts >= position) & (pool.pins[row] == 0)
+        pages, starts = row[dead], starts[dead]
+        on_host = pages >= pool.size
+        breaks = (pool.ends[pages[:-1]] != starts[1:]) | (on_host[:-1] != on_host[1:])
+        for run in reversed(np.split(pages, breaks.nonzero()[0] + 1)) if len(pages) else ():
+            self._evict(int(run[-1]), len(run), move=False)

@@ -4,11 +4,13 @@ from collections.abc import Collection
 
 import numpy as np
 
+from kvatlas.cache.pool import DEVICE
 from kvatlas.cache.steps import NO_PAGE, Copy, Pages
 from kvatlas.cache.store import Store, no_pages
 from kvatlas.cache.tree import Place
 
 _NONE = no_pages(0)
+_SHARE = 8
 
 
 class Table:
@@ -30,8 +32,15 @@ class Table:
         self.listed = min(listed, int(self._borrowed[0])) if len(self._borrowed) else listed
 
     def furthest(self) -> int:
-        """The position up to which a step could get its pages now."""
-        return (len(self.pages) + self._spare()) * self.store.block
+        """How far a window's next step should go.
+
+        It will soon pass over its new pages and can then use them again, so it need not evict
+        more than a share of what others would like to keep.
+        """
+        pool = self.store.pool
+        cheap = pool.free(DEVICE) + pool.idle_below(self.rank) - len(self._borrowed)
+        count = min(self._spare(), max(cheap, pool.size // _SHARE, 1))
+        return (len(self.pages) + count) * self.store.block
 
     def can_reach(self, end: int, *, load: bool) -> bool:
         skipped = len(self._skipped(end)) if load else 0

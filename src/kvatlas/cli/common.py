@@ -40,6 +40,6 @@ def read_template(path: str) -> "ChatTemplate":
 
     try:
         return ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # the last is for an unknown ~user
         why = error.strerror if isinstance(error, OSError) else error
         raise typer.BadParameter(f"{path}: {why}", param_hint="--chat-template") from None

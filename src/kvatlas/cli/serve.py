@@ -93,12 +93,12 @@ def serve(
 
     model = model or DEFAULT_MODEL
     try:
-        flags, embeds = prepare(model)
+        flags, checkpoint = prepare(model)
     except ValueError as error:
         fail(error)
     if template := paths.get(model) or paths.get(""):
         flags.append(f"--chat-template={template}")
-    run_server(trial(settings, model, local_workers or 2, flags, embeds=embeds))
+    run_server(trial(settings, model, local_workers or 2, flags, checkpoint))
 
 
 def _by_model(values: list[str] | None) -> dict[str, str]:

@@ -18,15 +18,16 @@ from kvatlas.gateway.settings import Settings, WorkerSpec
 from kvatlas.prompts.files import ModelFiles
 from kvatlas.prompts.tokenizer import load_tokenizer
 from kvatlas.web.server import StartupError
-from kvatlas.worker.model.checkpoint import fetch
+from kvatlas.worker.model.checkpoint import Checkpoint, fetch
+from kvatlas.worker.model.config import Mixer
 
 _log = logging.getLogger(__name__)
 _STOP_SECONDS = 5
 _QUESTION = "Name three things to see in a harbour."
 
 
-def prepare(model: str) -> tuple[list[str], bool]:
-    """Download once for all workers. Returns their flags, and whether the model embeds."""
+def prepare(model: str) -> tuple[list[str], Checkpoint]:
+    """Download once for all workers. Returns their flags, and the model."""
     try:
         if not ModelFiles(model).is_here:
             _log.info("fetching %s from Hugging Face, unless it is cached", model)
@@ -36,13 +37,14 @@ def prepare(model: str) -> tuple[list[str], bool]:
             f"cannot load the model {model}: {error}. --model tiny needs no download"
         ) from error
     load_tokenizer(model)
+    _log.info("%s is ready, with %s", model, _weight_size(checkpoint))
     here = str(checkpoint.folder or model)
-    return [f"--model={here}", f"--served-model-name={model}"], checkpoint.is_embedder
+    return [f"--model={here}", f"--served-model-name={model}"], checkpoint
 
 
 @contextlib.asynccontextmanager
 async def trial(
-    settings: Settings, model: str, count: int, flags: list[str], *, embeds: bool
+    settings: Settings, model: str, count: int, flags: list[str], checkpoint: Checkpoint
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         _log.info("starting %d workers", count)
@@ -55,9 +57,26 @@ async def trial(
             _log.info("worker %d of %d is ready", number, count)
             specs.append(WorkerSpec(url))
         urls = await stack.enter_async_context(running(replace(settings, workers=specs)))
-        line = _curl(urls.public, model, embeds)
-        typer.echo(f"\nSend this twice, and watch the x-kvatlas headers:\n\n{line}\n")
-        yield
+        watch = "the x-kvatlas headers"
+        if set(checkpoint.config.mixers) != {Mixer.FULL}:
+            watch = "cached_tokens (the gateway does not predict it for window or Mamba layers)"
+        line = _curl(urls.public, model, checkpoint.is_embedder)
+        typer.echo(f"\nSend this twice, and watch {watch}:\n\n{line}\n")
+        watcher = asyncio.create_task(_watch(workers, asyncio.current_task()))
+        try:
+            yield
+        finally:
+            if not watcher.cancel():
+                raise StartupError("every worker has ended")
+
+
+async def _watch(workers: list[Process], service: asyncio.Task[object] | None) -> None:
+    async def report(number: int, process: Process) -> None:
+        _log.error("worker %d ended with status %d", number, await process.wait())
+
+    await asyncio.gather(*(report(*numbered) for numbered in enumerate(workers, 1)))
+    assert service is not None
+    service.cancel()
 
 
 @contextlib.asynccontextmanager
@@ -80,6 +99,11 @@ async def _worker(flags: list[str], count: int) -> AsyncIterator[Process]:
         except TimeoutError:
             process.kill()
             await process.wait()
+
+
+def _weight_size(checkpoint: Checkpoint) -> str:
+    size = sum(shard.stat().st_size for shard in checkpoint.shards)
+    return f"{size / 1e6:,.0f} MB of weights" if size else "random weights"
 
 
 def _curl(url: str, model: str, embeds: bool) -> str:

@@ -19,6 +19,7 @@ EVENTS_FLAG = (
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
 _BLOCK_SIZE = re.compile(rb'\bblock_size="([0-9]{1,6})"')
+_EVENT_BLOCK_SIZE = re.compile(rb'\bkv_event_block_size="([0-9]{1,6})"')  # our own worker's
 _WILDCARD = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
 _T = TypeVar("_T")
 
@@ -139,7 +140,11 @@ class VllmClient:
             series = _CACHE_CONFIG.findall(await self._call("/metrics"))
         except EngineError:
             series = []
-        found = _BLOCK_SIZE.search(series[0]) if series else None
+        found = (
+            (_EVENT_BLOCK_SIZE.search(series[0]) or _BLOCK_SIZE.search(series[0]))
+            if series
+            else None
+        )
         return CacheConfig(int(found[1]) if found else None, max(1, len(series)))
 
     async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:

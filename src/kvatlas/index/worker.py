@@ -26,7 +26,7 @@ ENGINES: dict[str, str | None] = {
 }
 
 _HYBRID = "the model has several layer groups, or window or Mamba layers, which are not modelled"
-_OFFLOAD = "the worker offloads blocks, and cached_tokens counts only those on the device"
+_OFFLOAD = "the worker offloads blocks, and predictions count only those on the device"
 _ORPHAN = "blocks continue a parent that the index has missed, so their hits cannot be predicted"
 _DEVICE = Tier.DEVICE
 

@@ -1,5 +1,6 @@
 """The files of a model or adapter: in a folder, on Hugging Face, or built in."""
 
+import os
 from pathlib import Path
 
 from kvatlas.prompts import bytewise
@@ -15,11 +16,12 @@ class ModelFiles:
     """Calls block while they download, and raise ValueError with the cause."""
 
     def __init__(self, source: str) -> None:
-        self._source, folder = source, Path(source).expanduser()
-        self._folder = folder if source and folder.is_dir() else None
+        # Unlike pathlib, these take a name that is too long, or an unknown ~user, for no folder.
+        self._source, local = source, os.path.expanduser(source)  # noqa: PTH111
+        self._folder = Path(local) if os.path.isdir(local) else None  # noqa: PTH112
         self.built_in = self._folder is None and source.lower() in BUILT_IN
         self.is_here = self.built_in or self._folder is not None
-        if not self.is_here and (source.startswith(("/", ".", "~")) or folder.exists()):
+        if not self.is_here and source.startswith(("/", ".", "~")):
             raise ValueError("there is no such folder on this machine")
 
     def path(self, name: str) -> Path | None:

@@ -36,6 +36,9 @@ class Scheduler(Generic[_J]):
         self._cache, self._budget, self._max_running = cache, budget, max_running
 
     def add(self, job: _J) -> None:
+        """Its owner must end it before it generates its way past the cache's `max_tokens`."""
+        if not 0 < len(job.prompt) <= (most := self._cache.max_tokens):
+            raise ValueError(f"a prompt must have from 1 to {most} tokens, not {len(job.prompt)}")
         self.waiting.append(job)
 
     def remove(self, job: _J) -> None:
@@ -64,7 +67,8 @@ class Scheduler(Generic[_J]):
     def _plan(self, job: _J, budget: int) -> Step | None:
         lease = job.lease
         assert lease is not None
-        loaded = lease.plan_load(job.loadable) if lease.computed < job.loadable else None
+        end = min(job.loadable, len(job.prompt) - 1)  # the last token is computed, for its logits
+        loaded = lease.plan_load(end) if lease.computed < end else None
         return loaded or lease.plan(budget)
 
     def _admit(self, preemptions: int) -> bool:
@@ -103,11 +107,8 @@ class Scheduler(Generic[_J]):
         for other in self.running if job.reuse else ():
             assert other.lease is not None
             count = min(len(prompt) - 1, len(other.prompt))
-            if (
-                other.publish
-                and other.lease.computed < count
-                and other.prompt.scope == prompt.scope
-            ):
+            alike = other.prompt.scope == prompt.scope and other.prompt.media == prompt.media
+            if alike and other.publish and other.lease.computed < count:
                 shared = equal_tokens(bytes(prompt), 0, bytes(other.prompt), 0, count)
                 if shared - shared % unit > other.lease.computed:
                     return True

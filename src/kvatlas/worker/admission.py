@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvatlas.prompts.inputs import Input
-from kvatlas.prompts.routes import Inference, UnreadableError, require_inference
+from kvatlas.prompts.inputs import Input, Text
+from kvatlas.prompts.routes import UnreadableError, require_inference
 from kvatlas.scope import Prompt, Scope
 from kvatlas.web.http import HttpError
 from kvatlas.worker.model.layers import Lora
@@ -24,6 +24,8 @@ class Admitted(NamedTuple):
     name: str
     """Of the model or adapter, as the client has it."""
     prompts: list[Prompt]
+    texts: list[str | None]
+    """Of the prompts that came as text."""
     lora: Lora | None
 
 
@@ -42,12 +44,17 @@ async def admit(served: Served, route: str, body: bytes, longest: int) -> Admitt
         raise invalid("cache_salt must have 1 to 128 characters, and none of @, /, \\ and NUL")
     scope = Scope(served.name, variant.adapter, inference.salt)
 
+    side = inference.truncate_side or ("right" if served.embeds else "left")  # as vLLM
+
     def prompts() -> list[Prompt]:
         tokens = (_tokens(served, item) for item in inference.inputs)
-        return [Prompt(_truncate(each, inference, longest), scope) for each in tokens]
+        return [
+            Prompt(_truncate(each, inference.truncate, side, longest), scope) for each in tokens
+        ]
 
     found = prompts() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(prompts)
-    return Admitted(name, found, variant.lora)
+    texts = [item.text if isinstance(item, Text) else None for item in inference.inputs]
+    return Admitted(name, found, texts, variant.lora)
 
 
 def require_runnable(prompt: Prompt, longest: int, why: str) -> None:
@@ -75,10 +82,10 @@ def _tokens(served: Served, item: Input) -> np.ndarray:
     return tokens
 
 
-def _truncate(tokens: np.ndarray, inference: Inference, longest: int) -> np.ndarray:
-    if (limit := inference.truncate) is None:
+def _truncate(tokens: np.ndarray, limit: int | None, side: str, longest: int) -> np.ndarray:
+    if limit is None:
         return tokens
     if limit < 1 and limit != -1:
         raise invalid("truncate_prompt_tokens must be -1, or 1 or more")
     limit = max(longest, 1) if limit == -1 else limit
-    return tokens[:limit] if inference.truncate_side == "right" else tokens[-limit:]
+    return tokens[:limit] if side == "right" else tokens[-limit:]

@@ -16,6 +16,8 @@ class Delta:
     """What a choice has gained since it was last taken."""
 
     first: bool
+    position: int
+    """Of its first token in the sequence."""
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -30,11 +32,12 @@ class Choice:
         self,
         index: int,
         sequence: Sequence,
+        prompt_text: str | None,
         served: Served,
         body: Generation,
         ready: "asyncio.Queue[Choice]",
     ) -> None:
-        self.index, self.sequence = index, sequence
+        self.index, self.sequence, self.prompt_text = index, sequence, prompt_text
         self.offset = 0
         """For `text_offset`: the length of the tokens' text so far."""
         self._body, self._ready = body, ready
@@ -44,11 +47,12 @@ class Choice:
             [body.stop] if isinstance(body.stop, str) else body.stop or (),
             include_stop=bool(body.include_stop_str_in_output),
         )
-        self._delta, self._queued = Delta(first=True), False
+        self._delta, self._queued = Delta(True, len(sequence.prompt)), False
         sequence.on_progress = self._progress
 
     def take(self) -> Delta:
-        delta, self._delta, self._queued = self._delta, Delta(first=False), False
+        delta, self._queued = self._delta, False
+        self._delta = Delta(False, len(self.sequence.tokens))
         return delta
 
     def leave(self) -> None:

@@ -19,10 +19,12 @@ class Embedder:
         self._served, self._runner = served, runner
         pooler, length = served.settings.pooler, served.max_model_len
         self._normalizes = pooler.normalize and pooler.use_activation
-        if pooler.enable_chunked_processing and pooler.max_embed_len:
+        if pooler.max_embed_len and (
+            pooler.enable_chunked_processing or pooler.max_embed_len < length
+        ):
             self._longest, self._why = pooler.max_embed_len, "that is this worker's max_embed_len"
         else:
-            self._longest = min(length, pooler.max_embed_len or length)
+            self._longest = length
             self._why = (
                 f"this model's maximum context length is {length} tokens, and longer inputs need "
                 "enable_chunked_processing and max_embed_len in --pooler-config"
@@ -62,9 +64,10 @@ class Embedder:
                 if (await done.get()).failed:
                     raise failure()
 
-        data = []
+        stated = (body.use_activation, body.normalize, self._normalizes)
+        data, normalizes = [], next(flag for flag in stated if flag is not None)
         for index, pieces in enumerate(inputs):
-            vector = self._pool(pieces).astype("<f4")
+            vector = _pool(pieces, normalizes).astype("<f4")
             as_text = body.encoding_format == "base64"
             encoded = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
             data.append({"index": index, "object": "embedding", "embedding": encoded})
@@ -79,11 +82,11 @@ class Embedder:
         }
         return json_response(answer, 200, [("x-request-id", request_id)])
 
-    def _pool(self, pieces: list[Sequence]) -> np.ndarray:
-        vectors = self._scaled(np.array([piece.embedding for piece in pieces]))
-        return self._scaled(np.average(vectors, 0, [len(piece.prompt) for piece in pieces]))
 
-    def _scaled(self, vectors: np.ndarray) -> np.ndarray:
-        if self._normalizes:
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-        return vectors
+def _pool(pieces: list[Sequence], normalizes: bool) -> np.ndarray:
+    def scaled(vectors: np.ndarray) -> np.ndarray:
+        lengths = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        return vectors / lengths if normalizes else vectors
+
+    vectors = scaled(np.array([piece.embedding for piece in pieces]))
+    return scaled(np.average(vectors, 0, [len(piece.prompt) for piece in pieces]))

@@ -4,6 +4,7 @@ Only `compute` takes long. It leaves the cache and the queues alone, so it may r
 while sequences are added and cancelled.
 """
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Sequence(Job):
     """A prefix of the prompt that another engine has computed."""
     on_progress: Callable[["Sequence"], None] = lambda _: None
     """Called after each token, and when it is done. It may set `done`."""
-    tokens: list[int] = field(init=False)
+    tokens: "array[int]" = field(init=False)
     logprobs: list[Logprobs] = field(init=False, default_factory=list)
     prompt_logprobs: list[Logprobs] = field(init=False, default_factory=list)
     """From the second token on."""
@@ -38,7 +39,7 @@ class Sequence(Job):
     failed: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        self.tokens = self.prompt.tokens.tolist()
+        self.tokens = array("I", bytes(self.prompt))
         if self.export is not None:
             prefix = self.export.prefix
             if len(prefix) >= len(self.prompt) or prefix != self.prompt.pieces(len(prefix))[0]:
@@ -79,7 +80,6 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        """It must have a token, and stay within the cache's `max_tokens`."""
         self.scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:

@@ -53,6 +53,7 @@ class WorkerMetrics:
             "engine": 0,
             "block_size": settings.sizes.block_size,
             "prefix_match_unit": cache.match_unit,
+            "kv_event_block_size": cache.match_unit,
             "num_gpu_blocks": first.slots if isinstance(first, RecurrentState) else first.pages,
             "enable_prefix_caching": settings.prefix_caching,
         }

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +55,13 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self.sampling = sampling
-        self._prompt = np.unique(prompt) if sampling.repetition_penalty != 1 else None
+        self._prompt = prompt
         self._counts: Counter[int] = Counter()
-        self._rng = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        seed = self.sampling.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def sample(self, logits: Array) -> int:
         scores = self._penalised(logits.astype(np.float64))
@@ -70,11 +75,9 @@ class Sampler:
     def _penalised(self, scores: np.ndarray) -> np.ndarray:
         sampling, counts = self.sampling, self._counts
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if self._prompt is not None:
-            seen, penalty = (
-                np.union1d(self._prompt, np.array(list(counts), np.intp)),
-                sampling.repetition_penalty,
-            )
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.zeros(len(scores), bool)
+            seen[np.asarray(self._prompt, np.intp)] = seen[list(counts)] = True
             scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
             times = np.array(list(counts.values()))

@@ -112,6 +112,10 @@ class Chat(Generation, kw_only=True):
 class Embedding(Struct):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["native", "little"] | None = None
 
 
 class Tokenize(Struct):

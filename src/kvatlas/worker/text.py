@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-_CONTEXT = 4
+CONTEXT = 4
+"""A token's text may depend on those before it, as when a first one loses its space."""
 
 
 class TextStream:
@@ -18,8 +19,7 @@ class TextStream:
     ) -> None:
         self.stopped_by: str | None = None
         self._decode, self._stops, self._include_stop = decode, stops, include_stop
-        # A token's text may depend on those before it, as when a first one loses its space.
-        self._tokens = list(prompt[-_CONTEXT:])
+        self._tokens = list(prompt[-CONTEXT:])
         if decode(self._tokens).endswith("\ufffd"):
             self._tokens = []
         self._read = len(self._tokens)
@@ -38,7 +38,7 @@ class TextStream:
             if (at := text.find(stop, max(0, old + 1 - len(stop)))) >= 0
         ]
         if places:
-            end, start, self.stopped_by = min(places)
+            end, start, self.stopped_by = min(places, key=lambda place: place[0])
             self._held = ""
             return text[: end if self._include_stop else start]
         cut = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))

@@ -6,6 +6,7 @@ from kvatlas.prompts.tokenizer import LocalTokenizer
 from kvatlas.worker.choices import Choice, Delta
 from kvatlas.worker.sampling import Logprobs
 from kvatlas.worker.schema import Chat, Completion
+from kvatlas.worker.text import CONTEXT
 
 Json = dict[str, Any]
 
@@ -24,7 +25,7 @@ class Wording:
         if isinstance(self._body, Completion):
             content = self._completion(choice, delta)
         else:
-            content = self._chat(delta)
+            content = self._chat(choice, delta)
         return {
             "index": choice.index,
             **content,
@@ -33,73 +34,89 @@ class Wording:
             "token_ids": delta.tokens if self._body.return_token_ids else None,
         }
 
+    def opening(self, choice: Choice) -> Json:
+        """A streamed chat's first chunk. OpenAI's client would count its logprobs twice."""
+        delta = {"role": "assistant", "content": ""}
+        return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+
     def about_prompt(self, choice: Choice) -> Json:
         """A completion has these in each choice, and a chat at the top."""
         sequence, found = choice.sequence, dict[str, Any]()
         if self._body.return_token_ids:
             found["prompt_token_ids"] = sequence.prompt.tokens.tolist()
         if self._body.prompt_logprobs is not None:
-            found["prompt_logprobs"] = [None, *map(self._ranked, sequence.prompt_logprobs)]
+            scored = enumerate(sequence.prompt_logprobs, 1)
+            found["prompt_logprobs"] = [None, *(self._ranked(choice, *each) for each in scored)]
         return found
 
     def _completion(self, choice: Choice, delta: Delta) -> Json:
-        text, entries = delta.text, list(delta.logprobs)
-        prompt = choice.sequence.prompt.tokens.tolist() if delta.first and self._body.echo else []
-        if prompt:
-            text = self._tokenizer.decode(prompt, skip_special=False) + text
-            entries[:0] = choice.sequence.prompt_logprobs
+        sequence, text, position = choice.sequence, delta.text, delta.position
+        entries: list[Logprobs | None] = list(delta.logprobs)
+        if delta.first and self._body.echo:
+            prompt = sequence.prompt.tokens.tolist()
+            text = (choice.prompt_text or self._tokenizer.decode(prompt, skip_special=False)) + text
+            entries[:0], position = (
+                [None, *sequence.prompt_logprobs],
+                0,
+            )  # nothing predicts the first
         found = {
             "text": text,
             "logprobs": None,
             **(self.about_prompt(choice) if delta.first else {}),
         }
         if self._body.logprobs is not None:
-            unscored = [None] * len(prompt[:1])  # nothing predicts the first token
-            tokens = [self._name(token) for token in (*prompt, *delta.tokens)]
-            offsets = []
-            for token in tokens:
+            tokens, offsets, tops = [], [], list[Json | None]()
+            for at, entry in enumerate(entries, position):
+                tokens.append(self._name(choice, at, sequence.tokens[at]))
                 offsets.append(choice.offset)
-                choice.offset += len(token)
-            tops = ([*e.top[: self._body.logprobs], (e.token, e.value)] for e in entries)
+                choice.offset += len(tokens[-1])
+                top = (
+                    [*entry.top[: self._body.logprobs], (entry.token, entry.value)] if entry else []
+                )
+                tops.append({self._name(choice, at, token): value for token, value in top} or None)
             found["logprobs"] = {
                 "tokens": tokens,
                 "text_offset": offsets,
-                "token_logprobs": [*unscored, *(entry.value for entry in entries)],
-                "top_logprobs": [*unscored, *({self._name(t): v for t, v in top} for top in tops)],
+                "token_logprobs": [entry and entry.value for entry in entries],
+                "top_logprobs": tops,
             }
         return found
 
-    def _chat(self, delta: Delta) -> Json:
-        message = {**({"role": "assistant"} if delta.first else {}), "content": delta.text}
+    def _chat(self, choice: Choice, delta: Delta) -> Json:
+        def scored(position: int, token: int, value: float) -> Json:
+            name, text = self._name(choice, position, token), self._text(choice, position, token)
+            return {"token": name, "logprob": value, "bytes": list(text.encode())}
+
         content = [
-            {
-                **self._entry(e.token, e.value),
-                "top_logprobs": [self._entry(*pair) for pair in e.top],
-            }
-            for e in delta.logprobs
+            {**scored(at, e.token, e.value), "top_logprobs": [scored(at, *pair) for pair in e.top]}
+            for at, e in enumerate(delta.logprobs, delta.position)
         ]
-        return {
-            "delta" if self._body.stream else "message": message,
-            "logprobs": {"content": content} if self._body.logprobs else None,
-        }
+        logprobs = {"content": content} if self._body.logprobs else None
+        if self._body.stream:
+            return {"delta": {"content": delta.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": delta.text}, "logprobs": logprobs}
 
-    def _entry(self, token: int, value: float) -> Json:
-        return {
-            "token": self._name(token),
-            "logprob": value,
-            "bytes": [*self._text(token).encode()],
-        }
-
-    def _ranked(self, entry: Logprobs) -> Json:
+    def _ranked(self, choice: Choice, position: int, entry: Logprobs) -> Json:
         top = enumerate(entry.top[: self._body.prompt_logprobs], 1)
-        ranks = [(entry.rank, (entry.token, entry.value)), *top]
         return {
-            str(token): {"logprob": value, "rank": rank, "decoded_token": self._text(token)}
-            for rank, (token, value) in ranks
+            str(t): {
+                "logprob": value,
+                "rank": rank,
+                "decoded_token": self._text(choice, position, t),
+            }
+            for rank, (t, value) in [(entry.rank, (entry.token, entry.value)), *top]
         }
 
-    def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._text(token)
+    def _name(self, choice: Choice, position: int, token: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._text(choice, position, token)
 
-    def _text(self, token: int) -> str:
-        return self._tokenizer.decode([token], skip_special=False)
+    def _text(self, choice: Choice, position: int, token: int) -> str:
+        """What a token adds to those before it. A character counts for the token that ends it."""
+        before = choice.sequence.tokens[max(position - CONTEXT, 0) : position].tolist()
+        old, new = (
+            self._tokenizer.decode(tokens, skip_special=False).rstrip("\ufffd")
+            for tokens in (before, [*before, token])
+        )
+        return new[len(old) :]
