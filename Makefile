@@ -12,7 +12,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 OLD_TOKENIZERS := 0.23.3
 DYNAMO := 1.6.1
 
-.PHONY: run test lint format wheel bench bench-cache bench-worker clean
+.PHONY: run test lint format wheel bench bench-cache bench-recovery bench-worker clean
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -39,6 +39,9 @@ wheel: $(VENV)/tools.ok
 
 bench: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 	$(BIN)/python -m benchmarks --dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
+
+bench-recovery: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
+	$(BIN)/python -m benchmarks.recovery --dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
 
 bench-cache bench-worker: bench-%: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.$* $(ARGS)

@@ -125,14 +125,14 @@ def started(command: list[str]) -> Iterator[Server]:
     context = zmq.Context()
     with subprocess.Popen([*command, "--port", str(port)], **quiet) as process:
         try:
-            _wait_for_port(process, port)
+            wait_for_port(process, port)
             yield Server(process.pid, port, context)
         finally:
             process.kill()
             context.destroy(linger=0)
 
 
-def _wait_for_port(process: subprocess.Popen[bytes], port: int) -> None:
+def wait_for_port(process: subprocess.Popen[bytes], port: int) -> None:
     deadline = time.monotonic() + 60
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <stdexcept>
-#include <vector>
 
 #include "flat.hpp"
 
@@ -123,23 +122,8 @@ class Blocks {
     }
   }
 
-  // Visits every block after its parent, if that is held, and in runs as long as possible.
-  template <class Visit>
-  void for_each_parent_first(Visit visit) const {
-    std::vector<bool> seen(size_t{used_} + 1);
-    std::vector<Place> run;
-    const auto visit_up_to = [&](Place last) {
-      for (Place p = last; p != 0 && (*this)[p].copies != 0 && !seen[p]; p = (*this)[p].parent) {
-        seen[p] = true;
-        run.push_back(p);
-      }
-      for (; !run.empty(); run.pop_back()) visit(run.back());
-    };
-    for_each([&](Place place) {
-      if ((*this)[place].children == 0) visit_up_to(place);
-    });
-    for_each(visit_up_to);  // labels that a faulty engine chained in a circle have no leaf
-  }
+  // Free places have no copies, like ghosts.
+  Zeroed<Block> copy() const { return blocks_.copy(used_); }
 
  private:
   struct Slot {

@@ -18,19 +18,22 @@ namespace kvatlas {
 
 inline u64 link(u64 parent_key, u64 hash) { return xxh3(parent_key, hash, 1337); }
 
+// Every key is XORed with a `root`, which also stands before the first block. So keys can be moved
+// from one root to another without the blocks before them.
 class Chain {
  public:
   using Extra = std::pair<size_t, u64>;  // a block's number, and an id to hash after its tokens
 
   // The u32 `tokens` must outlive the chain. A `bigram` block also covers the token after it.
   Chain(Bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
-        u64 parent_key)
+        u64 parent_key, u64 root)
       : tokens_(tokens.data),
         stride_(block_size * sizeof(u32)),
         width_((block_size + bigram) * sizeof(u32)),
         seed_(seed),
         extras_(std::move(extras)),
-        parent_key_(parent_key) {
+        root_(root),
+        parent_key_(parent_key ^ root) {
     if (block_size == 0 || block_size > UINT32_MAX) {
       throw std::invalid_argument("the block size must be from 1 to 4294967295");
     }
@@ -39,9 +42,11 @@ class Chain {
     std::sort(extras_.begin(), extras_.end());
   }
 
-  // From u64 block hashes that someone else computed.
-  Chain(Bytes hashes, u64 parent_key)
-      : parent_key_(parent_key), size_(hashes.count<u64>()), links_(new Link[size_]) {
+  // From u64 block hashes that someone else computed. `key` is the parent's, or if the chain is
+  // `anchored`, its first block's.
+  Chain(Bytes hashes, u64 key, u64 root, bool anchored)
+      : root_(root), parent_key_(key ^ root), size_(hashes.count<u64>()), links_(new Link[size_]) {
+    if (anchored && size_ != 0) links_[ready_++] = {hashes.at<u64>(0), parent_key_};
     while (ready_ < size_) append(hashes.at<u64>(ready_));
   }
 
@@ -67,7 +72,7 @@ class Chain {
     }
   }
   u64 hash(size_t i) const { return links_[i].hash; }
-  u64 key(size_t i) const { return links_[i].key; }
+  u64 key(size_t i) const { return links_[i].key ^ root_; }
 
  private:
   struct Link {
@@ -111,7 +116,8 @@ class Chain {
   u64 seed_ = 0;
   std::vector<Extra> extras_;
   size_t next_extra_ = 0;
-  u64 parent_key_;  // of block `ready_`
+  u64 root_;
+  u64 parent_key_;  // of block `ready_`; this and the links' keys are without the root
   size_t size_ = 0, ready_ = 0;
   std::unique_ptr<Link[]> links_;
 };

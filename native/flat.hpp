@@ -28,6 +28,13 @@ class FlatTable {
   size_t size() const { return size_; }
   size_t bytes() const { return slots_.bytes(); }
 
+  FlatTable copy() const {
+    FlatTable same;
+    same.slots_ = slots_.copy(slots_.size());
+    same.size_ = size_;
+    return same;
+  }
+
   // Two cache lines, since probing often runs on into the second.
   void prefetch(u64 hash) const {
     prefetch_line(&slots_[home(hash)]);
@@ -98,6 +105,12 @@ class WordMap {
   size_t bytes() const { return table_.bytes(); }
   void prefetch(u64 key) const { table_.prefetch(scramble(key)); }
   void trim() { table_.trim(); }
+
+  WordMap copy() const {
+    WordMap same;
+    same.table_ = table_.copy();
+    return same;
+  }
 
   u64 get(u64 key) const { return find(scramble(key)).value; }
 

@@ -140,4 +140,24 @@ class JsonArray {
   const u8* const end_;
 };
 
+// Where the value at `start` ends, or 0 if that is beyond the text. It does not check the syntax.
+inline size_t json_end(Bytes text, size_t start) {
+  size_t depth = 0;
+  for (size_t i = start; i < text.size; ++i) {
+    const u8 c = text.data[i];
+    if (c == '"') {
+      while (++i < text.size && text.data[i] != '"') i += text.data[i] == '\\';
+      if (depth == 0) return i < text.size ? i + 1 : 0;
+    } else if (c == '{' || c == '[') {
+      ++depth;
+    } else if (c == '}' || c == ']') {
+      if (depth <= 1) return std::max(i + depth, start + 1);
+      --depth;
+    } else if (depth == 0 && c == ',') {
+      return std::max(i, start + 1);
+    }
+  }
+  return 0;
+}
+
 }  // namespace kvatlas

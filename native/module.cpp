@@ -45,10 +45,11 @@ std::pair<nb::bytes, size_t> from_json(nb::handle raw) {
 // A chain with the bytes that it reads from.
 struct OwningChain : Chain {
   OwningChain(nb::bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
-              u64 parent_key)
-      : Chain(contents(tokens), block_size, bigram, seed, std::move(extras), parent_key),
+              u64 parent_key, u64 root)
+      : Chain(contents(tokens), block_size, bigram, seed, std::move(extras), parent_key, root),
         owner(std::move(tokens)) {}
-  OwningChain(const nb::bytes& hashes, u64 parent_key) : Chain(contents(hashes), parent_key) {}
+  OwningChain(const nb::bytes& hashes, u64 key, u64 root, bool anchored)
+      : Chain(contents(hashes), key, root, anchored) {}
 
   template <bool kKeys>
   nb::bytes column() {
@@ -60,6 +61,26 @@ struct OwningChain : Chain {
 
   nb::object owner;
 };
+
+// Labels, hashes, the parent's label, the first key, its seed, and u32 copies if any has several.
+nb::object next_run(Snapshot& snapshot, size_t limit) {
+  const std::vector<Place> run = snapshot.next_run(limit);
+  if (run.empty()) return nb::none();
+  Packed<u64> labels(run.size()), hashes(run.size());
+  Packed<u32> copies(run.size());
+  bool several = false;
+  for (size_t i = 0; i < run.size(); ++i) {
+    const Block block = snapshot[run[i]];
+    labels.data[i] = block.label;
+    hashes.data[i] = block.hash;
+    several |= (copies.data[i] = block.copies) > 1;
+  }
+  const Block first = snapshot[run[0]];
+  std::optional<u64> parent;
+  if (first.parent != 0) parent = u64{snapshot[first.parent].label};
+  return nb::make_tuple(labels.object, hashes.object, parent, u64{first.key}, snapshot.seed(run[0]),
+                        several ? copies.object : nb::bytes("", 0));
+}
 
 // Borrows a contiguous array of 64-bit page numbers.
 struct BorrowedPages : Borrowed {
@@ -91,11 +112,14 @@ NB_MODULE(_core, m) {
   m.def("pack_batch", &pack_batch);
   m.def("tokens_from_json", &from_json<u32>);
   m.def("hashes_from_json", &from_json<u64>);
+  m.def("json_end", [](nb::handle text, size_t start) { return json_end(Borrowed(text).bytes(), start); });
 
   nb::class_<OwningChain>(m, "Chain")
-      .def(nb::init<nb::bytes, size_t, bool, u64, std::vector<Chain::Extra>, u64>())
-      .def_static("from_hashes", [](const nb::bytes& hashes,
-                                    u64 parent_key) { return OwningChain(hashes, parent_key); })
+      .def(nb::init<nb::bytes, size_t, bool, u64, std::vector<Chain::Extra>, u64, u64>())
+      .def_static("from_hashes", 
+                  [](const nb::bytes& hashes, u64 key, u64 root, bool anchored) {
+                    return OwningChain(hashes, key, root, anchored);
+                  })
       .def("__len__", [](const OwningChain& chain) { return chain.size(); })
       .def("hashes", &OwningChain::column<false>)
       .def("keys", &OwningChain::column<true>);
@@ -121,6 +145,8 @@ NB_MODULE(_core, m) {
              return std::pair(run.last, run.count);
            });
 
+  nb::class_<Snapshot>(m, "Snapshot").def("next_run", &next_run);
+
   nb::class_<Table>(m, "Table")
       .def(nb::init<>())
       .def("add_holder", &Table::add_holder)
@@ -134,8 +160,23 @@ NB_MODULE(_core, m) {
           nb::arg("holder"), nb::arg("labels"), nb::arg("parent").none(), nb::arg("chain"),
           nb::arg("seed"))
       .def("store_from",
-           [](Table& table, size_t holder, size_t source, const nb::bytes& labels) {
-             return table.store_from(holder, source, contents(labels));
+           [](Table& table, size_t holder, const std::vector<size_t>& sources,
+              const nb::bytes& labels) { return table.store_from(holder, sources, contents(labels)); })
+      .def("multiply",
+           [](Table& table, size_t holder, const nb::bytes& labels, const nb::bytes& copies) {
+             table.multiply(holder, contents(labels), contents(copies));
+           })
+      .def("labels_of",
+           [](const Table& table, size_t holder, OwningChain& chain, size_t start, size_t end,
+              u32 copies) {
+             const auto labels = table.labels_of(holder, chain, start, end, copies);
+             return nb::bytes(labels.data(), labels.size() * sizeof(u64));
+           })
+      .def("describe",
+           [](const Table& table, size_t holder, u64 label) -> nb::object {
+             const auto found = table.describe(holder, label);
+             if (!found) return nb::none();
+             return nb::make_tuple(found->parent, found->hash, found->key, found->seed);
            })
       .def("remove", [](Table& table, size_t holder,
                         const nb::bytes& labels) { return table.remove(holder, contents(labels)); })
@@ -148,11 +189,7 @@ NB_MODULE(_core, m) {
       .def("leading", [](const Table& table, OwningChain& chain) { return table.leading(chain); })
       .def("reach", [](const Table& table, size_t holder, OwningChain& chain,
                        size_t start) { return table.reach(holder, chain, start); })
-      .def("snapshot",
-           [](const Table& table, size_t holder) {
-             const auto records = table.snapshot(holder);
-             return nb::bytes(records.data(), records.size() * sizeof(Record));
-           })
+      .def("snapshot", &Table::snapshot)
       .def("size", &Table::size)
       .def("bytes_used", &Table::bytes);
 }

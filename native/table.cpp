@@ -61,7 +61,14 @@ void Table::drop_holder(size_t holder) {
 
 void Table::clear(size_t holder) {
   Holder& h = at(holder);
-  h.blocks.for_each([&](Place place) { h.unmark(h.blocks[place].key); });
+  u64 waiting[kAhead];
+  size_t count = 0;
+  h.blocks.for_each([&](Place place) {
+    u64& key = waiting[count % kAhead];
+    if (count++ >= kAhead) h.unmark(key);
+    h.shard.prefetch(key = h.blocks[place].key);
+  });
+  for (size_t i = 0; i < std::min(count, kAhead); ++i) h.unmark(waiting[i]);
   h.shard.trim();
   holders_[holder] = std::make_unique<Holder>(h.shard, h.bit);
 }
@@ -89,22 +96,33 @@ size_t Table::store(size_t holder, Bytes labels, std::optional<u64> parent, Chai
   return count;
 }
 
-size_t Table::store_from(size_t holder, size_t source, Bytes labels) {
+size_t Table::store_from(size_t holder, const std::vector<size_t>& sources, Bytes labels) {
   Holder& h = at(holder);
-  const Holder& from = at(source);
   size_t known = 0;
   for (size_t i = 0; i < labels.count<u64>(); ++i) {
-    const Place place = from.blocks.find(labels.at<u64>(i));
-    if (place == 0) continue;
-    h.blocks.reserve(2);
-    const Block block = from.blocks[place];
-    const Place parent = block.parent ? h.blocks.find_or_add(from.blocks[block.parent].label) : 0;
-    h.blocks.pin(parent);
-    h.add(block.label, parent, block.hash, {block.key, from.seeds.get(block.label)});
-    h.blocks.unpin(parent);
-    ++known;
+    for (const size_t source : sources) {
+      const auto block = describe(source, labels.at<u64>(i));
+      if (!block) continue;
+      h.blocks.reserve(2);
+      const Place parent = block->parent ? h.blocks.find_or_add(*block->parent) : 0;
+      h.blocks.pin(parent);
+      h.add(labels.at<u64>(i), parent, block->hash, {block->key, block->seed});
+      h.blocks.unpin(parent);
+      ++known;
+      break;
+    }
   }
   return known;
+}
+
+void Table::multiply(size_t holder, Bytes labels, Bytes copies) {
+  Holder& h = at(holder);
+  for (size_t i = 0; i < std::min(labels.count<u64>(), copies.count<u32>()); ++i) {
+    const Place place = h.blocks.find(labels.at<u64>(i));
+    if (place == 0 || copies.at<u32>(i) < 2) continue;
+    const u64 total = u64{h.blocks[place].copies} + copies.at<u32>(i) - 1;
+    h.blocks[place].copies = static_cast<u32>(std::min<u64>(total, UINT32_MAX));
+  }
 }
 
 size_t Table::remove(size_t holder, Bytes labels) {
@@ -179,17 +197,30 @@ size_t Table::reach(size_t holder, Chain& chain, size_t start) const {
   return start;
 }
 
-std::vector<Record> Table::snapshot(size_t holder) const {
+std::vector<u64> Table::labels_of(size_t holder, Chain& chain, size_t start, size_t end,
+                                  u32 copies) const {
   const Holder& h = at(holder);
-  std::vector<Record> records;
-  records.reserve(h.blocks.size());
-  h.blocks.for_each_parent_first([&](Place place) {
-    const Block& b = h.blocks[place];
-    const u64 parent = b.parent != 0 ? h.blocks[b.parent].label : 0;
-    records.push_back(
-        {b.label, parent, b.parent != 0, b.hash, b.key, h.seeds.get(b.label), b.copies});
+  chain.compute(end);
+  WordMap wanted;
+  for (size_t i = start; i < std::min(end, chain.size()); ++i) {
+    wanted.update(chain.key(i), [](u64) { return u64{1}; });
+  }
+  std::vector<u64> labels;
+  h.blocks.for_each([&](Place place) {
+    const Block block = h.blocks[place];
+    if (block.copies >= copies && wanted.get(block.key)) labels.push_back(u64{block.label});
   });
-  return records;
+  return labels;
+}
+
+std::optional<Description> Table::describe(size_t holder, u64 label) const {
+  const Holder& h = at(holder);
+  const Place place = h.blocks.find(label);
+  if (place == 0) return std::nullopt;
+  const Block block = h.blocks[place];
+  Description found{std::nullopt, block.hash, block.key, h.seeds.get(label)};
+  if (block.parent != 0) found.parent = u64{h.blocks[block.parent].label};
+  return found;
 }
 
 size_t Table::bytes() const {

@@ -17,6 +17,7 @@
 
 #include "blocks.hpp"
 #include "chain.hpp"
+#include "snapshot.hpp"
 
 namespace kvatlas {
 
@@ -26,9 +27,9 @@ struct Lineage {
   u64 seed;  // a term of the hash seed that only the first event of a sequence states
 };
 
-// A block as `snapshot` gives it out.
-struct Record {
-  u64 label, parent, has_parent, hash, key, seed, copies;
+struct Description {
+  std::optional<u64> parent;
+  u64 hash, key, seed;
 };
 
 class Table {
@@ -43,18 +44,28 @@ class Table {
   // Adds a copy of each block, for as many as there are both u64 `labels` and links in `chain`.
   // A label that named another key until now starts again from one copy.
   size_t store(size_t holder, Bytes labels, std::optional<u64> parent, Chain& chain, u64 seed);
-  // Adds a copy of each block that `source` has under one of the labels, and returns how many.
-  size_t store_from(size_t holder, size_t source, Bytes labels);
+  // Adds a copy of each block that one of `sources` has under one of the labels, and returns how
+  // many.
+  size_t store_from(size_t holder, const std::vector<size_t>& sources, Bytes labels);
+  // Each of the labels has just been stored once, and stands for as many as the u32 `copies` says.
+  void multiply(size_t holder, Bytes labels, Bytes copies);
   // Takes one copy of each block away, and returns how many of the labels were known.
   size_t remove(size_t holder, Bytes labels);
 
+  // The labels of the blocks with a key of the chain from `start` up to `end`, and with at least
+  // `copies`. It looks at every block.
+  std::vector<u64> labels_of(size_t holder, Chain& chain, size_t start, size_t end,
+                             u32 copies) const;
+  std::optional<Description> describe(size_t holder, u64 label) const;
   std::optional<Lineage> lineage(size_t holder, u64 label) const;
   // For every holder, how many of the chain's first blocks it has.
   std::vector<size_t> leading(Chain& chain) const;
   // The first block from `start` on that the holder lacks.
   size_t reach(size_t holder, Chain& chain, size_t start) const;
 
-  std::vector<Record> snapshot(size_t holder) const;
+  Snapshot snapshot(size_t holder, u64 root) const {
+    return Snapshot(at(holder).blocks, at(holder).seeds, root);
+  }
   size_t size(size_t holder) const { return at(holder).blocks.size(); }
   size_t bytes() const;
 

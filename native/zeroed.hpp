@@ -59,6 +59,14 @@ class Zeroed {
     *this = std::move(larger);
   }
 
+  Zeroed copy(size_t size) const {
+    if (size == 0) return {};
+    Zeroed same(size);
+    same.commit();
+    std::copy_n(data_, size, same.data_);
+    return same;
+  }
+
   // For an array that will be touched all over: huge pages, and all at once instead of by faults.
   void commit() {
 #if defined(MADV_HUGEPAGE) && defined(MADV_POPULATE_WRITE)

@@ -23,6 +23,11 @@ def pytest_addoption(parser):
         help="a real vLLM server for tests/live; give two or more",
     )
     parser.addoption(
+        "--vllm-command",
+        metavar="COMMAND",
+        help="how tests/live/test_recovery.py starts vLLM; {port} in it is filled in",
+    )
+    parser.addoption(
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )
     parser.addoption(

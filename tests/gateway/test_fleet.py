@@ -45,11 +45,12 @@ async def test_requests_for_unknown_models_share_their_polls(cluster):
     assert engine.polls < 10
 
 
-async def test_a_worker_without_events_is_served_by_load_with_a_warning(cluster, caplog):
+async def test_a_worker_without_events_is_served_on_hints_with_a_warning(cluster, caplog):
     engines = [await cluster.engine(events=None) for _ in range(2)]
     gateway = await cluster.gateway(*engines)
-    replies = [await gateway.ask(prompt=PROMPT) for _ in range(4)]
-    assert [(r.worker, r.predicted) for r in replies] == [(e.url, 0) for e in engines] * 2
+    replies = [await gateway.ask(prompt=PROMPT, cache_salt=salt) for salt in "abba"]
+    assert [(r.worker, r.predicted) for r in replies] == [(engines[n].url, 0) for n in (0, 1, 1, 0)]
+    assert [reply.cached > 0 for reply in replies] == [False, False, True, True]
     assert caplog.text.count("--kv-events-config") == 2
 
 

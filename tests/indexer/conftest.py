@@ -4,12 +4,12 @@ import aiohttp
 import pytest
 
 from kvatlas.indexer.app import Settings, running
-from tests.support.net import Publisher, until
+from tests.support.net import Publisher, Replayer, until
 
 
 class Client:
-    def __init__(self, session, stack):
-        self.session, self._stack = session, stack
+    def __init__(self, session, url, stack):
+        self.session, self.url, self._stack = session, url, stack
 
     async def get(self, path):
         async with self.session.get(path) as response:
@@ -23,8 +23,23 @@ class Client:
     def publisher(self, *arguments, **options):
         return self._stack.enter_context(Publisher(*arguments, **options))
 
-    async def register(self, instance_id=1, **fields):
-        publisher = self.publisher()
+    def replayer(self, *arguments, **options):
+        return self._stack.enter_context(Replayer(*arguments, **options))
+
+    async def matches(self, token_ids, count, instance=1, **fields):
+        """Wait for a query to give `count` tokens."""
+
+        async def gives():
+            _, answer = await self.post("/query", model_name="m", token_ids=token_ids, **fields)
+            return answer["instances"].get(str(instance), {}).get("longest_matched", 0) == count
+
+        await until(gives)
+
+    async def view(self):
+        return (await self.get("/workers"))[0]["listeners"]["0"]["view"]
+
+    async def register(self, instance_id=1, publisher=None, **fields):
+        publisher = publisher or self.publisher()
         body = {"endpoint": publisher.address, "model_name": "m", "block_size": 4, **fields}
         assert (await self.post("/register", instance_id=instance_id, **body))[0] == 201
         await publisher.subscribed()
@@ -48,7 +63,7 @@ async def start_indexer():
 
         async def start(**settings):
             url = await stack.enter_async_context(running(Settings(port=0, **settings)))
-            return Client(await stack.enter_async_context(aiohttp.ClientSession(url)), stack)
+            return Client(await stack.enter_async_context(aiohttp.ClientSession(url)), url, stack)
 
         yield start
 

@@ -10,6 +10,7 @@ from tests.support.wire import load_json
 
 CAPTURE = load_json("dynamo/http.json.gz")
 ADDITIONS = {"cached_tokens", "pod_name", "connected", "last_seq", "view", "reason"}
+ADDITIONS |= {"replay_endpoint", "recover_endpoint", "engine", "bound"}
 # Where we differ on purpose: the status that we give instead.
 MENDED = {"19-error-query-by-hash-unsigned": 200, "33-register-block-size-zero": 400}
 

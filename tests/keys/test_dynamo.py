@@ -46,8 +46,8 @@ def test_reproduces_the_deepinfra_fork_by_default(vector):
 def test_events_get_dynamos_hashes_except_where_it_ignores_an_identity(vector):
     worker = Fed(Index(salt_scheme="dynamo"))
     worker.send(vector["event"])
-    [run] = worker.index.snapshots("w")[0].runs()
-    hashes = [block_hash for _, block_hash, _ in run.blocks]
+    [run] = worker.index.worker("w").snapshots()[0].runs()
+    hashes = memoryview(run.hashes).cast("Q").tolist()
     assert (hashes == vector["tokens_hashes"]) != vector["name"].endswith("_ignored")
 
 

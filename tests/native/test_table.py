@@ -1,7 +1,6 @@
 """The table at sizes that make it grow, shrink and stride, against dictionaries."""
 
 import random
-import struct
 from array import array
 
 import pytest
@@ -13,8 +12,24 @@ def pack(values):
     return array("Q", values).tobytes()
 
 
+def chain_of(hashes, parent_key):
+    return Chain.from_hashes(pack(hashes), parent_key, 0, False)
+
+
+def contents(table, holder):
+    """Each label's key and copies, as a snapshot has them."""
+    snapshot, found = table.snapshot(holder, 0), {}
+    while run := snapshot.next_run(7):
+        labels, hashes, _, key, _, copies = run
+        run_keys = array("Q", Chain.from_hashes(hashes, key, 0, True).keys())
+        for n, label in enumerate(array("Q", labels)):
+            assert label not in found
+            found[label] = [run_keys[n], array("I", copies)[n] if copies else 1]
+    return found
+
+
 def keys(hashes, parent_key=0):
-    return array("Q", Chain.from_hashes(pack(hashes), parent_key).keys()).tolist()
+    return array("Q", chain_of(hashes, parent_key).keys()).tolist()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -39,7 +54,7 @@ def test_agrees_with_dictionaries_even_if_labels_are_reused(seed):
             parent = labels[start - 1] if start else None
             parent_key = held[parent][0] if start else 0
             assert start == 0 or table.lineage(holder, parent) == (parent_key, 0)
-            chain = Chain.from_hashes(pack(path[start:end]), parent_key)
+            chain = chain_of(path[start:end], parent_key)
             table.store(holder, pack(labels[start:end]), parent, chain, 0)
             for label, key in zip(
                 labels[start:end], keys(path[start:end], parent_key), strict=True
@@ -60,24 +75,23 @@ def test_agrees_with_dictionaries_even_if_labels_are_reused(seed):
         present = {key for key, _ in held.values()}
         for query in paths:
             run = next((i for i, k in enumerate(keys(query)) if k not in present), len(query))
-            assert table.leading(Chain.from_hashes(pack(query), 0))[holder] == run
-        records = list(struct.iter_unpack("<7Q", table.snapshot(holder)))
-        assert {r[0]: [r[4], r[6]] for r in records} == held
-        assert len(records) == table.size(holder) == len(held)
+            assert table.leading(chain_of(query, 0))[holder] == run
+        assert contents(table, holder) == held
+        assert table.size(holder) == len(held)
 
 
 def test_a_block_that_is_its_own_parent_does_no_harm():
     table = Table()
     holder = table.add_holder()
-    table.store(holder, pack([1]), None, Chain.from_hashes(pack([10]), 0), 0)
-    table.store(holder, pack([1]), 1, Chain.from_hashes(pack([11]), keys([10])[0]), 0)
-    assert len(table.snapshot(holder)) == 56
+    table.store(holder, pack([1]), None, chain_of([10], 0), 0)
+    table.store(holder, pack([1]), 1, chain_of([11], keys([10])[0]), 0)
+    assert len(contents(table, holder)) == 1
     assert table.remove(holder, pack([1, 1])) == 1
-    assert (table.size(holder), table.snapshot(holder)) == (0, b"")
+    assert (table.size(holder), contents(table, holder)) == (0, {})
 
 
 def test_a_dropped_holder_leaves_nothing_to_the_next():
-    table, chain = Table(), Chain.from_hashes(pack([10]), 0)
+    table, chain = Table(), chain_of([10], 0)
     holder = table.add_holder()
     table.store(holder, pack([1]), None, chain, 0)
     table.drop_holder(holder)

@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import zmq
@@ -82,3 +84,36 @@ def kvatlas_process(*arguments):
                 yield process, re.findall(r"http://[0-9.]+:[0-9]+", ready[0]), log
             finally:
                 process.terminate()
+
+
+class Replayer(Publisher):
+    """A publisher that keeps its batches, and replays them from a thread."""
+
+    def __init__(self, address=None, replay=None, *, steps=None, topic=True):
+        super().__init__(address)
+        self.buffer, self.silent, self._topic = deque(maxlen=steps), False, topic
+        self._router, self._closing = self._context.socket(zmq.ROUTER), threading.Event()
+        self._router.bind(replay or "tcp://127.0.0.1:*")
+        self.replay = self._router.last_endpoint.decode()
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def send(self, *events, lose=False):
+        self.buffer.append(frames := message(self.seq, *events))
+        self.seq += 1
+        self.socket.poll(0)
+        if not lose:
+            self.socket.send_multipart(frames)
+
+    def close(self):
+        self._closing.set()
+        self._thread.join()
+        super().close()
+
+    def _serve(self):
+        while not self._closing.is_set():
+            if self._router.poll(20):
+                client, _, start = self._router.recv_multipart()
+                replies = [frames for frames in list(self.buffer) if frames[1] >= start]
+                for frames in () if self.silent else [*replies, [b"", b"\xff" * 8, b""]]:
+                    self._router.send_multipart([client, b"", *frames[not self._topic :]])

@@ -3,9 +3,11 @@
 from kvatlas._native._core import (
     Chain,
     PagePool,
+    Snapshot,
     Table,
     equal_tokens,
     hashes_from_json,
+    json_end,
     pack_batch,
     pack_tokens,
     tokens_from_json,
@@ -15,9 +17,11 @@ from kvatlas._native._core import (
 __all__ = [
     "Chain",
     "PagePool",
+    "Snapshot",
     "Table",
     "equal_tokens",
     "hashes_from_json",
+    "json_end",
     "pack_batch",
     "pack_tokens",
     "tokens_from_json",

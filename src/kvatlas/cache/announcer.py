@@ -55,7 +55,7 @@ class Announcer:
             assert isinstance(root.key, bytes)
             before = int.from_bytes(root.key[:8])
         tokens = bytes(branch.tokens[4 * (start - branch.start) :])
-        branch.labels += Chain(tokens, unit, False, 0, media, before).keys()
+        branch.labels += Chain(tokens, unit, False, 0, media, before, 0).keys()
         if self._token_group is not None:
             self.stored(self._token_group, Tier.DEVICE, branch, start, branch.end)
 

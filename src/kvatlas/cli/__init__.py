@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kvatlas.cli.index import index
+from kvatlas.cli.relay import relay
 from kvatlas.cli.serve import serve
 from kvatlas.cli.worker import worker
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(index)
+app.command()(relay)
 app.command()(worker)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from kvatlas.feeds.endpoint import check_url
 from kvatlas.web.server import StartupError, run_until_signalled
 
 if TYPE_CHECKING:
@@ -33,6 +34,13 @@ def run_server(service: AbstractAsyncContextManager[object]) -> None:
         run_until_signalled(service)
     except StartupError as error:
         fail(error)
+
+
+def peer_urls(text: str) -> list[str]:
+    try:
+        return [check_url(url.strip()) for url in text.split(",") if url.strip()]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--peers") from None
 
 
 def read_template(path: str) -> "ChatTemplate":

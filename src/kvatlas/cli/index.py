@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, run_server, set_up_log
+from kvatlas.cli.common import Host, Port, peer_urls, run_server, set_up_log
 from kvatlas.indexer.app import Settings, running
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
 from kvatlas.keys import SaltScheme
@@ -36,7 +36,7 @@ def index(
         str,
         typer.Option(
             metavar="URL,...",
-            help="Other indexers, to list at /peers. Their blocks are not copied.",
+            help="Other indexers, whose workers and blocks are copied at the start.",
             show_default=False,
         ),
     ] = "",
@@ -70,7 +70,7 @@ def index(
         port=port,
         salt_scheme=salt_scheme,
         workers=initial,
-        peers=_split(peers),
+        peers=peer_urls(peers),
         access_log=access_log,
         access_log_local_time=access_log_local_time,
         trace_id_header=trace_id_header,

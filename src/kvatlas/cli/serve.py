@@ -10,6 +10,7 @@ from kvatlas.cli.common import (
     Host,
     Port,
     fail,
+    peer_urls,
     read_template,
     run_server,
     set_up_log,
@@ -20,9 +21,9 @@ def serve(
     worker: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="URL[,events=ENDPOINT]",
+            metavar="URL[,events=EP][,replay=EP][,recover=URL]",
             help="A vLLM server; repeat it for each. It is asked where its KV events are, "
-            "unless events= says so. Without any, kvatlas starts workers of its own.",
+            "unless the options say so. Without any, kvatlas starts workers of its own.",
         ),
     ] = None,
     model: Annotated[
@@ -55,6 +56,14 @@ def serve(
         list[str] | None,
         typer.Option(metavar="[MODEL=]FILE", help="The file that the workers got with this flag."),
     ] = None,
+    peers: Annotated[
+        str,
+        typer.Option(
+            metavar="URL,...",
+            help="The admin ports of other replicas, whose blocks are copied at the start.",
+            show_default=False,
+        ),
+    ] = "",
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Refuse larger requests.")] = 64 << 20,
 ) -> None:
     """Route OpenAI-style requests to the workers that have their prefix cached."""
@@ -81,6 +90,7 @@ def serve(
         admin_host=admin_host,
         admin_port=admin_port,
         max_body_bytes=max_body_bytes,
+        peers=peer_urls(peers),
         tokenizers=_by_model(tokenizer),
         chat_templates={name: read_template(path) for name, path in paths.items()},
     )

@@ -21,6 +21,7 @@ _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
 _BLOCK_SIZE = re.compile(rb'\bblock_size="([0-9]{1,6})"')
 _EVENT_BLOCK_SIZE = re.compile(rb'\bkv_event_block_size="([0-9]{1,6})"')  # our own worker's
 _WILDCARD = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
+_ANY_ADDRESS = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
 _T = TypeVar("_T")
 
 
@@ -46,6 +47,8 @@ class EventSource(NamedTuple):
     endpoint: str
     listens: bool
     """Whether the engine is sure to have bound it. It may otherwise connect to it."""
+    replay: str | None
+    recover: str | None
 
 
 class CacheConfig(NamedTuple):
@@ -68,6 +71,9 @@ class _Source(Struct):
     endpoint: str | None = None
     enable_kv_cache_events: bool = True
     publisher: str | None = "zmq"
+    replay_endpoint: str | None = None
+    buffer_steps: int = 1
+    serves_kv_recover: bool = False  # our own worker does
 
 
 class _Tokenized(Struct):
@@ -131,7 +137,11 @@ class VllmClient:
         for rank, source in sorted(ranks.items()):
             if source.endpoint and source.enable_kv_cache_events and source.publisher == "zmq":
                 endpoint, wild = _WILDCARD.subn(lambda _: host, source.endpoint)
-                sources.append(EventSource(rank, endpoint, bool(wild) or "::" in endpoint))
+                replay = source.replay_endpoint if source.buffer_steps else None
+                replay = replay and _ANY_ADDRESS.sub(lambda _: host, replay)
+                recover = f"{self._base_url}/kv_recover" if source.serves_kv_recover else None
+                listens = bool(wild) or "::" in endpoint
+                sources.append(EventSource(rank, endpoint, listens, replay, recover))
         return sources
 
     async def cache_config(self) -> CacheConfig:

@@ -1,38 +1,78 @@
-"""Dynamo's `RouterEvent` JSON, as in a dump.
+"""Writing Dynamo's `RouterEvent` JSON, as in dumps and in answers to `/kv_recover`.
 
-What its format cannot say goes into fields that its readers ignore: `copies` on a block that is
-held more than once, the first `key` of a run that has a parent, any inherited `salt_seed`, and a
-`block_size` that is not the dump's.
+What its format cannot say goes into fields that its readers ignore; docs/recovery.md lists them.
 """
 
-from kvatlas.events.model import Run, Tier
+from array import array
+from collections import defaultdict
 
-_TIER_NAMES = {
+import msgspec
+
+from kvatlas.events.model import Hashed, Layers, Removed, Run, Tier, Watermark
+
+TIER_NAMES = {
     Tier.DEVICE: "device",
     Tier.HOST: "host_pinned",
     Tier.DISK: "disk",
     Tier.EXTERNAL: "external",
 }
 
+_BLOCK = b'{"block_hash":%d,"tokens_hash":%d,"mm_extra_info":null}'
 
-def encode_run(
-    run: Run, *, worker_id: int, rank: int, tier: Tier, event_id: int, block_size: int | None
+
+def encode_event(
+    event: Hashed, worker_id: int, rank: int, event_id: int, additions: bytes = b""
 ) -> bytes:
-    """Every value is an integer or a fixed word, so formatting is safe, and faster than a dict."""
-    blocks = ",".join(
-        f'{{"block_hash":{label},"tokens_hash":{block_hash},"mm_extra_info":null'
-        + ("}" if copies == 1 else f',"copies":{copies}}}')
-        for label, block_hash, copies in run.blocks
-    )
-    parent = "null" if run.parent is None else run.parent
-    additions = "" if run.parent is None else f',"key":{run.key}'
-    if run.salt_seed:
-        additions += f',"salt_seed":{run.salt_seed}'
-    if block_size is not None:
-        additions += f',"block_size":{block_size}'
+    """Nearly all values are integers, and formatting them is much faster than a dict."""
+    if isinstance(event, Run):
+        tier, data = event.tier, b'{"stored":{%b}}' % _stored(event)
+    elif isinstance(event, Removed):
+        labels = msgspec.json.encode(array("Q", event.labels).tolist())
+        group = b',"group":%d' % event.group if event.group else b""
+        tier, data = event.tier, b'{"removed":{"block_hashes":%b%b}}' % (labels, group)
+    else:
+        tier, data = Tier.DEVICE, b'"cleared"'
     return (
-        f'{{"worker_id":{worker_id},"storage_tier":"{_TIER_NAMES[tier]}",'
-        f'"residency_domain":"worker","event":{{"event_id":{event_id},"data":{{"stored":'
-        f'{{"parent_hash":{parent},"start_position":null,"blocks":[{blocks}]{additions}}}}},'
-        f'"dp_rank":{rank}}}}}'
-    ).encode()
+        b'{"worker_id":%d,"storage_tier":"%b","residency_domain":"worker",'
+        b'"event":{"event_id":%d,"data":%b,"dp_rank":%d}%b}'
+    ) % (worker_id, TIER_NAMES[tier].encode(), event_id, data, rank, additions)
+
+
+def watermark_fields(watermark: Watermark) -> dict[str, object]:
+    """The format has no id for "nothing yet", and says 0."""
+    return {
+        "last_event_id": max(watermark.seq or 0, 0),
+        "view": "exact" if watermark.exact else "partial",
+        "watermark": {"seq": watermark.seq, "digest": watermark.digest, "since": watermark.since},
+    }
+
+
+def _stored(run: Run) -> bytes:
+    parent = b"null" if run.parent is None else b"%d" % run.parent
+    text = b'"parent_hash":%b,"start_position":null,"blocks":[%b]' % (parent, _blocks(run))
+    if run.key is not None:
+        text += b',"key":%d' % run.key
+    if run.salt_seed:
+        text += b',"salt_seed":%d' % run.salt_seed
+    if run.block_size:
+        text += b',"block_size":%d%b' % (run.block_size, b',"bigram":true' * run.bigram)
+    if run.layers != Layers():
+        text += b',"layers":' + msgspec.json.encode(run.layers)
+    return text
+
+
+def _blocks(run: Run) -> bytes:
+    count = len(run.labels) // 8
+    values = array("Q", bytes(16 * count))
+    values[0::2], values[1::2] = array("Q", run.labels), array("Q", run.hashes)
+    templates = [_BLOCK] * count
+    extras = defaultdict(list)
+    for block, identity in run.extras:
+        extras[block].append({"mm_hash": identity, "offsets": []})
+    for block in extras.keys() & range(count):
+        info = msgspec.json.encode({"mm_objects": extras[block]})
+        templates[block] = _BLOCK.replace(b"null", info)
+    for block, copies in enumerate(array("I", run.copies)):
+        if copies > 1:
+            templates[block] = b'%b,"copies":%d}' % (templates[block][:-1], copies)
+    return b",".join(templates) % tuple(values)

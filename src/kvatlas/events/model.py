@@ -67,28 +67,67 @@ class Cleared(Struct, gc=False):
     """Everything has gone."""
 
 
+class Layers(Struct, frozen=True, gc=False):
+    """A group of layers."""
+
+    group: int = 0
+    kind: str = FULL_ATTENTION
+    window: int | None = None
+    sinks: int = 0
+
+
+class Run(Struct, gc=False):
+    """A store as journals and dumps have it: hashed already, so without tokens or scope."""
+
+    labels: bytes
+    hashes: bytes
+    """u64 each."""
+    parent: int | None
+    tier: Tier = Tier.DEVICE
+    layers: Layers = Layers()
+    block_size: int | None = None
+    bigram: bool = False
+    key: int | None = None
+    """The first block's, without the model's root. It places the run even if its parent is gone."""
+    salt_seed: int = 0
+    copies: bytes = b""
+    """u32 each, if any block is held more than once."""
+    extras: Sequence[tuple[int, int]] = ()
+    """Pairs of a block's number and an id that is in its hash. For information only."""
+
+
 Event = Stored | Removed | Cleared
+Hashed = Run | Removed | Cleared
 
 
-class Batch(Struct):
+class Batch(Struct, gc=False):
     """The events of one engine step, in order."""
 
     seq: int
     rank: int | None
-    events: list[Event]
-    unknown: int
+    events: Sequence[Event | Run]
+    unknown: int = 0
     """How many events of unknown types were left out."""
+    timestamp: float | None = None
+    frames: Sequence[bytes] = ()
+    """The message, if it came as one."""
+    digest: int | None = None
+    """Of that message's payload, if it came from a journal that saw it."""
+    incomplete: bool = False
+    """A journal has left out stores that it could not place."""
+    lost: bool = False
+    """It has a number, but cannot be read."""
 
 
-class Run(Struct):
-    """Consecutive blocks as a dump has them: hashed already, without tokens or scope."""
+class Watermark(Struct, frozen=True):
+    """Where in its stream a dump was taken."""
 
-    parent: int | None
-    key: int
-    """Of the first block, which places the run even if its parent has been removed."""
-    salt_seed: int
-    blocks: list[tuple[int, int, int]]
-    """The label, hash and number of copies of each."""
+    seq: int | None
+    """The last batch in it; -1 before the first. None if that is not known."""
+    digest: int | None = None
+    since: int | None = 0
+    """The first batch that it has seen, if any."""
+    exact: bool = True
 
 
 class MalformedError(ValueError):

@@ -36,9 +36,10 @@ class _Tiers(dict[str | None, Tier]):
         return self.get(medium.upper(), Tier.EXTERNAL)
 
 
-_TIERS = _Tiers(dict.fromkeys([None, "GPU", "DEVICE"], Tier.DEVICE))
-_TIERS.update(dict.fromkeys(["CPU", "CPU_PINNED", "CPU_TIER1"], Tier.HOST))
-_TIERS.update(dict.fromkeys(["CPU_TIER2", "DISK", "NVME", "STORAGE"], Tier.DISK))
+MEDIA = _Tiers(dict.fromkeys([None, "GPU", "DEVICE"], Tier.DEVICE))
+MEDIA.update(dict.fromkeys(["CPU", "CPU_PINNED", "CPU_TIER1"], Tier.HOST))
+MEDIA.update(dict.fromkeys(["CPU_TIER2", "DISK", "NVME", "STORAGE"], Tier.DISK))
+MEDIA.update(dict.fromkeys(["EXTERNAL", "NETWORK", "REMOTE", "SHARED"], Tier.EXTERNAL))
 _FULL_KINDS = {FULL_ATTENTION, "mla_attention", "sink_full_attention"}
 
 
@@ -63,8 +64,10 @@ class _StoredFields(Struct, gc=False):
     extra_keys: list[list[Any] | None] | None = None
     group_idx: _Count | None = None
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: _Count | None = None
 
     # Only a map has these.
+    kv_cache_spec_sinks = cast(Any, 0)
     locality = lookahead_token_ids = cache_salt = block_mm_infos = cast(Any, None)
 
     def event(self, plain: Scope) -> Stored:
@@ -101,16 +104,19 @@ class _StoredFields(Struct, gc=False):
             bigram,
             scope,
             media,
-            _TIERS[self.medium] if self.locality != "REMOTE" else Tier.EXTERNAL,
+            MEDIA[self.medium] if self.locality != "REMOTE" else Tier.EXTERNAL,
             self.group_idx or 0,
             FULL_ATTENTION if kind is None or kind in _FULL_KINDS else kind,
             hidden,
+            self.kv_cache_spec_sliding_window,
+            self.kv_cache_spec_sinks,
         )
 
 
 class _StoredMap(_StoredFields, tag="BlockStored"):
     locality: str | None = None
     lookahead_token_ids: list[Any] | None = None
+    kv_cache_spec_sinks: _Count = 0  # our own worker's
     # Not vLLM's own, but Dynamo's indexer takes them from other publishers.
     cache_salt: str | None = None
     block_mm_infos: list[_MediaInfo | None] | None = None
@@ -128,7 +134,7 @@ class _RemovedFields(Struct, gc=False):
     locality = cast(Any, None)
 
     def event(self, _: Scope) -> Removed:
-        tier = _TIERS[self.medium] if self.locality != "REMOTE" else Tier.EXTERNAL
+        tier = MEDIA[self.medium] if self.locality != "REMOTE" else Tier.EXTERNAL
         return Removed(self.block_hashes, tier, self.group_idx or 0)
 
 
@@ -205,7 +211,7 @@ class VllmDecoder:
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             why = _UNPACKED.sub("Expected an array of hashes or token ids", str(error))
             raise MalformedError(why) from None
-        return Batch(_from_bytes(seq), message.rank, events, unknown)
+        return Batch(_from_bytes(seq), message.rank, events, unknown, message.timestamp, frames)
 
     def _parse_each(self, packed: bytes) -> tuple[_Payload[Any], int]:
         """For a batch with events of another shape than the last, or of unknown types."""

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
+from urllib.parse import urlsplit
 
 _TCP = re.compile(r"(\*|[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", re.ASCII)
 
@@ -56,6 +57,19 @@ class Endpoint:
         if not self.address.startswith("tcp://"):
             return self
         return Endpoint(f"{start}:{int(port) + rank}", self.side)
+
+
+def check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isprintable() or " " in url or parts.query or parts.fragment:
+        raise ValueError(f"expected a URL such as http://10.0.0.5:8000, not {url!r}")
+    if parts.username is not None:
+        raise ValueError("a URL is shown to clients and in logs, so it cannot hold a password")
+    return url
 
 
 def _invalid(text: str, why: str) -> ValueError:

@@ -44,12 +44,13 @@ class Publisher:
         self._buffer: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps)
         self._next = 0
 
-    def publish(self, events: Sequence[Event]) -> None:
-        if events:
-            message = self._next.to_bytes(8), encode_batch(events, time.time())
-            self._socket.send_multipart([self._topic, *message])
-            self._buffer.append(message)
-            self._next += 1
+    def publish(self, events: Sequence[Event]) -> list[bytes]:
+        """Returns the message."""
+        message = self._next.to_bytes(8), encode_batch(events, time.time())
+        self._socket.send_multipart([self._topic, *message])
+        self._buffer.append(message)
+        self._next += 1
+        return [self._topic, *message]
 
     async def serve_replays(self, socket: zmq.asyncio.Socket) -> None:
         while True:
@@ -70,11 +71,13 @@ async def publishing(config: EventsConfig, host: str) -> AsyncIterator[Publisher
         live.sndhwm = config.hwm
         # As with vLLM, a definite host and port mean that the subscriber listens.
         binds = not config.endpoint.startswith("tcp://") or _is_open(config.endpoint)
-        config = structs.replace(config, endpoint=_open(live, config.endpoint, host, binds=binds))
+        config = structs.replace(
+            config, endpoint=open_socket(live, config.endpoint, host, binds=binds)
+        )
         if config.replay_endpoint:
             replay = zmq.asyncio.Context.shadow(context.underlying).socket(zmq.ROUTER)
             replay.sndhwm = 2 * config.buffer_steps + 2
-            address = _open(replay, config.replay_endpoint, host, binds=True)
+            address = open_socket(replay, config.replay_endpoint, host, binds=True)
             config = structs.replace(config, replay_endpoint=address)
         publisher = Publisher(live, config)
         if replay is not None:
@@ -93,9 +96,10 @@ def _is_open(endpoint: str) -> bool:
     return "*" in endpoint or "::" in endpoint or endpoint.endswith(":0")
 
 
-def _open(
+def open_socket(
     socket: "zmq.Socket[bytes] | zmq.asyncio.Socket", endpoint: str, host: str, *, binds: bool
 ) -> str:
+    """Returns the address as it was resolved, or raises OSError."""
     host = "127.0.0.1" if host == "localhost" else f"[{host}]" if ":" in host else host
     address = endpoint.replace("tcp://*:", f"tcp://{host}:")
     socket.ipv6 = "[" in address

@@ -10,19 +10,18 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from functools import cache
 
 import zmq
 
 from kvatlas.feeds.endpoint import Endpoint, Side
+from kvatlas.feeds.recovery import Recoverer, Remedies
+from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
+from kvatlas.feeds.turns import SLICE_SECONDS
 from kvatlas.index import Index
-
-MAX_MESSAGE_BYTES = 256 << 20
 
 _log = logging.getLogger(__name__)
 # A backlog waits in TCP and at the engine, which keeps 100,000 batches, instead of in our memory.
 _QUEUED_MESSAGES = 100
-_SLICE_SECONDS = 0.002
 _REDIAL_SECONDS = 2.0
 _WARN_SECONDS = 10.0
 _monitors = itertools.count()
@@ -41,22 +40,15 @@ _KEEPALIVE = {
 }
 
 
-@cache
-def _context() -> "zmq.Context[zmq.Socket[bytes]]":
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
-    context.setsockopt(zmq.LINGER, 0)
-    return context
-
-
-def _discard(worker: str, frames: list[bytes]) -> None:
+def _discard(frames: list[bytes]) -> None:
     """Nothing tells the messages of two engines on one socket apart."""
 
 
 class Subscriber:
     """Feeds `worker` in `index` from `endpoint` until closed. `on_batches` follows each slice.
 
-    Raises OSError if the endpoint cannot be opened.
+    `remedies` are the sources that the worker was added with. Raises OSError if the endpoint cannot
+    be opened.
     """
 
     def __init__(
@@ -65,9 +57,10 @@ class Subscriber:
         worker: str,
         endpoint: Endpoint,
         on_batches: Callable[[], None] | None = None,
+        remedies: Remedies | None = None,
     ) -> None:
         self.connected = asyncio.Event()
-        self._index, self._worker, self._on_batches = index, worker, on_batches
+        self.worker, self._name, self._on_batches = index.worker(worker), worker, on_batches
         self.address = endpoint.address
         self._loop = asyncio.get_running_loop()
         self._publishers = 0
@@ -78,7 +71,7 @@ class Subscriber:
         self._quiet_until = 0.0
         sockets: list[zmq.Socket[bytes]] = []
         try:
-            sockets.append(_context().socket(zmq.SUB))
+            sockets.append(context().socket(zmq.SUB))
             self._socket = sockets[0]
             events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
             sockets.append(self._socket.get_monitor_socket(events, f"inproc://{next(_monitors)}"))
@@ -88,6 +81,9 @@ class Subscriber:
             for socket in sockets:
                 socket.close()
             raise OSError(f"cannot open {self.address}: {error}") from None
+        self._recoverer = None
+        if remedies is not None and self.worker.main.sources:
+            self._recoverer = Recoverer(self.worker, remedies, self._recovered)
         # The descriptors signal only changes, so each is also read once now.
         for socket, reader in (self._socket, self._read), (self._monitor, self._watch):
             self._loop.add_reader(socket.fileno(), reader)
@@ -95,7 +91,7 @@ class Subscriber:
 
     def describe(self) -> dict[str, object]:
         """What every server's /workers says of a stream."""
-        status = self._index.status(self._worker)
+        status = self.worker.status()
         return {
             "connected": self.connected.is_set(),
             "last_seq": status.last_seq,
@@ -108,6 +104,8 @@ class Subscriber:
         for handle in (self._next_slice, self._redial):
             if handle is not None:
                 handle.cancel()
+        if self._recoverer is not None:
+            self._recoverer.close()
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             self._loop.remove_reader(socket.fileno())
@@ -137,14 +135,22 @@ class Subscriber:
 
     def _read_slice(self) -> None:
         self._next_slice = None
-        if not self._feed_until(time.monotonic() + _SLICE_SECONDS):
+        if not self._feed_until(time.monotonic() + SLICE_SECONDS):
             self._next_slice = self._loop.call_soon(self._read_slice)
-        elif self._lost:  # only now has everything that was sent before the loss been applied
-            self._index.forget(self._worker, self._lost)
-            self._warn(self._lost)
-            self._lost = None
+        else:
+            if self._lost:  # only now has everything that was sent before the loss been applied
+                self.worker.disconnected(self._lost)
+                self._warn(self.worker.take_news())
+                self._lost = None
+            if self._publishers == 1:
+                self.worker.main.connected()
+        if self._recoverer is not None and self.worker.main.hopeful:
+            self._recoverer.wake()
         if self._on_batches is not None:
             self._on_batches()
+
+    def _recovered(self) -> None:
+        self._warn(self.worker.take_news())
 
     def _feed_until(self, deadline: float) -> bool:
         """Returns whether the socket ran dry.
@@ -152,8 +158,8 @@ class Subscriber:
         Asking whether a frame ends its message costs more than receiving it. So frames are taken
         in threes, and only when three make no sense do we look for the end of a message.
         """
-        receive, worker, now = self._socket.recv, self._worker, time.monotonic
-        feed = self._index.feed if self._publishers < 2 else _discard
+        receive, now = self._socket.recv, time.monotonic
+        feed = self.worker.feed if self._publishers < 2 else _discard
         while now() < deadline:
             frames: list[bytes] = []
             try:
@@ -162,12 +168,12 @@ class Subscriber:
                 frames.append(receive(_NOBLOCK))
             except zmq.Again:
                 if frames:
-                    self._warn(feed(worker, frames))
+                    self._warn(feed(frames))
                 return True
-            if news := feed(worker, frames):
+            if news := feed(frames):
                 self._warn(news)
                 if self._socket.get(zmq.RCVMORE):
-                    self._warn(feed(worker, (frames + self._socket.recv_multipart())[-3:]))
+                    self._warn(feed((frames + self._socket.recv_multipart())[-3:]))
         return False
 
     def _watch(self) -> None:
@@ -205,4 +211,4 @@ class Subscriber:
     def _warn(self, news: str | None) -> None:
         if news and (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _WARN_SECONDS
-            _log.warning("worker %s: %s", self._worker, news)
+            _log.warning("worker %s: %s", self._name, news)

@@ -1,14 +1,18 @@
 """The admin port: what the gateway knows, for its operator."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
+from kvatlas.gateway.replicas import dump_sections
 from kvatlas.gateway.worker import Worker
-from kvatlas.web.http import HttpError, Request, Response, find_route, json_response
+from kvatlas.index.dump import dump_pieces
+from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
+from kvatlas.web.recover import Dumper
 
 
 class Admin:
@@ -16,14 +20,16 @@ class Admin:
 
     def __init__(self, fleet: Fleet, planner: Planner, metrics: GatewayMetrics) -> None:
         self._planner = planner
-        self._routes: dict[str, tuple[str, Callable[[], Response]]] = {
-            "/workers": ("GET", lambda: json_response([*map(self._describe, fleet.workers)])),
-            "/metrics": ("GET", lambda: metrics_response(metrics.registry)),
-            "/health": ("GET", Response),
+        dump = partial(Dumper().dump, pieces=lambda: dump_pieces(dump_sections(fleet)))
+        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
+            "/workers": ("GET", lambda _: json_response([*map(self._describe, fleet.workers)])),
+            "/dump": ("GET", dump),
+            "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
+            "/health": ("GET", lambda _: Response()),
         }
 
-    def handle(self, request: Request) -> Response:
-        return find_route(self._routes, request)()
+    def handle(self, request: Request) -> Answer:
+        return find_route(self._routes, request)(request)
 
     def refuse(self, error: HttpError) -> Response:
         return json_response({"error": error.message}, error.status, error.headers)

@@ -113,6 +113,7 @@ class Api:
         else:
             response = Response(upstream.status, await upstream.read(), headers)
             usage = read_usage(response.body)
-        self._planner.answered(choice, usage)
+        if upstream.status == 200:
+            self._planner.answered(choice, usage)
         self._metrics.answered(choice, request.path, upstream.status, usage)
         return response

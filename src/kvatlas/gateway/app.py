@@ -11,6 +11,7 @@ from kvatlas.gateway.api import Api
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
+from kvatlas.gateway.replicas import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, Settings
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index
@@ -36,6 +37,7 @@ async def running(settings: Settings) -> AsyncIterator[Urls]:
         ]
         fleet = Fleet(workers, planner.worker_joined)
         await enter(fleet.watching(settings.poll_seconds))
+        await start_from_peers(fleet, settings.peers)
         metrics = GatewayMetrics(fleet, planner)
         api = Api(fleet, planner, session, metrics, settings.max_body_bytes)
         public = await enter(listening(api, settings.host, settings.port))

@@ -122,8 +122,8 @@ class Fleet:
             shared = any(named[address] > 1 for address in worker.addresses())
             if shared and not worker.shares_events:
                 _log.warning(
-                    "worker %s has the same event endpoint as another, so it is chosen by load "
-                    "alone; name its own: --worker %s,events=tcp://HOST:PORT",
+                    "worker %s has the same event endpoint as another, so it gets no "
+                    "predictions; name its own: --worker %s,events=tcp://HOST:PORT",
                     worker.url,
                     worker.url,
                 )

@@ -1,6 +1,7 @@
 """From a request to the workers that could take it, each with what it has cached."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from kvatlas.engines.vllm import ServedModel, Usage
@@ -13,6 +14,7 @@ from kvatlas.prompts.inputs import Input
 from kvatlas.prompts.routes import Inference
 from kvatlas.routing.ledger import Booking, Ledger
 from kvatlas.routing.lmetric import Candidate, route
+from kvatlas.routing.recollection import Recollection
 from kvatlas.scope import Prompt
 
 _WATCHED_PREFILLS = 16
@@ -39,15 +41,17 @@ class Choice:
     reading: Reading
     predicted: int
     """What the engine will report. Of several prompts, vLLM reports the last."""
+    drops: dict[str, int]
 
 
 class Planner:
     def __init__(self, settings: Settings, index: Index) -> None:
-        self.ledger = Ledger()
+        self.ledger, self._recollection = Ledger(), Recollection()
         self.tokenizers: dict[ServedModel, ModelTokenizer] = {}
         self._settings, self._index = settings, index
 
     def worker_joined(self, worker: Worker) -> None:
+        self._recollection.forget(worker.url)
         if worker.base is not None:
             self.tokenizer(worker.base).start_over()
 
@@ -59,13 +63,23 @@ class Planner:
                 booking.prefilled()
 
     def answered(self, choice: Choice, usage: Usage | None) -> None:
-        if usage is None or usage.prompt_tokens is None:
+        """Of a request that the worker has served."""
+        reading, worker = choice.reading, choice.worker
+        counted, cached, _ = usage or (None, None, None)
+        # What was reported is about the tokens that we have only if there are as many.
+        reported = cached if counted == reading.tokens and len(reading.prompts) == 1 else None
+        if reported is not None and 0 <= reported < choice.predicted:
+            worker.correct(reading.prompts[0], reported, choice.predicted, choice.drops)
+        if not worker.is_transparent():
+            for prompt in reading.prompts:
+                hit = reported if reading.predictable else None
+                self._recollection.served(worker.url, prompt, hit, time.monotonic())
+        if counted is None:
             return
-        reading, cached = choice.reading, usage.cached_tokens
         for tokenized in reading.tokenized:
             self.tokenizer(reading.offer.base).check(
                 tokenized,
-                count_agrees=usage.prompt_tokens == reading.tokens,
+                count_agrees=counted == reading.tokens,
                 over_predicted=cached is not None and choice.predicted > cached,
             )
 
@@ -118,16 +132,23 @@ class Planner:
             prompts = reading.prompts if reading.predictable else []
             matches = [self._index.match(prompt) for prompt in prompts]
             longest = max(prompts, key=len, default=None)
+            sent = self._recollection.tokens(longest, time.monotonic()) if longest else {}
             for worker in reading.offer.up():
                 if worker not in tried:
                     cached = [worker.cached_tokens(found) for found in matches]
-                    candidates.append(Candidate(worker.url, reading.tokens, sum(cached), longest))
+                    hint = sent.get(worker.url, 0)
+                    likely = (
+                        sum(cached)
+                        if not hint or worker.is_transparent()
+                        else max(sum(cached), hint)
+                    )
+                    candidates.append(Candidate(worker.url, reading.tokens, likely, longest))
                     options[worker.url] = worker, reading, cached[-1] if cached else 0
         if not candidates:
             return None
         booking = route(self.ledger, candidates)
         worker, reading, predicted = options[booking.worker]
-        return Choice(worker, booking, reading, predicted)
+        return Choice(worker, booking, reading, predicted, worker.drops())
 
 
 def _truncate(packed: bytes, inference: Inference, longest: int | None) -> memoryview | None:

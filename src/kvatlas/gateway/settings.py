@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
-from kvatlas.feeds.endpoint import Endpoint, Side
+from kvatlas.feeds.endpoint import Endpoint, Side, check_url
 from kvatlas.prompts.template import ChatTemplate
 
 DEFAULT_ADMIN_PORT = 9180
@@ -34,29 +33,16 @@ class WorkerSpec:
                 raise ValueError(f"{name}= is given twice")
             options[name.lower()] = value
         return cls(
-            _check_url(url),
+            check_url(url),
             Endpoint.parse(options["events"], Side.EITHER) if "events" in options else None,
             Endpoint.parse(options["replay"], Side.CONNECT) if "replay" in options else None,
-            _check_url(options["recover"]) if "recover" in options else None,
+            check_url(options["recover"]) if "recover" in options else None,
         )
 
     @property
     def base_url(self) -> str:
         """People also give the URL that they would give an OpenAI client."""
         return self.url.rstrip("/").removesuffix("/v1")
-
-
-def _check_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not url.isprintable() or " " in url or parts.query or parts.fragment:
-        raise ValueError(f"expected a URL such as http://10.0.0.5:8000, not {url!r}")
-    if parts.username is not None:
-        raise ValueError("a worker's URL is shown to clients, so it cannot hold a password")
-    return url
 
 
 @dataclass(frozen=True)
@@ -71,4 +57,6 @@ class Settings:
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     """By the name of a served model, or ANY_MODEL."""
     chat_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
+    peers: Sequence[str] = ()
+    """The admin URLs of other replicas."""
     poll_seconds: float = 2.0

@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import aiohttp
 
 from kvatlas.engines.vllm import EVENTS_FLAG, EngineError, ServedModel, VllmClient
-from kvatlas.feeds.endpoint import Endpoint, Side
+from kvatlas.feeds.recovery import Feed, Remedies, recover_url
 from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.gateway.settings import WorkerSpec
-from kvatlas.index import Index, Match, Status
+from kvatlas.index import Index, Match, Status, View
+from kvatlas.scope import Prompt
 
 _log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 1.5
@@ -41,7 +41,7 @@ class Worker:
         """Another worker names the same endpoint, so the events may be that one's."""
         self._spec, self._index, self._on_batches = spec, index, on_batches
         self._streams: dict[str, Subscriber] = {}
-        self._following: tuple[str, dict[int, Endpoint]] | None = None
+        self._following: tuple[str, dict[int, Feed]] | None = None
         self._obstacle: str | None = None
         self._slow_polls = 0
 
@@ -85,6 +85,19 @@ class Worker:
             for stream in self._streams
         )
 
+    def is_transparent(self) -> bool:
+        """Whether the index knows all that it has cached."""
+        views = [subscriber.worker.view for subscriber in self._streams.values()]
+        return views == [View.EXACT] and not self.shares_events
+
+    def drops(self) -> dict[str, int]:
+        return {name: subscriber.worker.drops() for name, subscriber in self._streams.items()}
+
+    def correct(self, prompt: Prompt, reported: int, predicted: int, drops: dict[str, int]) -> None:
+        """It has missed where we predicted a hit; `drops` are from the time of the prediction."""
+        for name in self._streams.keys() & drops.keys():
+            self._streams[name].worker.correct(prompt, reported, predicted, drops[name])
+
     def addresses(self) -> list[str]:
         return [subscriber.address for subscriber in self._streams.values()]
 
@@ -100,6 +113,9 @@ class Worker:
     def _connected(self) -> bool:
         return all(subscriber.connected.is_set() for subscriber in self._streams.values())
 
+    def _is_recovering(self) -> bool:
+        return any(one.worker.view is View.RECOVERING for one in self._streams.values())
+
     async def _follow(self, model: str) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
         try:
@@ -112,53 +128,59 @@ class Worker:
         if changed:
             block_size = (await self.client.cache_config()).block_size or _GUESSED_BLOCK_SIZE
             self.close()
-            for rank, endpoint in endpoints.items():
+            for rank, (endpoint, remedies) in endpoints.items():
                 name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"
-                self._index.add_worker(name, model=model, block_size=block_size, rank=rank)
+                self._index.add_worker(
+                    name, model=model, block_size=block_size, rank=rank, sources=remedies.sources
+                )
                 try:
                     self._streams[name] = Subscriber(
-                        self._index, name, endpoint, lambda: self._on_batches(self)
+                        self._index, name, endpoint, lambda: self._on_batches(self), remedies
                     )
                 except OSError as error:
                     self._index.remove_worker(name)
                     return self._follow_later(str(error))
             self._following, self._obstacle = (model, endpoints), None
         if changed or not self.up:
-            # A publisher drops what it sends before we are subscribed, so traffic waits for that.
+            # A publisher drops what it sends before we are subscribed, so traffic waits for that,
+            # and for its history.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     for subscriber in self._streams.values():
                         await subscriber.connected.wait()
+                    while self._is_recovering():  # noqa: ASYNC110
+                        await asyncio.sleep(0.01)
         return changed
 
     def _follow_later(self, obstacle: str) -> bool:
         """The worker can serve without its events, and the next poll tries again."""
         self.close()
         if obstacle != self._obstacle:
-            _log.warning("worker %s is chosen by load alone for now: %s", self.url, obstacle)
+            _log.warning("worker %s gets no predictions for now: %s", self.url, obstacle)
         self._obstacle = obstacle
         return False
 
-    async def _endpoints(self) -> dict[int, Endpoint]:
-        if self._spec.events is not None:
-            ranks = (await self.client.cache_config()).ranks
-            return {rank: self._spec.events.of_rank(rank) for rank in range(ranks)}
-        endpoints = {}
-        for source in await self.client.event_sources():
+    async def _endpoints(self) -> dict[int, Feed]:
+        """What the operator has named overrides what the worker says."""
+        spec, feeds = self._spec, {}
+        if spec.events is not None:
+            for rank in range((await self.client.cache_config()).ranks):
+                feeds[rank] = Feed(spec.events.of_rank(rank), Remedies())
+        else:
             try:
-                endpoint = Endpoint.parse(source.endpoint, Side.EITHER)
+                feeds = {s.rank: Feed.parse(*s[1:]) for s in await self.client.event_sources()}
             except ValueError as error:
                 _log.warning("worker %s names an %s", self.url, error)
-                return {}
-            endpoints[source.rank] = (
-                replace(endpoint, side=Side.CONNECT) if source.listens else endpoint
-            )
-        return endpoints
+        for rank, (endpoint, (replay, recover)) in feeds.items():
+            replay = spec.replay.of_rank(rank) if spec.replay else replay
+            recover = recover_url(spec.recover, rank) if spec.recover else recover
+            feeds[rank] = Feed(endpoint, Remedies(replay, recover))
+        return feeds
 
     def _warn_about_events(self) -> None:
         if not self._streams and self._obstacle is None:
             _log.warning(
-                "worker %s has no KV events that we can follow, so it is chosen by load alone; "
+                "worker %s has no KV events that we can follow, so it gets no predictions; "
                 "start it with %s, or if it has that, name the endpoint: "
                 "--worker %s,events=tcp://HOST:PORT",
                 self.url,
@@ -168,7 +190,7 @@ class Worker:
         for name, subscriber in self._streams.items():
             if not subscriber.connected.is_set():
                 _log.warning(
-                    "worker %s: no publisher at %s yet, so it is chosen by load alone; if it is "
+                    "worker %s: no publisher at %s yet, so it gets no predictions; if it is "
                     "reached at another address, name that: --worker %s,events=tcp://HOST:PORT",
                     name,
                     subscriber.address,

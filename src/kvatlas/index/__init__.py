@@ -2,5 +2,15 @@
 
 from kvatlas.index.answers import Counts, Hit, Match, Status, View
 from kvatlas.index.index import Index
+from kvatlas.index.local import LocalIndexer, cache_salt_extra_hash
 
-__all__ = ["Counts", "Hit", "Index", "Match", "Status", "View"]
+__all__ = [
+    "Counts",
+    "Hit",
+    "Index",
+    "LocalIndexer",
+    "Match",
+    "Status",
+    "View",
+    "cache_salt_extra_hash",
+]

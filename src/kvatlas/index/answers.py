@@ -12,6 +12,8 @@ class View(StrEnum):
     EXACT = "exact"
     PARTIAL = "partial"
     """The worker may hold more than the index says."""
+    RECOVERING = "recovering"
+    """Lost events are being fetched. Until they are here, nothing is reported."""
 
 
 class Hit(Struct, frozen=True, gc=False):
@@ -51,6 +53,11 @@ class Counts(Struct, gc=False):
     malformed_messages: int = 0
     gaps: int = 0
     restarts: int = 0
+    recoveries: int = 0
+    """Times that a source has brought the view up to date after a fault or a late join."""
+    failed_fetches: int = 0
+    corrected_blocks: int = 0
+    """Taken out because the engine reported a miss."""
 
 
 class Status(Struct, frozen=True):

@@ -1,11 +1,11 @@
 """The index of a fleet."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from kvatlas._native import Chain, Table
 from kvatlas.index.answers import Match, Status, View
 from kvatlas.index.rank import Lookup
-from kvatlas.index.snapshot import Snapshot
+from kvatlas.index.sources import Source
 from kvatlas.index.worker import ENGINES, Worker
 from kvatlas.keys.dynamo import Geometry, SaltScheme, check_block_size, hash_chain, prompt_chain
 from kvatlas.scope import Prompt
@@ -43,21 +43,30 @@ class Index:
         self._by_model: dict[str, dict[str, Worker]] = {}
 
     def add_worker(
-        self, worker: str, *, model: str, block_size: int, engine: str = "vllm", rank: int = 0
+        self,
+        worker: str,
+        *,
+        model: str,
+        block_size: int,
+        engine: str = "vllm",
+        rank: int = 0,
+        sources: Collection[Source] = (),
     ) -> None:
-        """Begin to follow a worker. `rank` is for batches that do not state their own."""
+        """Begin to follow a worker. `rank` is for batches that do not state their own.
+
+        `sources` is for our servers, which fetch what is lost; it is not a stable interface.
+        """
         if worker in self._workers:
             raise ValueError(f"worker {worker!r} is already in the index")
         if engine not in ENGINES:
             raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
         check_block_size(block_size)
-        state = Worker(self._table, self._scheme, model, block_size, engine, rank)
+        state = Worker(self._table, self._scheme, model, block_size, engine, rank, sources)
         self._workers[worker] = self._by_model.setdefault(model, {})[worker] = state
 
     def remove_worker(self, worker: str) -> None:
         state = self._workers[worker]
-        for rank in state.ranks.values():
-            rank.close()
+        state.close()
         del self._workers[worker], self._by_model[state.model][worker]
         if not self._by_model[state.model]:
             del self._by_model[state.model]
@@ -72,7 +81,7 @@ class Index:
 
     def forget(self, worker: str, reason: str) -> None:
         """Drop a worker's blocks because messages may be lost, as when a connection broke."""
-        self._workers[worker].forget(reason)
+        self._workers[worker].disconnected(reason)
 
     def match(self, prompt: Prompt) -> dict[str, Match]:
         """What each worker of the prompt's model has of it. Changes nothing."""
@@ -90,13 +99,9 @@ class Index:
     def status(self, worker: str) -> Status:
         return self._workers[worker].status()
 
-    def snapshots(self, worker: str) -> list[Snapshot]:
-        """A copy of everything that the worker holds, for `/dump`; not a stable interface."""
-        return [
-            Snapshot(number, tier, self._table.snapshot(holder))
-            for number, rank in self._workers[worker].ranks.items()
-            for tier, holder in rank.holders.items()
-        ]
+    def worker(self, worker: str) -> Worker:
+        """For recovery, journals and dumps; not a stable interface."""
+        return self._workers[worker]
 
     def _match(self, model: str, query: Prompt | Chain) -> _Matches:
         matches = _Matches()
@@ -104,8 +109,8 @@ class Index:
         lookups: dict[Geometry, Lookup] = {}
         geometry = None
         for name, worker in self._by_model.get(model, {}).items():
-            if worker.geometry != geometry:
-                geometry = worker.geometry
+            if worker.filer.geometry != geometry:
+                geometry = worker.filer.geometry
                 if geometry not in lookups:
                     lookups[geometry] = self._look_up(query, geometry)
                 lookup = lookups[geometry]

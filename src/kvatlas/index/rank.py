@@ -1,11 +1,10 @@
-"""The blocks of one data-parallel rank, tier by tier."""
+"""The blocks of one data-parallel rank, group by group and tier by tier."""
 
 from msgspec import Struct
 
 from kvatlas._native import Chain, Table
 from kvatlas.events.model import Tier
 from kvatlas.index.answers import Hit, Match
-from kvatlas.index.stream import Stream
 
 
 class Lookup(Struct, gc=False):
@@ -21,38 +20,39 @@ class Lookup(Struct, gc=False):
 
 
 class Rank:
-    __slots__ = ("_table", "device", "doubt", "holders", "stream")
+    __slots__ = ("_table", "device", "doubt", "holders", "number", "tiers")
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, number: int) -> None:
+        self._table, self.number = table, number
         self.device = table.add_holder()
-        self.holders = {Tier.DEVICE: self.device}
-        self.stream = Stream()
+        self.tiers = {Tier.DEVICE: self.device}
+        """The first group's holders, fastest first."""
+        self.holders = {(0, Tier.DEVICE): self.device}
         self.doubt: str | None = "the worker stored blocks before the index began to follow it"
         """Why the engine may hold blocks that are not here."""
 
+    def holder(self, group: int, tier: Tier) -> int:
+        if (group, tier) not in self.holders:
+            self.holders = dict(
+                sorted({**self.holders, (group, tier): self._table.add_holder()}.items())
+            )
+            self.tiers = {
+                tier: holder for (group, tier), holder in self.holders.items() if not group
+            }
+        return self.holders[group, tier]
+
     def lineage(self, label: int) -> tuple[int, int] | None:
-        """What a block's children take from it. A label means the same block on every tier."""
+        """What a block's children take from it. A label means the same in every group and tier."""
         found = self._table.lineage(self.device, label)
         if found is None:
             for holder in self.holders.values():
                 found = found or self._table.lineage(holder, label)
         return found
 
-    def copy_down(self, labels: bytes, tier: Tier) -> int:
-        """Store on `tier` those of the blocks that are known on any tier, and count them."""
-        if tier not in self.holders:
-            self.holders = dict(sorted({**self.holders, tier: self._table.add_holder()}.items()))
-        target, known = self.holders[tier], 0
-        for start in range(0, len(labels), 8):
-            label = labels[start : start + 8]
-            known += any(self._table.store_from(target, h, label) for h in self.holders.values())
-        return known
-
     def hit(self, lookup: Lookup) -> Hit | None:
         device = host = disk = lookup.leading[self.device]
-        if len(self.holders) > 1:
-            for tier, holder in self.holders.items():
+        if len(self.tiers) > 1:
+            for tier, holder in self.tiers.items():
                 disk = self._table.reach(holder, lookup.chain, disk)
                 if tier <= Tier.HOST:
                     host = disk

@@ -1,33 +1,31 @@
-"""A copy of the blocks on one tier of one rank, read back as runs."""
+"""A copy of one rank's blocks, read back as runs."""
 
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvatlas.events.model import Run, Tier
+from kvatlas import _native
+from kvatlas.events.model import Layers, Run, Tier, Watermark
+from kvatlas.keys.dynamo import Geometry
 
-MAX_RUN = 4096
-_RECORD = struct.Struct("<7Q")  # Record in native/table.hpp
+MAX_RUN = 1024
 
 
 class Snapshot(NamedTuple):
     rank: int
-    tier: Tier
-    records: bytes
+    watermark: Watermark
+    geometry: Geometry
+    root: int
+    parts: list[tuple[Layers, Tier, _native.Snapshot]]
 
     def runs(self) -> Iterator[Run]:
-        """Each run comes after the one with its parent, unless that is on another tier or gone."""
-        run: Run | None = None
-        previous = None
-        for label, parent, has_parent, block_hash, key, seed, copies in _RECORD.iter_unpack(
-            self.records
-        ):
-            parent = parent if has_parent else None
-            if run is None or parent != previous or len(run.blocks) == MAX_RUN:
-                if run is not None:
-                    yield run
-                run = Run(parent, key, seed, [])
-            run.blocks.append((label, block_hash, copies))
-            previous = label
-        if run is not None:
-            yield run
+        """Once only. Each comes after the one with its parent, if its group and tier hold that."""
+        size, bigram = self.geometry.block_size, self.geometry.bigram
+        while self.parts:
+            layers, tier, part = self.parts.pop(0)
+            empty = True
+            while (found := part.next_run(MAX_RUN)) is not None:
+                labels, hashes, parent, key, seed, copies = found
+                anchor, empty = None if parent is None else key ^ self.root, False
+                yield Run(labels, hashes, parent, tier, layers, size, bigram, anchor, seed, copies)
+            if empty and tier is Tier.DEVICE and layers != Layers():
+                yield Run(b"", b"", None, tier, layers)  # that the group exists matters too

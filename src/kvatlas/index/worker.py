@@ -1,19 +1,19 @@
-"""Applying one worker's events.
+"""One worker in the index: its ranks, each with a stream, and what they add up to."""
 
-Invariant: every block filed here is one that the engine holds, under the scope that it really has.
-Whatever would put that in doubt makes the index forget or skip, and say why.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 
 from kvatlas._native import Table
-from kvatlas.events.model import FULL_ATTENTION, Batch, MalformedError, Removed, Stored, Tier
+from kvatlas.events.model import Batch, MalformedError
 from kvatlas.events.vllm import VllmDecoder
-from kvatlas.index.answers import Counts, Hit, Match, Status, View
-from kvatlas.index.rank import Lookup, Rank
-from kvatlas.index.stream import Break
-from kvatlas.keys.dynamo import MAX_BLOCK_SIZE, Geometry, SaltScheme, block_chain, published_scope
+from kvatlas.index.answers import Hit, Match, Status, View
+from kvatlas.index.filer import HYBRID, OFFLOAD, Filer
+from kvatlas.index.rank import Lookup
+from kvatlas.index.snapshot import Snapshot
+from kvatlas.index.sources import Source
+from kvatlas.index.stream import Stream
+from kvatlas.keys.dynamo import SaltScheme, prompt_chain
+from kvatlas.scope import Prompt
 
 MAX_RANKS = 1024
 
@@ -25,187 +25,147 @@ ENGINES: dict[str, str | None] = {
     "trtllm": "TensorRT-LLM's events may leave out the adapter and the salt, so they are not used",
 }
 
-_HYBRID = "the model has several layer groups, or window or Mamba layers, which are not modelled"
-_OFFLOAD = "the worker offloads blocks, and predictions count only those on the device"
-_ORPHAN = "blocks continue a parent that the index has missed, so their hits cannot be predicted"
-_DEVICE = Tier.DEVICE
-
 
 class Worker:
     def __init__(
-        self, table: Table, scheme: SaltScheme, model: str, block_size: int, engine: str, rank: int
+        self,
+        table: Table,
+        scheme: SaltScheme,
+        model: str,
+        block_size: int,
+        engine: str,
+        rank: int,
+        sources: Collection[Source],
     ) -> None:
-        self.model = model
-        self.geometry = Geometry(block_size)
-        self.ranks: dict[int, Rank] = {}
+        self.model, self.scheme = model, scheme
+        self.filer = Filer(table, scheme, model, block_size, self._report)
         self.view = View.PARTIAL
         self.simple: tuple[int, int] | None = None
-        """With one rank and one tier: its holder, and a number for all else in its matches."""
-        self._table = table
-        self._scheme = scheme
-        self._default_rank = rank
-        self._decoder = VllmDecoder(model)
-        self._counts = Counts()
-        self._last_seq: int | None = None
+        """With one visible rank and tier: its holder, and a number for all else in its matches."""
+        self._default_rank, self._decoder = rank, VllmDecoder(model)
         self._unusable = ENGINES[engine]
-        self._offloads = False
-        self._news: str | None = None
+        self._news = self._unusable
+        self._visible: list[Stream] = []
+        self.main = Stream(
+            self.filer.add_rank(rank), self.filer, () if self._unusable else sources, self._report
+        )
+        """The one that sources and peers speak of. The first live batch gives its number."""
+        self._streams: dict[int, Stream] = {}
+        self._newest = self.main
+        self._report(None)
+
+    @property
+    def streams(self) -> Collection[Stream]:
+        return self._streams.values() or (self.main,)
 
     def feed(self, frames: Sequence[bytes]) -> str | None:
-        """Apply one message, and return what an operator should hear about it."""
+        """Apply one live message, and return what an operator should hear about it."""
         try:
-            self._apply(self._decoder.decode(frames), frames[2])
+            batch = self._decoder.decode(frames)
+            number = self._default_rank if batch.rank is None else batch.rank
+            stream = self._newest = self._streams.get(number) or self._add_stream(number)
         except MalformedError as error:
-            self._counts.malformed_messages += 1
-            self.forget(f"a malformed message may have held removals ({error})")
+            self.filer.counts.malformed_messages += 1
+            seq = int.from_bytes(frames[1]) if len(frames) == 3 and len(frames[1]) == 8 else None
+            for stream in self.streams:
+                stream.unreadable(f"a malformed message may have held removals ({error})", seq)
+        else:
+            if self._unusable:
+                batch.events = ()
+            stream.live(batch)
+        return self._news and self.take_news()
+
+    def decode_replayed(self, frames: Sequence[bytes]) -> Batch:
+        try:
+            return self._decoder.decode(frames)
+        except MalformedError:
+            self.filer.counts.malformed_messages += 1
+            return Batch(int.from_bytes(frames[1]), None, (), lost=True)
+
+    def take_news(self) -> str | None:
         news, self._news = self._news, None
         return news
 
-    def forget(self, reason: str) -> None:
-        for rank in self.ranks.values():
-            rank.stream.interrupt()
-            rank.clear(reason)
-        self._report(reason)
+    def disconnected(self, reason: str) -> None:
+        for stream in self.streams:
+            stream.disconnected(reason)
 
     def match(self, lookup: Lookup) -> Match:
         hits: dict[int, Hit] = {}
         cached = longest = 0
-        for number, rank in self.ranks.items():
-            if (hit := rank.hit(lookup)) is not None:
-                hits[number] = hit
+        for stream in self._visible:
+            if (hit := stream.rank.hit(lookup)) is not None:
+                hits[stream.rank.number] = hit
                 cached = hit.cached_tokens if hit.cached_tokens > cached else cached
                 longest = hit.disk if hit.disk > longest else longest
         return Match(cached, longest, self.view, hits)
 
+    def drops(self) -> int:
+        return self.filer.counts.removed_blocks + self.filer.clears
+
+    def correct(self, prompt: Prompt, reported: int, predicted: int, drops: int) -> None:
+        """The engine has just computed the blocks in question, and may have announced that.
+
+        So a copy too many is all that is certain. If the stream has removed something since the
+        prediction, that may explain the miss, and a single copy is believed.
+        """
+        geometry, copies = self.filer.geometry, 1 if drops == self.drops() else 2
+        chain = prompt_chain(prompt, geometry, self.scheme)
+        start, end = reported // geometry.block_size, predicted // geometry.block_size
+        for stream in self._visible:
+            self.filer.disprove(stream.rank, chain, start, end, copies)
+
     def status(self) -> Status:
-        blocks = sum(rank.size() for rank in self.ranks.values())
-        size = self.geometry.block_size
-        return Status(self.view, self._reason(), self._last_seq, size, blocks, copy(self._counts))
+        blocks = sum(stream.rank.size() for stream in self.streams if stream.blocked is None)
+        stream, size = self._newest, self.filer.geometry.block_size
+        last = (
+            stream.seen.seq
+            if stream.last is None and stream.seen and not stream.sources
+            else stream.last
+        )
+        last_seq = None if last is None or last < 0 else last
+        return Status(self.view, self._reason(), last_seq, size, blocks, copy(self.filer.counts))
+
+    def snapshots(self) -> list[Snapshot]:
+        """Of the ranks that are not blocked."""
+        return [
+            self.filer.snapshot(stream.rank, stream.watermark())
+            for stream in self.streams
+            if stream.blocked is None and not self._unusable
+        ]
+
+    def close(self) -> None:
+        for rank in self.filer.ranks:
+            rank.close()
 
     def _reason(self) -> str | None:
-        if self._unusable or not self.ranks:
-            return self._unusable or "no batch has arrived yet"
-        doubts = (rank.doubt for rank in self.ranks.values() if rank.doubt)
-        return next(doubts, _OFFLOAD if self._offloads else None)
+        if self._unusable or self.filer.hybrid:
+            return self._unusable or HYBRID
+        for stream in self.streams:
+            if stream.blocked is None and stream.last is None and stream.seen is None:
+                return "no batch has arrived yet"
+            if why := stream.blocked or stream.rank.doubt:
+                return why
+        return OFFLOAD if self.filer.offloads else None
 
     def _report(self, news: str | None) -> None:
         """Every change to what `_reason` reads ends here."""
-        self._news = news or self._news
+        self._news, streams = news or self._news, self.streams
         self.view = View.PARTIAL if self._reason() else View.EXACT
+        if any(stream.blocked is not None and stream.hopeful for stream in streams):
+            self.view = View.RECOVERING
+        self._visible = [s for s in streams if s.blocked is None and not self.filer.hybrid]
         self.simple = None
-        if len(self.ranks) == 1 and not self._offloads:
-            [(number, rank)] = self.ranks.items()
-            self.simple = rank.device, 2 * number + (self.view is View.EXACT)
+        if len(self._visible) == len(streams) == 1 and not self.filer.offloads:
+            rank = self._visible[0].rank
+            self.simple = rank.device, 2 * rank.number + (self.view is View.EXACT)
 
-    def _apply(self, batch: Batch, message: object) -> None:
-        number = self._default_rank if batch.rank is None else batch.rank
-        rank = self.ranks.get(number) or self._add_rank(number)
-        last = rank.stream.last_seq
-        if (found := rank.stream.admit(batch.seq, message)) is not None:
-            if found is Break.REPEAT:
-                return
-            self._start_over(rank, found, last, batch.seq)
-        self._last_seq = batch.seq
-        self._counts.batches += 1
-        self._counts.unknown_events += batch.unknown
-        for event in batch.events:
-            if self._unusable:
-                break
-            if type(event) is Stored:
-                self._store(rank, event)
-            elif type(event) is Removed:
-                self._remove(rank, event)
-            else:
-                rank.clear(None)
-                self._report(None)
-
-    def _add_rank(self, number: int) -> Rank:
-        if len(self.ranks) >= MAX_RANKS:
+    def _add_stream(self, number: int) -> Stream:
+        if len(self._streams) >= MAX_RANKS:
             raise MalformedError(f"a worker may have at most {MAX_RANKS} ranks")
-        rank = self.ranks[number] = Rank(self._table)
-        self._report(self._unusable)
-        return rank
-
-    def _start_over(self, rank: Rank, found: Break, last: int | None, seq: int) -> None:
-        doubt = None
-        if found is Break.GAP:
-            self._counts.gaps += 1
-            doubt = f"batches were lost between {last} and {seq}"
-        elif found is Break.RESTART:
-            self._counts.restarts += 1
-            doubt = f"the engine restarted: batch {seq} came after {last}"
-        rank.clear(doubt)
-        self._report(doubt)
-
-    def _remove(self, rank: Rank, event: Removed) -> None:
-        if event.group:
-            self._give_up(_HYBRID)
-        elif (holder := rank.holders.get(event.tier)) is not None:
-            self._counts.removed_blocks += self._table.remove(holder, event.labels)
-
-    def _store(self, rank: Rank, event: Stored) -> None:
-        if event.group or event.kind != FULL_ATTENTION:
-            self._give_up(_HYBRID)
-            return
-        count, filed = len(event.labels) // 8, 0
-        if event.tier is not _DEVICE:
-            if not self._offloads:
-                self._offloads = True
-                self._report(_OFFLOAD)
-            filed = rank.copy_down(event.labels, event.tier)
-        why = "a store had too few tokens for its blocks"
-        if count and not filed:
-            try:
-                filed = self._file(rank, event, count)
-            except _UnplacedError as unplaced:
-                why = str(unplaced)
-        self._counts.stored_blocks += filed
-        if filed < count:
-            if rank.doubt is None or not self._counts.skipped_blocks:
-                rank.doubt = rank.doubt or why
-                self._report(why)
-            self._counts.skipped_blocks += count - filed
-
-    def _file(self, rank: Rank, event: Stored, count: int) -> int:
-        if event.hidden:
-            raise _UnplacedError(f"the worker's blocks depend on {event.hidden}")
-        scope, after = event.scope, None
-        if event.parent is not None:
-            # Only a sequence's first block shows its salt, so an unknown parent hides the tenant.
-            if (after := rank.lineage(event.parent)) is None:
-                raise _UnplacedError(_ORPHAN)
-        elif event.tier is not _DEVICE:
-            raise _UnplacedError("blocks were offloaded without their salt")
-        else:
-            scope = published_scope(scope, self._scheme)
-        if event.block_size != self.geometry.block_size or event.bigram != self.geometry.bigram:
-            self._adopt_geometry(event)
-        chain, salt_seed = block_chain(
-            event.tokens, scope, event.media, self.geometry, self._scheme, after
-        )
-        if len(chain) > count:
-            raise _UnplacedError("a store left out some of its blocks, without saying which")
-        return self._table.store(
-            rank.holders[event.tier], event.labels, event.parent, chain, salt_seed
-        )
-
-    def _adopt_geometry(self, event: Stored) -> None:
-        """The events know best, but keys of two geometries cannot be mixed."""
-        sizes = f"{event.block_size} tokens, not {self.geometry.block_size}"
-        if any(rank.size() for rank in self.ranks.values()) or not (
-            0 < event.block_size <= MAX_BLOCK_SIZE
-        ):
-            raise _UnplacedError(f"a store had blocks of another shape: {sizes}")
-        if event.block_size != self.geometry.block_size:
-            self._report(f"the worker's blocks have {sizes}; using the worker's size")
-        self.geometry = Geometry(event.block_size, event.bigram)
-
-    def _give_up(self, reason: str) -> None:
-        self._unusable = reason
-        for rank in self.ranks.values():
-            rank.clear(reason)
-        self._report(reason)
-
-
-class _UnplacedError(Exception):
-    """A store does not say enough to file its blocks."""
+        stream = self.main
+        if self._streams:
+            stream = Stream(self.filer.add_rank(number), self.filer, (), self._report)
+        self._streams[number], stream.rank.number = stream, number
+        self._report(None)
+        return stream

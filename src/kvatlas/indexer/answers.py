@@ -1,13 +1,13 @@
 """The indexer's answers, in Dynamo's shapes."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from kvatlas.events.dynamo import encode_run
 from kvatlas.index import Match
+from kvatlas.index.dump import Section
 from kvatlas.indexer.registry import Group, Registry
 
 
@@ -64,7 +64,14 @@ def workers_answer(group: Group) -> list[dict[str, Any]]:
         if registered.pod_name is not None:
             instance["pod_name"] = registered.pod_name
         instance["endpoints"][listener.rank] = registered.endpoint
+        for_peers = {
+            "replay_endpoint": registered.replay_endpoint,
+            "recover_endpoint": registered.recover_endpoint,
+            "engine": registered.engine,
+            "bound": listener.subscriber.bound,
+        }
         instance["listeners"][listener.rank] = {
+            **{name: value for name, value in for_peers.items() if value},
             "endpoint": registered.endpoint,
             "status": "active",
             **listener.subscriber.describe(),
@@ -72,32 +79,9 @@ def workers_answer(group: Group) -> list[dict[str, Any]]:
     return list(instances.values())
 
 
-def dump_pieces(registry: Registry) -> Iterator[bytes]:
-    """The text of a dump. Events may arrive between pieces; each listener is copied at once."""
-    yield b"{"
-    for position, group in enumerate(registry):
-        title = msgspec.json.encode(f"{group.model}:{group.name}")
-        yield b'%s%s:{"block_size":%d,"events":[' % (b"," * bool(position), title, group.block_size)
-        for number, event in enumerate(_events(group)):
-            yield b"," + event if number else event
-        yield b"]}"
-    yield b"}"
-
-
-def _events(group: Group) -> Iterator[bytes]:
-    event_id = 0
-    for listener in list(group.listeners.values()):
-        if listener.name not in group.listeners:
-            continue
-        size = group.index.status(listener.name).block_size
-        for snapshot in group.index.snapshots(listener.name):
-            for run in snapshot.runs():
-                yield encode_run(
-                    run,
-                    worker_id=listener.instance_id,
-                    rank=snapshot.rank,
-                    tier=snapshot.tier,
-                    event_id=event_id,
-                    block_size=None if size == group.block_size else size,
-                )
-                event_id += 1
+def dump_sections(registry: Registry) -> Iterator[Section]:
+    for group in registry:
+        workers = [
+            (one.instance_id, partial(group.worker, name)) for name, one in group.listeners.items()
+        ]
+        yield Section(group.title, group.block_size, registry.salt_scheme, workers)

@@ -1,6 +1,5 @@
 """The indexer's routes."""
 
-import asyncio
 import contextlib
 import logging
 import time
@@ -10,20 +9,21 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
+from kvatlas.index.dump import dump_pieces
 from kvatlas.indexer import schema
 from kvatlas.indexer.access_log import AccessLog
-from kvatlas.indexer.answers import dump_pieces, query_answer, workers_answer
+from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.registry import Registry
 from kvatlas.keys import SaltScheme
-from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
+from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
 
 _log = logging.getLogger(__name__)
 _OK = {"status": "ok"}
 _TEXT = [("content-type", "text/plain; charset=utf-8")]
-_DUMP_CHUNK_BYTES = 256 << 10
 _Body = TypeVar("_Body", schema.Register, schema.Unregister, schema.QueryByHash)
 
 
@@ -47,7 +47,7 @@ class Indexer:
     ) -> None:
         self._registry, self._access_log = registry, access_log
         self._peers = dict.fromkeys(peers)
-        self._metrics = IndexerMetrics(registry)
+        self._metrics, self._dumper = IndexerMetrics(registry), Dumper()
         self._model = "-"  # of the request being handled, for the access log
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/query": ("POST", self._query),
@@ -120,15 +120,8 @@ class Indexer:
         groups = [g for g in self._registry if model in (None, g.model) and name in (None, g.name)]
         return json_response([instance for group in groups for instance in workers_answer(group)])
 
-    async def _dump(self, request: Request) -> None:
-        write, chunk = request.start_stream(200, JSON), bytearray()
-        for piece in dump_pieces(self._registry):
-            chunk += piece
-            if len(chunk) >= _DUMP_CHUNK_BYTES:
-                await write(bytes(chunk))
-                chunk.clear()
-                await asyncio.sleep(0)  # a fast reader would never make us wait
-        await write(bytes(chunk))
+    def _dump(self, request: Request) -> Answer:
+        return self._dumper.dump(request, lambda: dump_pieces(dump_sections(self._registry)))
 
     def _register_peer(self, request: Request) -> Response:
         self._peers[schema.read(request, schema.Peer).url] = None
@@ -173,7 +166,9 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             except HttpError as error:
                 raise StartupError(f"worker {worker.instance_id}: {error.message}") from None
         if settings.peers:
-            _log.warning("peers are listed at /peers, but their blocks are not copied")
+            from kvatlas.indexer.peers import start_from_peers  # it loads an HTTP client
+
+            await start_from_peers(registry, settings.peers)
         indexer = Indexer(registry, settings.peers, access_log)
         url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))
         _log.info("kvatlas index is listening on %s", url)

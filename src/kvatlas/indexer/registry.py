@@ -7,9 +7,13 @@ worker of its own in the index, since each has its own socket and sequence.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvatlas.feeds.endpoint import Endpoint, Side
+from msgspec.structs import replace
+
+from kvatlas.feeds.endpoint import Endpoint, Side, check_url
+from kvatlas.feeds.recovery import Remedies, recover_url
 from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.index import Index
+from kvatlas.index.worker import Worker
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register, Unregister
 from kvatlas.keys import SaltScheme
 from kvatlas.web.http import HttpError
@@ -33,14 +37,23 @@ class Group:
     index: Index
     listeners: dict[str, Listener]
 
+    @property
+    def title(self) -> str:
+        return f"{self.model}:{self.name}"
+
+    def worker(self, name: str) -> Worker | None:
+        return self.listeners[name].subscriber.worker if name in self.listeners else None
+
     def __str__(self) -> str:
         return f"model={self.model} routing_group={self.name}"
 
 
 class Registry:
     def __init__(self, salt_scheme: SaltScheme) -> None:
-        self._salt_scheme = salt_scheme
+        self.salt_scheme = salt_scheme
         self._groups: dict[tuple[str, str], Group] = {}
+        self._inherited: set[tuple[str, str, str]] = set()
+        """Listeners that came from a peer, and that nobody has registered here yet."""
 
     def __iter__(self) -> Iterator[Group]:
         return iter(list(self._groups.values()))
@@ -51,17 +64,29 @@ class Registry:
             raise HttpError(404, f"no indexer for model={model} routing_group={name}")
         return group
 
+    def inherit(self, request: Register) -> None:
+        if self._find(request) is None:
+            self.register(request)
+            self._inherited.add(_identity(request))
+
     def register(self, request: Register) -> None:
-        key = request.model_name, request.routing_group or DEFAULT_GROUP
+        if _identity(request) in self._inherited and (found := self._find(request)):
+            self._inherited.remove(_identity(request))
+            if _essence(found[1].registered) == _essence(request):
+                return
+            self._remove(*found)
+        *_, name = _identity(request)
+        key, rank = _identity(request)[:2], request.dp_rank or 0
         group = self._groups.get(key) or Group(
-            *key, request.block_size, Index(salt_scheme=self._salt_scheme), {}
+            *key, request.block_size, Index(salt_scheme=self.salt_scheme), {}
         )
-        rank = request.dp_rank or 0
-        name = f"{request.instance_id}:{rank}"
         try:
             endpoint = Endpoint.parse(request.endpoint, Side.CONNECT)
-            if request.replay_endpoint:
-                Endpoint.parse(request.replay_endpoint, Side.CONNECT)
+            replay, recover = request.replay_endpoint, request.recover_endpoint
+            remedies = Remedies(
+                Endpoint.parse(replay, Side.CONNECT) if replay else None,
+                recover_url(check_url(recover)) if recover else None,
+            )
             self._check_conflicts(group, name, request)
             group.index.add_worker(
                 name,
@@ -69,16 +94,22 @@ class Registry:
                 block_size=request.block_size,
                 engine=request.engine or "vllm",
                 rank=rank,
+                sources=remedies.sources,
             )
         except ValueError as error:
             raise HttpError(400, str(error)) from None
         try:
-            subscriber = Subscriber(group.index, name, endpoint)
+            subscriber = Subscriber(group.index, name, endpoint, None, remedies)
         except OSError as error:
             group.index.remove_worker(name)
             raise HttpError(400, str(error)) from None
         group.listeners[name] = Listener(name, request.instance_id, rank, request, subscriber)
         self._groups[key] = group
+
+    def _find(self, request: Register) -> tuple[Group, Listener] | None:
+        model, routing_group, name = _identity(request)
+        group = self._groups.get((model, routing_group))
+        return (group, group.listeners[name]) if group and name in group.listeners else None
 
     @staticmethod
     def _check_conflicts(group: Group, name: str, request: Register) -> None:
@@ -111,8 +142,19 @@ class Registry:
                 self._remove(group, listener)
 
     def _remove(self, group: Group, listener: Listener) -> None:
+        self._inherited.discard((group.model, group.name, listener.name))
         listener.subscriber.close()
         group.index.remove_worker(listener.name)
         del group.listeners[listener.name]
         if not group.listeners:
             del self._groups[group.model, group.name]
+
+
+def _identity(request: Register) -> tuple[str, str, str]:
+    name = f"{request.instance_id}:{request.dp_rank or 0}"
+    return request.model_name, request.routing_group or DEFAULT_GROUP, name
+
+
+def _essence(request: Register) -> Register:
+    """Without the fields that `_identity` has, or that a peer does not tell."""
+    return replace(request, dp_rank=None, routing_group=None, match_unit=None)

@@ -9,6 +9,7 @@ import re
 from array import array
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -49,6 +50,12 @@ def _text_hash(text: str, seed: int) -> int:
     return xxh3(text.encode("utf-8", "surrogatepass"), seed)
 
 
+@lru_cache(maxsize=1024)
+def model_root(model: str) -> int:
+    """What stands before a first block, and is XORed into every key."""
+    return _text_hash(model, 0)
+
+
 def extra_id(identity: str | bytes | int) -> int:
     """The 64 bits that stand for a salt or a media id."""
     if isinstance(identity, int):
@@ -81,10 +88,11 @@ def block_chain(
     give its last key and that share as `after`; the salt is then already accounted for.
     """
     extras = [(block, extra_id(identity)) for block, identity in media] if media else []
+    root = model_root(scope.model)
     if after is not None:
         parent_key, salt_seed = after
     else:
-        parent_key, salt_seed = _text_hash(scope.model, 0), 0
+        parent_key, salt_seed = root, 0
         if scope.salt and scheme is SaltScheme.DYNAMO:
             salt_seed = _text_hash(scope.salt, 1)
         elif scope.salt:
@@ -92,7 +100,9 @@ def block_chain(
     seed = _BASE_SEED + salt_seed
     if scope.adapter is not None and scope.adapter.name:
         seed += _text_hash(scope.adapter.name, 0)
-    chain = Chain(tokens, geometry.block_size, geometry.bigram, seed & _U64, extras, parent_key)
+    chain = Chain(
+        tokens, geometry.block_size, geometry.bigram, seed & _U64, extras, parent_key, root
+    )
     return chain, salt_seed
 
 
@@ -107,7 +117,7 @@ def prompt_chain(prompt: Prompt, geometry: Geometry, scheme: SaltScheme) -> Chai
 
 def hash_chain(hashes: Iterable[int], model: str) -> Chain:
     """Chain block hashes, signed or unsigned, that someone else computed."""
-    return Chain.from_hashes(_pack(hashes), _text_hash(model, 0))
+    return Chain.from_hashes(pack_hashes(hashes), model_root(model), model_root(model), False)
 
 
 def block_hashes(
@@ -125,13 +135,13 @@ def block_hashes(
 
 def sequence_hashes(hashes: Iterable[int]) -> list[int]:
     """Dynamo's rolling hashes: each covers one of `hashes` and all before it."""
-    packed = _pack(hashes)
-    first = packed[:8]
-    rest = Chain.from_hashes(packed[8:], int.from_bytes(first, "little"))
-    return array("Q", first + rest.keys()).tolist()
+    packed = pack_hashes(hashes)
+    chain = Chain.from_hashes(packed, int.from_bytes(packed[:8], "little"), 0, True)
+    return array("Q", chain.keys()).tolist()
 
 
-def _pack(hashes: Iterable[int]) -> bytes:
+def pack_hashes(hashes: Iterable[int]) -> bytes:
+    """Signed or unsigned, as u64."""
     if isinstance(hashes, memoryview) and hashes.format == "Q":
         return hashes.tobytes()
     values = [int(value) for value in hashes]

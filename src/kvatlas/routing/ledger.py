@@ -12,7 +12,11 @@ from kvatlas._native import Chain, Table
 from kvatlas.keys.dynamo import Geometry, SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
-_HINT_BLOCKS = Geometry(16)
+HINT_BLOCKS = Geometry(16)
+
+
+def hint_chain(prompt: Prompt) -> Chain:
+    return prompt_chain(prompt, HINT_BLOCKS, SaltScheme.DEEPINFRA)
 
 
 @dataclass(slots=True)
@@ -33,13 +37,13 @@ class Hints:
         self.chain: Chain | None = None
         self._leading: list[int] = []
         if prompt is not None:
-            self.chain = prompt_chain(prompt, _HINT_BLOCKS, SaltScheme.DEEPINFRA)
+            self.chain = hint_chain(prompt)
             self._leading = table.leading(self.chain)
 
     def tokens(self, load: Load) -> int:
         if load.holder >= len(self._leading):
             return 0
-        return self._leading[load.holder] * _HINT_BLOCKS.block_size
+        return self._leading[load.holder] * HINT_BLOCKS.block_size
 
 
 class Booking:

@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
     tokens: int
     """Of all the request's prompts."""
     cached: int
-    """How many of them the index finds on this worker."""
+    """How many of them the worker is known, or remembered, to have."""
     prompt: Prompt | None
     """The request's longest, if its tokens are known."""
 

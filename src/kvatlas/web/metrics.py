@@ -18,6 +18,9 @@ _COUNTS = {
     "malformed_messages": "Messages that could not be read, each treated as a lost batch",
     "gaps": "Gaps in the sequence of batches",
     "restarts": "Times that the sequence of batches went back",
+    "recoveries": "Times that a replay or a dump brought the view up to date",
+    "failed_fetches": "Requests for a replay or a dump that failed or timed out",
+    "corrected_blocks": "Blocks taken out because the engine reported a miss",
 }
 
 

@@ -9,13 +9,15 @@ from functools import partial
 
 import msgspec
 
-from kvatlas.feeds.publisher import Publisher, publishing
+from kvatlas.feeds.publisher import publishing
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.openai import error_response, request_id_of
+from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
 from kvatlas.worker.admission import admit
 from kvatlas.worker.embedding import Embedder
+from kvatlas.worker.events import Events
 from kvatlas.worker.generation import SHAPES, Generator
 from kvatlas.worker.metrics import WorkerMetrics
 from kvatlas.worker.runner import Runner
@@ -29,11 +31,11 @@ _EMBEDDINGS = "/v1/embeddings"
 class Api:
     max_body_bytes = 16 << 20
 
-    def __init__(self, served: Served, runner: Runner, publisher: Publisher | None) -> None:
+    def __init__(self, served: Served, runner: Runner, events: Events | None) -> None:
         self._served = served
         metrics = WorkerMetrics(served)
         models = {"object": "list", "data": served.listing(int(time.time()))}
-        sources = {"0": publisher.config} if publisher else {}
+        sources = {"0": events.describe()} if events else {}
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/v1/models": ("GET", lambda _: json_response(models)),
             "/tokenize": ("POST", partial(self._infer, self._tokenize)),
@@ -45,6 +47,8 @@ class Api:
             "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
             "/health": ("GET", lambda _: Response()),
         }
+        if events is not None:
+            self._routes["/kv_recover"] = "GET", partial(Dumper().recover, events.journal)
         if served.embeds:
             embed = partial(self._infer, Embedder(served, runner).answer)
             self._routes[_EMBEDDINGS] = "POST", embed
@@ -84,9 +88,9 @@ class Api:
 @contextlib.asynccontextmanager
 async def running(served: Served) -> AsyncIterator[str]:
     """Run a worker, and give its URL."""
-    settings, cache = served.settings, served.engine.cache
+    settings = served.settings
     async with contextlib.AsyncExitStack() as stack:
-        publisher = None
+        events = None
         if settings.events.enabled:
             try:
                 publisher = await stack.enter_async_context(
@@ -94,14 +98,10 @@ async def running(served: Served) -> AsyncIterator[str]:
                 )
             except OSError as error:
                 raise StartupError(str(error)) from None
-
-        def publish() -> None:
-            if publisher is not None:
-                publisher.publish(cache.take_events())
-
-        runner = Runner(served.engine, publish)
+            events = Events(served.engine.cache, publisher)
+        runner = Runner(served.engine, events.publish if events else lambda: None)
         await stack.enter_async_context(_alongside(runner))
-        api = Api(served, runner, publisher)
+        api = Api(served, runner, events)
         url = await stack.enter_async_context(listening(api, settings.host, settings.port))
         _log.info("kvatlas worker serves %s on %s", ", ".join(served.variants), url)
         yield url

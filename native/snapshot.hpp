@@ -1,0 +1,59 @@
+// A copy of one holder's blocks, to be read at leisure while the table goes on changing.
+//
+// Taking it is one pass of memcpy. The slow part, putting parents before children, is done a run at
+// a time.
+#pragma once
+
+#include <vector>
+
+#include "blocks.hpp"
+#include "chain.hpp"
+
+namespace kvatlas {
+
+class Snapshot {
+ public:
+  Snapshot(const Blocks& blocks, const WordMap& seeds, u64 root)
+      : blocks_(blocks.copy()), seeds_(seeds.copy()), seen_(blocks_.size() + 1), root_(root) {}
+
+  const Block& operator[](Place place) const { return blocks_[place - 1]; }
+  u64 seed(Place place) const { return seeds_.get((*this)[place].label); }
+
+  // Up to `limit` blocks, each the parent of the next; none at the end. The first one's parent has
+  // been given out before, if it is held.
+  std::vector<Place> next_run(size_t limit) {
+    // The second pass is for labels that a faulty engine chained in a circle, which have no leaf.
+    while (path_.empty() && looked_ < 2 * blocks_.size()) {
+      const bool leaves_only = looked_ < blocks_.size();
+      Place place = static_cast<Place>(looked_++ % blocks_.size() + 1);
+      if (leaves_only && (*this)[place].children != 0) continue;
+      for (; place != 0 && (*this)[place].copies != 0 && !seen_[place];
+           place = (*this)[place].parent) {
+        seen_[place] = true;
+        path_.push_back(place);
+      }
+    }
+    std::vector<Place> run;
+    for (; !path_.empty() && run.size() < limit; path_.pop_back()) {
+      const Block& block = (*this)[path_.back()];
+      // A parent's label may have come to name other content since its child was stored.
+      if (!run.empty() && !follows((*this)[run.back()], block)) break;
+      run.push_back(path_.back());
+    }
+    return run;
+  }
+
+ private:
+  bool follows(const Block& parent, const Block& child) const {
+    return (link(parent.key ^ root_, child.hash) ^ root_) == child.key;
+  }
+
+  Zeroed<Block> blocks_;
+  WordMap seeds_;
+  std::vector<bool> seen_;
+  u64 root_;  // of the holder's keys; see Chain
+  std::vector<Place> path_;  // from a leaf upwards, still to be given out
+  size_t looked_ = 0;
+};
+
+}  // namespace kvatlas

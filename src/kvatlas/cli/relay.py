@@ -1,0 +1,64 @@
+"""`kvatlas relay`."""
+
+from typing import Annotated
+
+import typer
+
+from kvatlas.cli.common import Host, Port, run_server, set_up_log
+from kvatlas.feeds.endpoint import Endpoint, Side, check_url
+from kvatlas.index.journal import DEFAULT_EVENTS
+from kvatlas.keys import SaltScheme
+
+
+def relay(
+    source: Annotated[
+        str,
+        typer.Option(
+            metavar="ENDPOINT_OR_URL",
+            help="The engine's event endpoint, or its URL, at which it is asked for that.",
+        ),
+    ],
+    host: Host = "127.0.0.1",
+    port: Port = 8091,
+    replay: Annotated[
+        str | None,
+        typer.Option(metavar="ENDPOINT", help="The engine's replay endpoint, unless it says so."),
+    ] = None,
+    rank: Annotated[int, typer.Option(min=0, help="The data-parallel rank to follow.")] = 0,
+    publish: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ENDPOINT", help="Pass the stream on here; * is the address of --host."
+        ),
+    ] = None,
+    buffer_size: Annotated[
+        int, typer.Option(min=1, help="Events to keep for replays.")
+    ] = DEFAULT_EVENTS,
+    salt_scheme: Annotated[
+        SaltScheme, typer.Option(case_sensitive=False, help="As that of the indexers.")
+    ] = SaltScheme.DEEPINFRA,
+) -> None:
+    """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
+    from kvatlas.relay.app import Settings, running  # so that other commands load no HTTP client
+
+    flag = "--source"
+    try:
+        is_url = source.strip().lower().startswith("http")
+        url = check_url(source.strip()).rstrip("/").removesuffix("/v1") if is_url else None
+        followed = url or Endpoint.parse(source, Side.CONNECT)
+        flag = "--replay"
+        replayed = None if replay is None else Endpoint.parse(replay, Side.CONNECT)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+    settings = Settings(
+        source=followed,
+        host=host,
+        port=port,
+        replay=replayed,
+        rank=rank,
+        publish=publish,
+        buffer_size=buffer_size,
+        salt_scheme=salt_scheme,
+    )
+    set_up_log()
+    run_server(running(settings))

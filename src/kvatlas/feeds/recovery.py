@@ -1,0 +1,172 @@
+"""Carrying out a stream's fetches: ZMQ replay, and `/kv_recover`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+import zmq
+import zmq.asyncio
+
+from kvatlas.events.model import MalformedError
+from kvatlas.feeds.endpoint import Endpoint, Side
+from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
+from kvatlas.feeds.turns import SLICE_SECONDS, turn
+from kvatlas.index.readers import RecoverReader
+from kvatlas.index.sources import Fetch, Source
+from kvatlas.index.worker import Worker
+
+if TYPE_CHECKING:
+    import aiohttp
+
+_TICK_SECONDS = 0.2
+_CHUNK_BYTES = 128 << 10
+_END = b"\xff" * 8
+# An engine drops the replies that do not fit in its socket, so ours takes a whole buffer.
+_QUEUED_REPLIES = 20_000
+
+
+class Remedies(NamedTuple):
+    """Where a stream's lost batches can be had."""
+
+    replay: Endpoint | None = None
+    recover: str | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return [Source.REPLAY] * bool(self.replay) + [Source.RECOVER] * bool(self.recover)
+
+
+class Feed(NamedTuple):
+    endpoint: Endpoint
+    remedies: Remedies
+
+    @classmethod
+    def parse(cls, endpoint: str, listens: bool, replay: str | None, recover: str | None) -> "Feed":
+        """From what an engine says of itself. Raises ValueError."""
+        live = Endpoint.parse(endpoint, Side.EITHER)
+        remedies = Remedies(Endpoint.parse(replay, Side.CONNECT) if replay else None, recover)
+        return cls(Endpoint(live.address, Side.CONNECT) if listens else live, remedies)
+
+
+def recover_url(base: str, rank: int = 0) -> str:
+    """Further ranks serve on the next ports."""
+    parts = urlsplit(base.rstrip("/").removesuffix("/kv_recover"))
+    if rank and parts.port:
+        parts = parts._replace(netloc=f"{parts.netloc.rpartition(':')[0]}:{parts.port + rank}")
+    return f"{parts.geturl()}/kv_recover"
+
+
+async def chunks(response: "aiohttp.ClientResponse") -> AsyncIterator[bytes]:
+    """The body, and then an empty chunk."""
+    if response.status != 200:
+        raise OSError(f"it answered {response.status}")
+    while chunk := await response.content.read(_CHUNK_BYTES):
+        yield chunk
+    yield b""
+
+
+class Recoverer:
+    """Drives a worker's main stream until closed. `on_news` follows each turn."""
+
+    def __init__(self, worker: Worker, remedies: Remedies, on_news: Callable[[], None]) -> None:
+        self._worker, self._remedies, self._on_news = worker, remedies, on_news
+        self._wanted = asyncio.Event()
+        self._dealer: zmq.asyncio.Socket | None = None
+        self._session: aiohttp.ClientSession | None = None
+        self._task = asyncio.create_task(self._run())
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        stream, fetch, task = self._worker.main, None, None
+        try:
+            while True:
+                self._wanted.clear()
+                if (wanted := stream.poll(time.monotonic())) is not fetch:
+                    await _stop(task)
+                    fetch = wanted
+                    task = None if fetch is None else asyncio.create_task(self._fetch(fetch))
+                self._on_news()
+                pause = _TICK_SECONDS / (200 if stream.draining else 4 if stream.hopeful else 1)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._wanted.wait()
+        finally:
+            await _stop(task)
+            if self._dealer is not None:
+                self._dealer.close()
+            if self._session is not None:
+                await self._session.close()
+
+    async def _fetch(self, fetch: Fetch) -> None:
+        try:
+            await (self._replay if fetch.source is Source.REPLAY else self._recover)(fetch)
+        except (OSError, zmq.ZMQError, MalformedError) as error:
+            self._worker.main.failed(fetch, str(error) or type(error).__name__)
+        self.wake()
+
+    async def _replay(self, fetch: Fetch) -> None:
+        """A socket is used again only after a complete answer, so that no old reply can arrive."""
+        stream = self._worker.main
+        dealer, self._dealer = self._dealer or self._dial(), None
+        try:
+            await dealer.send_multipart([b"", (fetch.start or 0).to_bytes(8)])
+            deadline = 0.0
+            while True:
+                frames = await dealer.recv_multipart()
+                if time.monotonic() > deadline:
+                    await turn()
+                    deadline = time.monotonic() + SLICE_SECONDS
+                if len(frames) < 2 or len(frames[-2]) != 8:
+                    raise MalformedError("a reply has no sequence number")
+                if frames[-2] == _END or not frames[-1]:
+                    break
+                topic = frames[1] if len(frames) > 3 else b""
+                stream.replayed(fetch, self._worker.decode_replayed([topic, *frames[-2:]]))
+                if not stream.heard(fetch):
+                    return
+            self._dealer = dealer
+            stream.ended(fetch)
+        finally:
+            if self._dealer is not dealer:
+                dealer.close()
+
+    def _dial(self) -> zmq.asyncio.Socket:
+        assert self._remedies.replay is not None
+        dealer = zmq.asyncio.Context.shadow(context().underlying).socket(zmq.DEALER)
+        dealer.linger, dealer.rcvhwm, dealer.maxmsgsize = 0, _QUEUED_REPLIES, MAX_MESSAGE_BYTES
+        dealer.ipv6 = "[" in self._remedies.replay.address
+        dealer.connect(self._remedies.replay.address)
+        return dealer
+
+    async def _recover(self, fetch: Fetch) -> None:
+        import aiohttp  # slow to import, and many an indexer never needs it
+
+        assert self._remedies.recover is not None
+        self._session = self._session or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+        query = {} if fetch.start is None else {"start": str(fetch.start)}
+        reader = RecoverReader(self._worker, fetch)
+        try:
+            request = self._session.get(self._remedies.recover, params=query, allow_redirects=False)
+            async with request as response:
+                async for chunk in chunks(response):
+                    await turn()
+                    if not reader.feed(chunk) and not response.content.at_eof():
+                        return
+        except aiohttp.ClientError as error:
+            raise OSError(str(error) or type(error).__name__) from None
+
+
+async def _stop(task: asyncio.Task[None] | None) -> None:
+    if task is not None:
+        task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()

@@ -1,0 +1,1 @@
+"""`kvatlas relay`: a journal beside an unmodified engine."""

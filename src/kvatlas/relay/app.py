@@ -1,0 +1,172 @@
+"""Following one engine into a journal, and serving that."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvatlas.engines.session import new_session
+from kvatlas.engines.vllm import EVENTS_FLAG, EngineError, VllmClient
+from kvatlas.events.model import Batch
+from kvatlas.feeds.endpoint import Endpoint
+from kvatlas.feeds.recovery import Feed, Remedies
+from kvatlas.feeds.republisher import Republisher
+from kvatlas.feeds.subscriber import Subscriber
+from kvatlas.index import Index
+from kvatlas.index.journal import StreamJournal
+from kvatlas.keys import SaltScheme
+from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.metrics import index_metrics, metrics_response, new_registry
+from kvatlas.web.recover import Dumper
+from kvatlas.web.server import StartupError, listening
+
+_log = logging.getLogger(__name__)
+_NAME = "engine"
+_POLL_SECONDS = 0.5
+_GUESSED_BLOCK_SIZE = 16  # the first store corrects it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    source: Endpoint | str
+    """An event endpoint, or the URL of an engine that is asked for it."""
+    host: str
+    port: int
+    replay: Endpoint | None = None
+    rank: int = 0
+    publish: str | None = None
+    buffer_size: int
+    salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
+
+
+class _Following(NamedTuple):
+    feed: Feed
+    subscriber: Subscriber
+    journal: StreamJournal
+
+
+class Relay:
+    max_body_bytes = 64 << 10
+
+    def __init__(self, settings: Settings, republisher: Republisher | None) -> None:
+        self._settings, self._republisher = settings, republisher
+        self._index, self._dumper = Index(salt_scheme=settings.salt_scheme), Dumper()
+        self._following: _Following | None = None
+        self._problem = "the engine has not been asked yet"
+        registry = new_registry(
+            lambda: index_metrics([], [([], self._index.status(_NAME))] if self._following else [])
+        )
+        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
+            "/kv_recover": ("GET", self._recover),
+            "/status": ("GET", self._status),
+            "/metrics": ("GET", lambda _: metrics_response(registry)),
+            "/health": ("GET", lambda _: Response()),
+        }
+
+    def handle(self, request: Request) -> Answer:
+        return find_route(self._routes, request)(request)
+
+    def refuse(self, error: HttpError) -> Response:
+        return json_response({"error": error.message}, error.status, error.headers)
+
+    def follow(self, feed: Feed) -> None:
+        """Raises OSError if the endpoint cannot be opened."""
+        self.close()
+        settings, index = self._settings, self._index
+        index.add_worker(
+            _NAME,
+            model="",
+            block_size=_GUESSED_BLOCK_SIZE,
+            rank=settings.rank,
+            sources=feed.remedies.sources,
+        )
+        journal = StreamJournal(index.worker(_NAME), settings.buffer_size, self._republish)
+        try:
+            subscriber = Subscriber(index, _NAME, feed.endpoint, self._changed, feed.remedies)
+        except OSError:
+            index.remove_worker(_NAME)
+            raise
+        self._following = _Following(feed, subscriber, journal)
+        _log.info("following the events at %s", feed.endpoint.address)
+
+    async def discover(self, url: str) -> None:
+        """A restarted engine may publish at other ports, so it is asked while we are cut off."""
+        async with new_session() as session:
+            client = VllmClient(session, url)
+            while True:
+                if self._following is None or not self._following.subscriber.connected.is_set():
+                    try:
+                        await self._ask(client)
+                    except (EngineError, OSError, ValueError) as error:
+                        if (problem := f"cannot follow {url}: {error}") != self._problem:
+                            _log.warning("%s", problem)
+                        self._problem = problem
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        if self._following is not None:
+            self._following.subscriber.close()
+            self._index.remove_worker(_NAME)
+            self._following = None
+
+    async def _ask(self, client: VllmClient) -> None:
+        settings = self._settings
+        sources = {source.rank: source for source in await client.event_sources()}
+        if settings.rank not in sources:
+            raise EngineError(
+                f"it names no KV events for rank {settings.rank}; start it with {EVENTS_FLAG}, "
+                "or give the endpoint as --source"
+            )
+        found = Feed.parse(*sources[settings.rank][1:])
+        feed = Feed(found.endpoint, Remedies(settings.replay or found.remedies.replay))
+        if self._following is None or feed != self._following.feed:
+            self.follow(feed)
+
+    def _republish(self, batch: Batch) -> None:
+        if self._republisher is not None:
+            self._republisher.send(batch)
+
+    def _changed(self) -> None:
+        if self._republisher is not None and self._following is not None:
+            self._republisher.mirror(self._following.subscriber.connected.is_set())
+
+    def _recover(self, request: Request) -> Answer:
+        if self._following is None:
+            return json_response({"Error": self._problem})
+        return self._dumper.recover(self._following.journal, request)
+
+    def _status(self, _: Request) -> Response:
+        found = {"publishes": self._republisher and self._republisher.address}
+        if self._following is None:
+            return json_response({**found, "connected": False, "reason": self._problem})
+        subscriber, blocks = self._following.subscriber, self._index.status(_NAME).blocks
+        return json_response(
+            {**found, "endpoint": subscriber.address, **subscriber.describe(), "blocks": blocks}
+        )
+
+
+@contextlib.asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[str]:
+    """Run a relay, and give its URL. The engine need not be up."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            republisher = None
+            if settings.publish is not None:
+                republisher = Republisher(settings.publish, settings.host)
+                stack.callback(republisher.close)
+            relay = Relay(settings, republisher)
+            stack.callback(relay.close)
+            if isinstance(settings.source, Endpoint):
+                relay.follow(Feed(settings.source, Remedies(settings.replay)))
+        except OSError as error:
+            raise StartupError(str(error)) from None
+        if isinstance(settings.source, str):
+            task = asyncio.create_task(relay.discover(settings.source))
+            stack.push_async_callback(asyncio.wait, [task])
+            stack.callback(task.cancel)
+        url = await stack.enter_async_context(listening(relay, settings.host, settings.port))
+        also = f", and publishes at {republisher.address}" if republisher else ""
+        _log.info("kvatlas relay serves %s/kv_recover%s", url, also)
+        yield url
