@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -136,7 +137,8 @@ def _from_peer(
         _until(lambda: first.has(sequences[-1]))
         with first.measured(lambda: first.has(sequences[0], 1)) as serving:
             second = Process(stack, [*command, *engine.flags, f"--peers={first.url}"])
-            _until(lambda: second.has(sequences[-1]) and second.has(sequences[0]))
+            for sequence in sequences[::10]:  # Dynamo answers before it has filed them all
+                _until(partial(second.has, sequence, 1))
         loading = [second.seconds() - started, second.megabytes("VmHWM") - resident]
         _check(second, sequences)
     return {f"{name} serves /dump": serving, f"{name} starts with --peers": loading}

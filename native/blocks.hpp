@@ -123,7 +123,10 @@ class Blocks {
   }
 
   // Free places have no copies, like ghosts.
-  Zeroed<Block> copy() const { return blocks_.copy(used_); }
+  const Block* begin() const { return blocks_.begin(); }
+  size_t places() const { return used_; }
+
+  void anticipate(bool growing) { slots_.anticipate(growing); }
 
  private:
   struct Slot {

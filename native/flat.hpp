@@ -30,7 +30,9 @@ class FlatTable {
 
   FlatTable copy() const {
     FlatTable same;
-    same.slots_ = slots_.copy(slots_.size());
+    same.slots_ = Zeroed<Slot>(slots_.size());
+    same.slots_.commit();
+    std::copy(slots_.begin(), slots_.end(), same.slots_.begin());
     same.size_ = size_;
     return same;
   }
@@ -54,6 +56,27 @@ class FlatTable {
     const bool crowded = (size_ + more) * 4 > slots_.size() * 3;
     if (crowded) rebuild((size_ + more) * 2);
     return crowded;
+  }
+
+  // While much is being added: commits the next array bit by bit as this one nears its limit, so
+  // that the rebuild takes less than half as long. Without `growing`, lets go of that array.
+  void anticipate(bool growing) {
+    const size_t from = slots_.size() / 100 * 72, to = slots_.size() / 100 * 74;
+    if (!growing || bytes() < (1 << 20) || size_ <= from) {
+      next_ = {};
+      return;
+    }
+    if (next_.size() == 0) next_ = Zeroed<Slot>(slots_.size() / 2 * 3);
+    next_.commit(next_.bytes() / (to - from) * (size_ - from));
+  }
+
+  // Keeps what `change` leaves non-empty.
+  template <class Change>
+  void filter(Change change) {
+    for (Slot& slot : slots_) {
+      if (!slot.empty()) size_ -= (slot = change(slot)).empty();
+    }
+    rebuild(size_ * 2);
   }
 
   void fill(Slot& empty, Slot value) {
@@ -86,7 +109,10 @@ class FlatTable {
   size_t next(size_t i) const { return i + 1 == slots_.size() ? 0 : i + 1; }
 
   void rebuild(size_t capacity) {
-    Zeroed<Slot> old(std::max(capacity, kSmallest));
+    Zeroed<Slot> old = std::exchange(next_, {});
+    if (old.size() * 8 < capacity * 7 || old.size() > capacity * 2 || old.size() < kSmallest) {
+      old = Zeroed<Slot>(std::max(capacity, kSmallest));
+    }
     old.commit();
     std::swap(old, slots_);
     for (const Slot& slot : old) {
@@ -94,7 +120,7 @@ class FlatTable {
     }
   }
 
-  Zeroed<Slot> slots_;
+  Zeroed<Slot> slots_, next_;
   size_t size_ = 0;
 };
 
@@ -104,7 +130,12 @@ class WordMap {
   bool empty() const { return table_.size() == 0; }
   size_t bytes() const { return table_.bytes(); }
   void prefetch(u64 key) const { table_.prefetch(scramble(key)); }
+  size_t size() const { return table_.size(); }
   void trim() { table_.trim(); }
+  void anticipate(bool growing) { table_.anticipate(growing); }
+  void clear_bits(u64 bits) {
+    table_.filter([bits](Slot slot) { return Slot{slot.id, slot.value & ~bits}; });
+  }
 
   WordMap copy() const {
     WordMap same;

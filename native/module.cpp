@@ -145,7 +145,10 @@ NB_MODULE(_core, m) {
              return std::pair(run.last, run.count);
            });
 
-  nb::class_<Snapshot>(m, "Snapshot").def("next_run", &next_run);
+  nb::class_<Snapshot>(m, "Snapshot")
+      .def(nb::init<size_t>())
+      .def("warm", &Snapshot::warm)
+      .def("next_run", &next_run);
 
   nb::class_<Table>(m, "Table")
       .def(nb::init<>())
@@ -190,6 +193,8 @@ NB_MODULE(_core, m) {
       .def("reach", [](const Table& table, size_t holder, OwningChain& chain,
                        size_t start) { return table.reach(holder, chain, start); })
       .def("snapshot", &Table::snapshot)
+      .def("places", &Table::places)
+      .def("anticipate", &Table::anticipate)
       .def("size", &Table::size)
       .def("bytes_used", &Table::bytes);
 }

@@ -13,8 +13,19 @@ namespace kvatlas {
 
 class Snapshot {
  public:
-  Snapshot(const Blocks& blocks, const WordMap& seeds, u64 root)
-      : blocks_(blocks.copy()), seeds_(seeds.copy()), seen_(blocks_.size() + 1), root_(root) {}
+  // With room for so many blocks, which `warm` can make ready beforehand.
+  explicit Snapshot(size_t room) : blocks_(room + 1) {}
+
+  bool warm() { return blocks_.warm(); }
+
+  void take(const Blocks& blocks, const WordMap& seeds, u64 root) {
+    size_ = blocks.places();
+    if (blocks_.size() < size_) blocks_.grow(size_);
+    std::copy_n(blocks.begin(), size_, blocks_.begin());
+    seeds_ = seeds.copy();
+    seen_.assign(size_ + 1, false);
+    root_ = root;
+  }
 
   const Block& operator[](Place place) const { return blocks_[place - 1]; }
   u64 seed(Place place) const { return seeds_.get((*this)[place].label); }
@@ -23,9 +34,9 @@ class Snapshot {
   // been given out before, if it is held.
   std::vector<Place> next_run(size_t limit) {
     // The second pass is for labels that a faulty engine chained in a circle, which have no leaf.
-    while (path_.empty() && looked_ < 2 * blocks_.size()) {
-      const bool leaves_only = looked_ < blocks_.size();
-      Place place = static_cast<Place>(looked_++ % blocks_.size() + 1);
+    while (path_.empty() && looked_ < 2 * size_) {
+      const bool leaves_only = looked_ < size_;
+      Place place = static_cast<Place>(looked_++ % size_ + 1);
       if (leaves_only && (*this)[place].children != 0) continue;
       for (; place != 0 && (*this)[place].copies != 0 && !seen_[place];
            place = (*this)[place].parent) {
@@ -51,9 +62,9 @@ class Snapshot {
   Zeroed<Block> blocks_;
   WordMap seeds_;
   std::vector<bool> seen_;
-  u64 root_;  // of the holder's keys; see Chain
+  u64 root_ = 0;  // of the holder's keys; see Chain
   std::vector<Place> path_;  // from a leaf upwards, still to be given out
-  size_t looked_ = 0;
+  size_t size_ = 0, looked_ = 0;
 };
 
 }  // namespace kvatlas

@@ -61,15 +61,19 @@ void Table::drop_holder(size_t holder) {
 
 void Table::clear(size_t holder) {
   Holder& h = at(holder);
-  u64 waiting[kAhead];
-  size_t count = 0;
-  h.blocks.for_each([&](Place place) {
-    u64& key = waiting[count % kAhead];
-    if (count++ >= kAhead) h.unmark(key);
-    h.shard.prefetch(key = h.blocks[place].key);
-  });
-  for (size_t i = 0; i < std::min(count, kAhead); ++i) h.unmark(waiting[i]);
-  h.shard.trim();
+  if (h.blocks.size() * 2 > h.shard.size()) {
+    h.shard.clear_bits(h.bit);
+  } else {
+    u64 waiting[kAhead];
+    size_t count = 0;
+    h.blocks.for_each([&](Place place) {
+      u64& key = waiting[count % kAhead];
+      if (count++ >= kAhead) h.unmark(key);
+      h.shard.prefetch(key = h.blocks[place].key);
+    });
+    for (size_t i = 0; i < std::min(count, kAhead); ++i) h.unmark(waiting[i]);
+    h.shard.trim();
+  }
   holders_[holder] = std::make_unique<Holder>(h.shard, h.bit);
 }
 

@@ -63,8 +63,14 @@ class Table {
   // The first block from `start` on that the holder lacks.
   size_t reach(size_t holder, Chain& chain, size_t start) const;
 
-  Snapshot snapshot(size_t holder, u64 root) const {
-    return Snapshot(at(holder).blocks, at(holder).seeds, root);
+  void snapshot(size_t holder, u64 root, Snapshot& into) const {
+    into.take(at(holder).blocks, at(holder).seeds, root);
+  }
+  size_t places(size_t holder) const { return at(holder).blocks.places(); }
+  // See FlatTable::anticipate.
+  void anticipate(size_t holder, bool growing) {
+    at(holder).blocks.anticipate(growing);
+    at(holder).shard.anticipate(growing);
   }
   size_t size(size_t holder) const { return at(holder).blocks.size(); }
   size_t bytes() const;

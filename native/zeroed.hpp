@@ -33,6 +33,7 @@ class Zeroed {
   Zeroed& operator=(Zeroed&& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
+    std::swap(committed_, other.committed_);
     return *this;
   }
   ~Zeroed() {
@@ -59,21 +60,23 @@ class Zeroed {
     *this = std::move(larger);
   }
 
-  Zeroed copy(size_t size) const {
-    if (size == 0) return {};
-    Zeroed same(size);
-    same.commit();
-    std::copy_n(data_, size, same.data_);
-    return same;
+  // For an array that will be touched all over: huge pages, and in one call instead of by faults.
+  // Fresh memory can cost over a millisecond a megabyte, so a caller may do it in parts.
+  void commit(size_t up_to_byte = SIZE_MAX) {
+    const size_t end = std::min(up_to_byte / kHuge * kHuge, bytes());
+    if (!mapped() || end <= committed_) return;
+#if defined(MADV_HUGEPAGE) && defined(MADV_POPULATE_WRITE)
+    if (committed_ == 0) madvise(data_, bytes(), MADV_HUGEPAGE);
+    madvise(reinterpret_cast<u8*>(data_) + committed_, end - committed_, MADV_POPULATE_WRITE);
+#endif
+    committed_ = end;
   }
 
-  // For an array that will be touched all over: huge pages, and all at once instead of by faults.
-  void commit() {
-#if defined(MADV_HUGEPAGE) && defined(MADV_POPULATE_WRITE)
-    if (!mapped()) return;
-    madvise(data_, bytes(), MADV_HUGEPAGE);
-    madvise(data_, bytes(), MADV_POPULATE_WRITE);
-#endif
+  // Commits the next part, and returns whether there was one.
+  bool warm() {
+    const size_t before = committed_;
+    commit(committed_ + kHuge);
+    return committed_ != before;
   }
 
   size_t size() const { return size_; }
@@ -83,10 +86,12 @@ class Zeroed {
   T& operator[](size_t i) const { return data_[i]; }
 
  private:
+  static constexpr size_t kHuge = 2 << 20;
+
   bool mapped() const { return bytes() >= 64 * 1024; }
 
   T* data_ = nullptr;
-  size_t size_ = 0;
+  size_t size_ = 0, committed_ = 0;
 };
 
 }  // namespace kvatlas

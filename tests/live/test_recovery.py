@@ -146,9 +146,7 @@ def test_with_replay_a_restarted_worker_and_then_gateway_are_exact_again(request
                 thread.join()
         later = [turn for turn in turns if turn.sent > healthy]
         first = next(turn for turn in later if turn.worker == urls[0] and turn.predicted)
-        print(
-            f"\nfirst hit predicted on the restarted worker: {first.sent - healthy:.1f} s after /health"
-        )
+        print(f"\nfirst hit predicted there: {first.sent - healthy:.1f} s after /health")
         report("from its /health on", later)
         assert report("from 5 s on", [turn for turn in later if turn.sent > healthy + 5])[0]
 

@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from kvatlas._native import Chain, Table
+from kvatlas._native import Chain, Snapshot, Table
 
 
 def pack(values):
@@ -18,7 +18,8 @@ def chain_of(hashes, parent_key):
 
 def contents(table, holder):
     """Each label's key and copies, as a snapshot has them."""
-    snapshot, found = table.snapshot(holder, 0), {}
+    snapshot, found = Snapshot(0), {}
+    table.snapshot(holder, 0, snapshot)
     while run := snapshot.next_run(7):
         labels, hashes, _, key, _, copies = run
         run_keys = array("Q", Chain.from_hashes(hashes, key, 0, True).keys())
@@ -99,3 +100,21 @@ def test_a_dropped_holder_leaves_nothing_to_the_next():
         table.size(holder)
     assert table.add_holder() == holder
     assert table.leading(chain) == [0]
+
+
+def test_a_large_table_that_grows_into_memory_made_ready_loses_nothing():
+    rng, table = random.Random(0), Table()
+    small, large = table.add_holder(), table.add_holder()
+    runs = [rng.randbytes(8 * 500) for _ in range(700)]
+    chains = [Chain.from_hashes(run, 0, 0, False) for run in runs]
+    table.store(small, runs[0], None, chains[0], 0)
+    for run, chain in zip(runs, chains, strict=True):
+        table.store(large, run, None, chain, 0)
+        table.anticipate(large, True)
+    assert {table.leading(chain)[large] for chain in chains} == {500}
+    snapshot = Snapshot(table.places(large) - 9)
+    assert sum(iter(snapshot.warm, False)) > 1
+    table.snapshot(large, 0, snapshot)
+    table.clear(large)
+    assert [table.leading(chain) for chain in chains[:2]] == [[500, 0], [0, 0]]
+    assert [run[0] for run in iter(lambda: snapshot.next_run(500), None)] == runs

@@ -8,6 +8,7 @@ from kvatlas.cli.common import Host, Port, run_server, set_up_log
 from kvatlas.feeds.endpoint import Endpoint, Side, check_url
 from kvatlas.index.journal import DEFAULT_EVENTS
 from kvatlas.keys import SaltScheme
+from kvatlas.relay.app import Settings, running
 
 
 def relay(
@@ -39,8 +40,6 @@ def relay(
     ] = SaltScheme.DEEPINFRA,
 ) -> None:
     """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
-    from kvatlas.relay.app import Settings, running  # so that other commands load no HTTP client
-
     flag = "--source"
     try:
         is_url = source.strip().lower().startswith("http")

@@ -67,7 +67,7 @@ def serve(
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Refuse larger requests.")] = 64 << 20,
 ) -> None:
     """Route OpenAI-style requests to the workers that have their prefix cached."""
-    # Imported here, so that other commands do not load an HTTP client, Jinja and tokenizers.
+    # Imported here, so that other commands do not load Jinja and tokenizers.
     from kvatlas.gateway.app import running
     from kvatlas.gateway.settings import Settings, WorkerSpec
 

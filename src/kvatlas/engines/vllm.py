@@ -13,7 +13,7 @@ from kvatlas.engines.session import as_payload, describe
 
 EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
-    """"endpoint":"tcp://*:0"}'"""
+    """"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}'"""
 )
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)

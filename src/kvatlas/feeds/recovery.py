@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import aiohttp
 import zmq
 import zmq.asyncio
 
@@ -17,9 +18,6 @@ from kvatlas.feeds.turns import SLICE_SECONDS, turn
 from kvatlas.index.readers import RecoverReader
 from kvatlas.index.sources import Fetch, Source
 from kvatlas.index.worker import Worker
-
-if TYPE_CHECKING:
-    import aiohttp
 
 _TICK_SECONDS = 0.2
 _CHUNK_BYTES = 128 << 10
@@ -59,7 +57,7 @@ def recover_url(base: str, rank: int = 0) -> str:
     return f"{parts.geturl()}/kv_recover"
 
 
-async def chunks(response: "aiohttp.ClientResponse") -> AsyncIterator[bytes]:
+async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """The body, and then an empty chunk."""
     if response.status != 200:
         raise OSError(f"it answered {response.status}")
@@ -147,8 +145,6 @@ class Recoverer:
         return dealer
 
     async def _recover(self, fetch: Fetch) -> None:
-        import aiohttp  # slow to import, and many an indexer never needs it
-
         assert self._remedies.recover is not None
         self._session = self._session or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
         query = {} if fetch.start is None else {"start": str(fetch.start)}

@@ -1,7 +1,6 @@
 """The admin port: what the gateway knows, for its operator."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from kvatlas.gateway.fleet import Fleet
@@ -20,10 +19,13 @@ class Admin:
 
     def __init__(self, fleet: Fleet, planner: Planner, metrics: GatewayMetrics) -> None:
         self._planner = planner
-        dump = partial(Dumper().dump, pieces=lambda: dump_pieces(dump_sections(fleet)))
+        dumper = Dumper()
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/workers": ("GET", lambda _: json_response([*map(self._describe, fleet.workers)])),
-            "/dump": ("GET", dump),
+            "/dump": (
+                "GET",
+                lambda request: dumper.dump(request, dump_pieces(dump_sections(fleet))),
+            ),
             "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
             "/health": ("GET", lambda _: Response()),
         }

@@ -19,7 +19,7 @@ class Section(NamedTuple):
 
 
 def dump_pieces(sections: Iterable[Section]) -> Iterator[bytes]:
-    """Each worker is copied at once, when its turn comes."""
+    """Each worker is copied at once, when its turn comes. An empty piece is a time to pause."""
     yield b"{"
     for position, section in enumerate(sections):
         fields = {"block_size": section.block_size, "salt_scheme": section.scheme}
@@ -27,8 +27,10 @@ def dump_pieces(sections: Iterable[Section]) -> Iterator[bytes]:
         yield b'%b%b,"events":[' % (b"," * bool(position), head)
         streams, event_id = [], 0
         for worker_id, find in section.workers:
-            worker = find()
-            for snapshot in worker.snapshots() if worker else ():
+            if (worker := find()) is None:
+                continue
+            room = yield from worker.filer.make_room()
+            for snapshot in worker.snapshots(room) if find() is worker else ():
                 ids = {"worker_id": worker_id, "dp_rank": snapshot.rank}
                 streams.append(ids | watermark_fields(snapshot.watermark))
                 for run in snapshot.runs():

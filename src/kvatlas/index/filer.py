@@ -5,8 +5,9 @@ Whatever would put that in doubt makes the index skip it, and say why.
 """
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 
+from kvatlas import _native
 from kvatlas._native import Chain, Table
 from kvatlas.events.model import (
     FULL_ATTENTION,
@@ -21,7 +22,7 @@ from kvatlas.events.model import (
 )
 from kvatlas.index.answers import Counts
 from kvatlas.index.rank import Rank
-from kvatlas.index.snapshot import Snapshot
+from kvatlas.index.snapshot import Room, Snapshot
 from kvatlas.keys.dynamo import (
     MAX_BLOCK_SIZE,
     Geometry,
@@ -115,13 +116,28 @@ class Filer:
             self.counts.corrected_blocks += removed
             self.doubt(rank, "the engine reported a miss where its events promised a hit")
 
-    def snapshot(self, rank: Rank, watermark: Watermark) -> Snapshot:
+    def anticipate(self, rank: Rank, *, growing: bool) -> None:
+        """Call it between the pieces of a recovery, to shorten the pauses as its tables grow."""
+        for holder in rank.holders.values():
+            self._table.anticipate(holder, growing)
+
+    def make_room(self) -> Generator[bytes, None, Room]:
+        """Get the memory for snapshots ready in small steps, with an empty piece after each."""
+        holders = [holder for rank in self.ranks for holder in rank.holders.values()]
+        room = {holder: _native.Snapshot(self._table.places(holder)) for holder in holders}
+        for part in room.values():
+            while part.warm():
+                yield b""
+        return room
+
+    def snapshot(self, rank: Rank, watermark: Watermark, room: Room | None = None) -> Snapshot:
+        parts = []
         for group in self._layers:
             rank.holder(group, _DEVICE)
-        parts = [
-            (self._layers[group], tier, self._table.snapshot(holder, self._root))
-            for (group, tier), holder in rank.holders.items()
-        ]
+        for (group, tier), holder in rank.holders.items():
+            part = room.pop(holder) if room and holder in room else _native.Snapshot(0)
+            self._table.snapshot(holder, self._root, part)
+            parts.append((self._layers[group], tier, part))
         return Snapshot(rank.number, watermark, self.geometry, self._root, parts)
 
     def _remove(self, rank: Rank, event: Removed) -> None:

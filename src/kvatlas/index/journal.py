@@ -132,14 +132,17 @@ class StreamJournal(Journal):
         self.clear()
 
     def recover(self, start: int | None, end: int | None) -> Iterator[bytes]:
-        stream = self._worker.main
-        if why := stream.blocked or (not stream.is_connected and stream.rank.doubt):
-            return iter([msgspec.json.encode({"Error": f"the journal is not up to date: {why}"})])
-        return self.answer(start, end, self._snapshot)
+        """An empty piece is a time to pause."""
+        stream, filer = self._worker.main, self._worker.filer
+        room = (yield from filer.make_room()) if self.needs_dump(start, end) else None
 
-    def _snapshot(self) -> Dump:
-        stream = self._worker.main
-        return stream.watermark(), [self._worker.filer.snapshot(stream.rank, stream.watermark())]
+        def dump() -> Dump:
+            return stream.watermark(), [filer.snapshot(stream.rank, stream.watermark(), room)]
+
+        if why := stream.blocked or (not stream.is_connected and stream.rank.doubt):
+            yield msgspec.json.encode({"Error": f"the journal is not up to date: {why}"})
+        else:
+            yield from self.answer(start, end, dump)
 
 
 def _removal_key(event: Hashed) -> tuple[Tier, int] | None:

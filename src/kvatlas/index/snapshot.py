@@ -9,6 +9,9 @@ from kvatlas.keys.dynamo import Geometry
 
 MAX_RUN = 1024
 
+Room = dict[int, _native.Snapshot]
+"""Empty ones, by holder."""
+
 
 class Snapshot(NamedTuple):
     rank: int

@@ -162,6 +162,7 @@ class Stream:
             if batch.rank not in (None, self.rank.number) and self.seen is not None:
                 batch = Batch(batch.seq, None, (), frames=batch.frames)
             self._apply(batch)
+            self._filer.anticipate(self.rank, growing=self.blocked is not None)
 
     def dump_begins(self, fetch: Fetch, watermark: Watermark | None) -> None:
         """Only our own dumps state their watermark first."""
@@ -179,6 +180,7 @@ class Stream:
         if self.heard(fetch):
             self._progress_at = self._now
             self._filer.apply(self.rank, events)
+            self._filer.anticipate(self.rank, growing=True)
 
     def dump_ends(self, fetch: Fetch, watermark: Watermark) -> None:
         if not self.heard(fetch):
@@ -447,6 +449,7 @@ class Stream:
         self._next = -1 if self.last is None else self.last + 1
         if self.blocked is not None:
             self.blocked, self.hopeful, self._fetch = None, False, None
+            self._filer.anticipate(self.rank, growing=False)
             self._report(None)
 
     def _restarted(self, sign: str) -> None:

@@ -9,7 +9,7 @@ from kvatlas.events.vllm import VllmDecoder
 from kvatlas.index.answers import Hit, Match, Status, View
 from kvatlas.index.filer import HYBRID, OFFLOAD, Filer
 from kvatlas.index.rank import Lookup
-from kvatlas.index.snapshot import Snapshot
+from kvatlas.index.snapshot import Room, Snapshot
 from kvatlas.index.sources import Source
 from kvatlas.index.stream import Stream
 from kvatlas.keys.dynamo import SaltScheme, prompt_chain
@@ -126,17 +126,19 @@ class Worker:
         last_seq = None if last is None or last < 0 else last
         return Status(self.view, self._reason(), last_seq, size, blocks, copy(self.filer.counts))
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self, room: Room | None = None) -> list[Snapshot]:
         """Of the ranks that are not blocked."""
         return [
-            self.filer.snapshot(stream.rank, stream.watermark())
+            self.filer.snapshot(stream.rank, stream.watermark(), room)
             for stream in self.streams
             if stream.blocked is None and not self._unusable
         ]
 
     def close(self) -> None:
+        self.disconnected("the worker is no longer followed")
         for rank in self.filer.ranks:
             rank.close()
+        self.filer.ranks.clear()
 
     def _reason(self) -> str | None:
         if self._unusable or self.filer.hybrid:

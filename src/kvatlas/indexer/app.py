@@ -14,6 +14,7 @@ from kvatlas.indexer import schema
 from kvatlas.indexer.access_log import AccessLog
 from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
+from kvatlas.indexer.peers import start_from_peers
 from kvatlas.indexer.registry import Registry
 from kvatlas.keys import SaltScheme
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
@@ -121,7 +122,7 @@ class Indexer:
         return json_response([instance for group in groups for instance in workers_answer(group)])
 
     def _dump(self, request: Request) -> Answer:
-        return self._dumper.dump(request, lambda: dump_pieces(dump_sections(self._registry)))
+        return self._dumper.dump(request, dump_pieces(dump_sections(self._registry)))
 
     def _register_peer(self, request: Request) -> Response:
         self._peers[schema.read(request, schema.Peer).url] = None
@@ -166,8 +167,6 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             except HttpError as error:
                 raise StartupError(f"worker {worker.instance_id}: {error.message}") from None
         if settings.peers:
-            from kvatlas.indexer.peers import start_from_peers  # it loads an HTTP client
-
             await start_from_peers(registry, settings.peers)
         indexer = Indexer(registry, settings.peers, access_log)
         url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))

@@ -1,7 +1,7 @@
 """Serving dumps and `/kv_recover`."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
 from kvatlas.index.journal import StreamJournal
@@ -18,20 +18,17 @@ class Dumper:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(MAX_DUMPS)
 
-    async def dump(self, request: Request, pieces: Callable[[], Iterable[bytes]]) -> None:
+    async def dump(self, request: Request, pieces: Iterable[bytes]) -> None:
+        """`pieces` must not copy anything until the first is asked for."""
         async with self._slots:
-            await _send(request, pieces())
+            await _send(request, pieces)
 
     def recover(self, journal: StreamJournal, request: Request) -> Answer:
         query = dict(parse_qsl(request.query))
         start, end = _number(query, "start"), _number(query, "end")
-
-        def pieces() -> Iterator[bytes]:
-            return journal.recover(start, end)
-
         if journal.needs_dump(start, end):
-            return self.dump(request, pieces)
-        return _send(request, pieces())
+            return self.dump(request, journal.recover(start, end))
+        return _send(request, journal.recover(start, end))
 
 
 def _number(query: dict[str, str], name: str) -> int | None:
@@ -46,7 +43,7 @@ async def _send(request: Request, pieces: Iterable[bytes]) -> None:
     write, chunk = request.start_stream(200, JSON), bytearray()
     for piece in pieces:
         chunk += piece
-        if len(chunk) >= _CHUNK_BYTES:
+        if len(chunk) >= _CHUNK_BYTES or not piece:
             async with asyncio.timeout(_WRITE_SECONDS):  # a stalled reader must not keep its slot
                 await write(bytes(chunk))
             chunk.clear()
