@@ -21,7 +21,8 @@ nb::bytes pack_batch(nb::handle payload) {
 }
 
 // How many tokens, up to `count`, two sequences have in common from a position in each.
-size_t equal_tokens(nb::handle one, size_t in_one, nb::handle other, size_t in_other, size_t count) {
+size_t equal_tokens(nb::handle one, size_t in_one, nb::handle other, size_t in_other,
+                    size_t count) {
   const Borrowed first(one), second(other);
   if (4 * (in_one + count) > first.bytes().size || 4 * (in_other + count) > second.bytes().size) {
     throw nb::index_error("there are not as many tokens");
@@ -112,11 +113,12 @@ NB_MODULE(_core, m) {
   m.def("pack_batch", &pack_batch);
   m.def("tokens_from_json", &from_json<u32>);
   m.def("hashes_from_json", &from_json<u64>);
-  m.def("json_end", [](nb::handle text, size_t start) { return json_end(Borrowed(text).bytes(), start); });
+  m.def("json_end",
+        [](nb::handle text, size_t start) { return json_end(Borrowed(text).bytes(), start); });
 
   nb::class_<OwningChain>(m, "Chain")
       .def(nb::init<nb::bytes, size_t, bool, u64, std::vector<Chain::Extra>, u64, u64>())
-      .def_static("from_hashes", 
+      .def_static("from_hashes",
                   [](const nb::bytes& hashes, u64 key, u64 root, bool anchored) {
                     return OwningChain(hashes, key, root, anchored);
                   })
@@ -135,9 +137,8 @@ NB_MODULE(_core, m) {
       .def("pin", [](OwningPool& pool, nb::handle pages) { pool.pin(BorrowedPages(pages)); })
       .def("release", [](OwningPool& pool, nb::handle pages,
                          u8 rank) { pool.release(BorrowedPages(pages), rank); })
-      .def("assign",
-           [](OwningPool& pool, nb::handle pages, std::int64_t owner, std::int32_t block,
-              std::int32_t end) { pool.assign(BorrowedPages(pages), owner, block, end); })
+      .def("assign", [](OwningPool& pool, nb::handle pages, std::int64_t owner, std::int32_t block,
+                        std::int32_t end) { pool.assign(BorrowedPages(pages), owner, block, end); })
       .def("disown", [](OwningPool& pool, nb::handle pages) { pool.disown(BorrowedPages(pages)); })
       .def("victims",
            [](const OwningPool& pool, bool host, size_t limit, u8 highest, std::int32_t block) {
@@ -164,7 +165,9 @@ NB_MODULE(_core, m) {
           nb::arg("seed"))
       .def("store_from",
            [](Table& table, size_t holder, const std::vector<size_t>& sources,
-              const nb::bytes& labels) { return table.store_from(holder, sources, contents(labels)); })
+              const nb::bytes& labels) {
+             return table.store_from(holder, sources, contents(labels));
+           })
       .def("multiply",
            [](Table& table, size_t holder, const nb::bytes& labels, const nb::bytes& copies) {
              table.multiply(holder, contents(labels), contents(copies));

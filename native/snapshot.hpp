@@ -62,7 +62,7 @@ class Snapshot {
   Zeroed<Block> blocks_;
   WordMap seeds_;
   std::vector<bool> seen_;
-  u64 root_ = 0;  // of the holder's keys; see Chain
+  u64 root_ = 0;             // of the holder's keys; see Chain
   std::vector<Place> path_;  // from a leaf upwards, still to be given out
   size_t size_ = 0, looked_ = 0;
 };

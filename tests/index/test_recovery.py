@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvatlas import Index, Media, Prompt, Scope
+from kvatlas import Index, LocalIndexer, Media, Prompt, Scope
 from kvatlas.events.dynamo_reader import Entry, SectionReader
 from kvatlas.events.model import MalformedError
-from kvatlas.index import stream
+from kvatlas.index import held
 from kvatlas.index.journal import StreamJournal
 from kvatlas.index.readers import RecoverReader
 from kvatlas.index.sources import Source
@@ -107,11 +107,11 @@ def test_layer_groups_of_a_real_engine_survive(name, start):
     ):
         if line["kind"] == "frames":
             relay.index.feed("w", [base64.b64decode(frame) for frame in line["frames"]])
-    held = holdings(relay)
-    assert len({layers.kind for layers, _ in held}) == 2
+    blocks = holdings(relay)
+    assert len({layers.kind for layers, _ in blocks}) == 2
     assert relay.status.counts.skipped_blocks == 0
     follower = recovered(journal.recover(start, None))
-    assert holdings(follower) == held
+    assert holdings(follower) == blocks
     assert "layer groups" in follower.status.reason
 
 
@@ -140,7 +140,8 @@ def test_a_relay_that_started_late_says_so_and_does_not_replace_a_better_view():
     worker = follower.index.worker("w")
     worker.main.poll(1)
     reader = RecoverReader(worker, worker.main.poll(3))
-    assert not reader.feed(b"".join(journalled()[1].recover(0, None)))
+    reader.feed(b"".join(journalled()[1].recover(0, None)))
+    reader.feed(b"")
     assert (follower.matched(T), follower.status.view) == (16, "exact")
 
 
@@ -209,12 +210,12 @@ def test_it_holds_live_batches_then_gives_up_and_backs_off(silent):
         0,
         4,
     )
-    fetches = {main.poll(5 + n / 10) for n in range(6000)}
-    assert 5 < len({fetch for fetch in fetches if fetch and fetch.start is None}) < 20
+    fetches = {(main.poll(5 + n / 10), main.background)[1] for n in range(6000)}
+    assert 5 < len(fetches) < 20
 
 
 def test_what_is_held_is_bounded(silent, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_HELD_BYTES", 50_000)
+    monkeypatch.setattr(held, "MAX_BYTES", 50_000)
     follower, main = silent
     for n in range(1000):
         follower.send(stored([n + 10], tokens(1, n + 100)))
@@ -244,3 +245,90 @@ def test_a_source_that_has_never_answered_says_nothing_of_the_engine():
     for tick in range(100):
         follower.index.worker("w").main.poll(1 + tick / 4)
     assert (follower.matched(T), follower.status.view) == (16, "exact")
+
+
+def drive(follower, answer, since, seconds=5):
+    """Poll, with `answer(start)` as the journal and an empty replay. Returns its answers."""
+    worker, answers = follower.index.worker("w"), []
+    for tick in range(4 * seconds):
+        for fetch in filter(None, (worker.main.poll(since + tick / 4), worker.main.background)):
+            if fetch.source is Source.REPLAY:
+                worker.main.ended(fetch)
+            elif text := answer(fetch.start):
+                answers.append(text)
+                (reader := RecoverReader(worker, fetch)).feed(text.encode())
+                reader.feed(b"")
+    return answers
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restarted):
+    follower, journal = Fed(sources=[Source.RECOVER]), LocalIndexer(0, 4)
+    follower.send(stored([1, 2, 3, 4], T))
+    follower.send(removed(4, 3, 2))
+    journal.apply_stored(0, T, [5, 6, 7, 8] if restarted else [1, 2, 3, 4])
+    answers = drive(follower, journal.get_events_json, 1)
+    assert (follower.matched(T), follower.status.view) == (16 if restarted else 4, "exact")
+    assert sum("TreeDump" in text for text in answers) == restarted
+
+
+@pytest.mark.parametrize("source", [Source.REPLAY, Source.RECOVER])
+def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alone(source):
+    follower, empty = Fed(sources=[source]), LocalIndexer(0, 4)
+    follower.send(stored([9], tokens(1, 50)))
+    drive(follower, empty.get_events_json, 1)
+    assert (follower.matched(tokens(1, 50)), follower.status.view) == (0, "partial")
+    follower.send(stored([1, 2, 3, 4], T))
+    assert drive(follower, empty.get_events_json, 6) == []
+    assert (follower.matched(T), follower.status.view) == (16, "partial")
+
+
+@pytest.mark.parametrize("arrives", ["live", "lost"])
+def test_a_dump_from_between_two_events_of_a_batch_is_made_good(arrives):
+    follower, journal = Fed(sources=[Source.RECOVER]), LocalIndexer(0, 4)
+    journal.apply_stored(0, T[:8], [1, 2])
+    journal.apply_stored(1, T[8:], [3, 4], 2)
+    drive(follower, journal.get_events_json, 1, 1)
+    journal.apply_removed(1, [2])
+    if arrives == "live":
+        follower.seq = 1
+        follower.send(stored([3, 4], T[8:], 2), removed(2))
+        assert follower.matched(T) == 0
+    drive(follower, journal.get_events_json, 2)
+    assert (follower.matched(T), follower.status.view) == (4, "exact")
+
+
+def test_a_dump_that_is_slow_to_begin_does_not_stop_the_idle_checks():
+    follower = Fed(sources=[Source.REPLAY, Source.RECOVER])
+    follower.seq, worker, checks = 7, follower.index.worker("w"), []
+    follower.index.feed("w", frames := message(7, stored([1, 2, 3, 4], T)))
+    for tick in range(400):
+        if (fetch := worker.main.poll(1 + tick / 4)) and fetch.source is Source.REPLAY:
+            worker.main.replayed(fetch, worker.decode_replayed(frames))
+            worker.main.ended(fetch)
+            checks.append(tick / 4)
+    assert max(b - a for a, b in itertools.pairwise([*checks, 100])) < 2
+    assert (follower.matched(T), worker.main.background.stall > 10) == (16, True)
+
+
+def test_a_batch_that_is_malformed_in_the_replay_too_is_healed_by_a_dump():
+    follower, journal = Fed(sources=[Source.REPLAY, Source.RECOVER]), LocalIndexer(0, 4)
+    worker, messages = follower.index.worker("w"), [message(0), [b"", (1).to_bytes(8), b"junk"]]
+    journal.apply_stored(1, T, [1, 2, 3, 4])
+    for frames in messages:
+        follower.index.feed("w", frames)
+    fetch = worker.main.poll(1)
+    for frames in messages:
+        worker.main.replayed(fetch, worker.decode_replayed(frames))
+    worker.main.ended(fetch)
+    drive(follower, journal.get_events_json, 1, 1)
+    assert (follower.matched(T), follower.status.view) == (16, "exact")
+
+
+def test_a_relay_that_sees_a_restarted_engines_first_batch_is_exact():
+    relay, journal = journalled()
+    relay.send(stored([9], tokens(1, 50)))
+    relay.index.forget("w", "the connection broke")
+    relay.seq = 0
+    relay.send(stored([1, 2, 3, 4], T))
+    assert recovered(journal.recover(None, None)).status.view == "exact"

@@ -4,12 +4,14 @@ import contextlib
 import json
 
 import aiohttp
+import msgspec
 import pytest
 from aiohttp import web
 
 from kvatlas import LocalIndexer
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.index import stream
+from kvatlas.indexer.schema import Register
 from kvatlas.relay import app as relay
 from tests.support.net import free_port, until
 from tests.support.wire import CLEARED, removed, stored, tokens
@@ -177,7 +179,14 @@ async def test_an_engines_own_journal_is_used_when_its_replay_is_too_short(index
 
 
 @pytest.mark.parametrize(
-    "answer", ['{"Error":"off"}', "<html>", '{"TreeDump":{"events":[7]}}', "{}"]
+    "answer",
+    [
+        '{"Error":"off"}',
+        "<html>",
+        '{"TreeDump":{"events":[7]}}',
+        f'{{"TreeDump":{{"events":[],"last_event_id":{2**64}}}}}',
+        "{}",
+    ],
 )
 async def test_a_useless_journal_costs_only_time(indexer, serve, answer, caplog):
     engine = indexer.publisher()
@@ -202,12 +211,16 @@ async def test_a_relay_passes_on_a_repaired_stream_and_the_engines_death(indexer
     for number, event in enumerate(PARTS):
         engine.send(event, lose=number == 1)
     await indexer.matches(T, 16)
+    async with aiohttp.request("GET", f"{url}/kv_recover?start=-1") as response:
+        assert response.status == 400
+    stepped_back = [b"", engine.seq.to_bytes(8), msgspec.msgpack.encode([-5.0, [removed(4)], 0])]
+    engine.buffer.append(stepped_back)
+    engine.socket.send_multipart(stepped_back)
+    await indexer.matches(T, 12)
     engine.close()
     await indexer.matches(T, 0)
     async with aiohttp.request("GET", f"{url}/kv_recover") as response:
         assert "not up to date" in (await response.json())["Error"]
-    async with aiohttp.request("GET", f"{url}/kv_recover?start=-1") as response:
-        assert response.status == 400
 
 
 async def test_a_replica_takes_over_a_peers_workers_and_blocks(start_indexer):
@@ -223,6 +236,16 @@ async def test_a_replica_takes_over_a_peers_workers_and_blocks(start_indexer):
     engine.send(stored([2], T[4:8], 1))
     await second.matches(T, 16, cache_salt="s")
     await second.matches(T, 0)
+
+
+async def test_a_replica_that_cannot_reach_the_engine_takes_no_blocks(start_indexer):
+    first = await start_indexer()
+    (engine := await first.register()).send(WHOLE)
+    await first.applied(engine)
+    nowhere = Register(1, f"tcp://127.0.0.1:{free_port()}", "m", 4)
+    second = await start_indexer(peers=[first.url], workers=[nowhere])
+    await second.matches(T, 0)
+    assert await second.view() == "partial"
 
 
 async def test_a_dynamo_peer_gives_a_partial_start(start_indexer, serve):

@@ -143,7 +143,8 @@ class Follower:
 
     def tick(self, flaky):
         """An answer comes in parts, between which other things happen."""
-        if (fetch := self.worker.main.poll(self.world.now)) is not self.fetch:
+        stream = self.worker.main
+        if (fetch := stream.poll(self.world.now) or stream.background) is not self.fetch:
             ask = fetch and (self._replay if fetch.source is Source.REPLAY else self._recover)
             self.fetch, self.answer = fetch, ask(fetch, flaky) if fetch else iter(())
         next(self.answer, None)

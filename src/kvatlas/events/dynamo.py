@@ -43,7 +43,9 @@ def watermark_fields(watermark: Watermark) -> dict[str, object]:
     return {
         "last_event_id": max(watermark.seq or 0, 0),
         "view": "exact" if watermark.exact else "partial",
-        "watermark": {"seq": watermark.seq, "digest": watermark.digest, "since": watermark.since},
+        "watermark": {
+            name: getattr(watermark, name) for name in ("seq", "digest", "labels", "since")
+        },
     }
 
 

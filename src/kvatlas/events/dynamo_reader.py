@@ -25,12 +25,13 @@ from kvatlas.events.model import (
 )
 
 MAX_VALUE_BYTES = 128 << 20
+MAX_ID = (1 << 63) - 1
 
 _U64 = (1 << 64) - 1
 _TIERS = {name: tier for tier, name in TIER_NAMES.items()}
 _SPACE = re.compile(rb"(?:\s|\xef\xbb\xbf)*")
 _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
-_Id = Annotated[int, Meta(ge=0)]
+_Id = Annotated[int, Meta(ge=0, le=MAX_ID)]
 
 
 class _Block(Struct, gc=False):
@@ -74,7 +75,8 @@ class _RouterEvent(Struct):
 
 
 class _Position(Struct):
-    seq: Annotated[int, Meta(ge=-1)] | None
+    seq: Annotated[int, Meta(ge=-1, le=MAX_ID)] | None
+    labels: int | None = None
     digest: int | None = None
     since: _Id | None = None
 
@@ -112,7 +114,7 @@ def read_watermark(fields: object) -> Watermark | None:
     except msgspec.ValidationError:
         return None
     at = found.watermark
-    return Watermark(at.seq, at.digest, at.since, found.view == "exact")
+    return Watermark(at.seq, at.digest, at.since, found.view == "exact", at.labels)
 
 
 class SectionReader:

@@ -113,6 +113,8 @@ class Batch(Struct, gc=False):
     """The message, if it came as one."""
     digest: int | None = None
     """Of that message's payload, if it came from a journal that saw it."""
+    labels: int | None = None
+    """A digest of its events' labels, if it stands for a batch without having them."""
     incomplete: bool = False
     """A journal has left out stores that it could not place."""
     lost: bool = False
@@ -128,6 +130,8 @@ class Watermark(Struct, frozen=True):
     since: int | None = 0
     """The first batch that it has seen, if any."""
     exact: bool = True
+    labels: int | None = None
+    """This and `digest` are those of the last batch."""
 
 
 class MalformedError(ValueError):

@@ -34,7 +34,9 @@ async def copy_from_peers(
     await asyncio.wait(waits, timeout=_HANDSHAKE_SECONDS)
     for wait in waits:
         wait.cancel()
-    cold = {s.worker for s in subscribers if s.worker.main.last is None or s.worker.main.rank.doubt}
+    # Blocks that no stream keeps up to date would go stale.
+    followed = [subscriber.worker for subscriber in subscribers if subscriber.connected.is_set()]
+    cold = {worker for worker in followed if worker.main.last is None or worker.main.rank.doubt}
     async with aiohttp.ClientSession(timeout=TIMEOUT) as session:
         for peer in peers:
             if cold:

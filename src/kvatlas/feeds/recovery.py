@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from kvatlas.index.readers import RecoverReader
 from kvatlas.index.sources import Fetch, Source
 from kvatlas.index.worker import Worker
 
+_log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
 _CHUNK_BYTES = 128 << 10
 _END = b"\xff" * 8
@@ -52,8 +54,10 @@ class Feed(NamedTuple):
 def recover_url(base: str, rank: int = 0) -> str:
     """Further ranks serve on the next ports."""
     parts = urlsplit(base.rstrip("/").removesuffix("/kv_recover"))
-    if rank and parts.port:
-        parts = parts._replace(netloc=f"{parts.netloc.rpartition(':')[0]}:{parts.port + rank}")
+    if rank:
+        host = parts.netloc.rpartition(":")[0] if parts.port else parts.netloc
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        parts = parts._replace(netloc=f"{host}:{port + rank}")
     return f"{parts.geturl()}/kv_recover"
 
 
@@ -83,21 +87,25 @@ class Recoverer:
         self._task.cancel()
 
     async def _run(self) -> None:
-        stream, fetch, task = self._worker.main, None, None
+        stream, tasks = self._worker.main, dict[Fetch, asyncio.Task[None]]()
         try:
             while True:
                 self._wanted.clear()
-                if (wanted := stream.poll(time.monotonic())) is not fetch:
-                    await _stop(task)
-                    fetch = wanted
-                    task = None if fetch is None else asyncio.create_task(self._fetch(fetch))
+                wanted = {stream.poll(time.monotonic()), stream.background}
+                for fetch in tasks.keys() - wanted:
+                    tasks.pop(fetch).cancel()
+                for new in wanted:
+                    if new is not None and new not in tasks:
+                        tasks[new] = asyncio.create_task(self._fetch(new))
                 self._on_news()
                 pause = _TICK_SECONDS / (200 if stream.draining else 4 if stream.hopeful else 1)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await self._wanted.wait()
         finally:
-            await _stop(task)
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
             if self._dealer is not None:
                 self._dealer.close()
             if self._session is not None:
@@ -108,6 +116,9 @@ class Recoverer:
             await (self._replay if fetch.source is Source.REPLAY else self._recover)(fetch)
         except (OSError, zmq.ZMQError, MalformedError) as error:
             self._worker.main.failed(fetch, str(error) or type(error).__name__)
+        except Exception:
+            _log.exception("a fetch from %s failed", fetch.source.value)
+            self._worker.main.failed(fetch, "a fault in kvatlas")
         self.wake()
 
     async def _replay(self, fetch: Fetch) -> None:
@@ -130,7 +141,7 @@ class Recoverer:
                 stream.replayed(fetch, self._worker.decode_replayed([topic, *frames[-2:]]))
                 if not stream.heard(fetch):
                     return
-            self._dealer = dealer
+            self._dealer = self._dealer or dealer
             stream.ended(fetch)
         finally:
             if self._dealer is not dealer:
@@ -158,11 +169,3 @@ class Recoverer:
                         return
         except aiohttp.ClientError as error:
             raise OSError(str(error) or type(error).__name__) from None
-
-
-async def _stop(task: asyncio.Task[None] | None) -> None:
-    if task is not None:
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()

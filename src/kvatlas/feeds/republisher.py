@@ -19,24 +19,21 @@ class Republisher:
         self.address, self._host = endpoint, host
         self._socket = self._open()
         self._connected = False
-        self._newest = 0.0
+        self._newest = -1, 0.0
         self._retry: asyncio.TimerHandle | None = None
 
     def send(self, batch: Batch) -> None:
-        """History that is replayed a second time stays here."""
-        if (
-            batch.timestamp is not None
-            and batch.timestamp >= self._newest
-            and not self._socket.closed
-        ):
-            self._newest = batch.timestamp
+        """History that is replayed a second time stays here: it is neither later nor higher."""
+        seq, timestamp = batch.seq, batch.timestamp or 0
+        if (seq > self._newest[0] or timestamp > self._newest[1]) and not self._socket.closed:
+            self._newest = seq, timestamp
             self._socket.send_multipart(batch.frames)
 
     def mirror(self, connected: bool) -> None:
         """A broken connection is a subscriber's only sign of a dead engine, so pass that on too."""
         if self._connected and not connected:
             self.close()
-            self._newest = 0
+            self._newest = -1, 0.0
             self._retry = asyncio.get_running_loop().call_later(_REOPEN_SECONDS, self._reopen)
         self._connected = connected
 

@@ -13,7 +13,7 @@ import msgspec
 
 from kvatlas.events.dynamo import encode_event, watermark_fields
 from kvatlas.events.model import Batch, Hashed, Removed, Tier, Watermark
-from kvatlas.index.identity import digest_of
+from kvatlas.index.identity import digest_of, labels_of
 from kvatlas.index.snapshot import Snapshot
 from kvatlas.index.worker import Worker
 from kvatlas.keys.dynamo import SaltScheme
@@ -42,6 +42,11 @@ class Journal:
     @property
     def newest(self) -> int | None:
         return self._entries[-1].seq if self._entries else None
+
+    def newest_labels(self) -> int | None:
+        """An engine may yet add to its newest batch, and by these a client notices that."""
+        events = [event for _, event in self._entries[-1].events] if self._entries else []
+        return labels_of(Batch(0, None, events))
 
     def append(self, entry: Entry) -> None:
         self._size += len(entry.events)
@@ -139,7 +144,7 @@ class StreamJournal(Journal):
         def dump() -> Dump:
             return stream.watermark(), [filer.snapshot(stream.rank, stream.watermark(), room)]
 
-        if why := stream.blocked or (not stream.is_connected and stream.rank.doubt):
+        if why := stream.blocked:
             yield msgspec.json.encode({"Error": f"the journal is not up to date: {why}"})
         else:
             yield from self.answer(start, end, dump)

@@ -152,7 +152,9 @@ class LocalIndexer:
             all(rank.doubt is None for rank in self._ranks.values()),
             self._journal.newest,
         )
-        watermark = Watermark(-1 if newest is None else newest, exact=exact)
+        watermark = Watermark(
+            -1 if newest is None else newest, exact=exact, labels=self._journal.newest_labels()
+        )
         return watermark, [self._filer.snapshot(rank, watermark) for rank in self._ranks.values()]
 
 

@@ -1,9 +1,9 @@
 """Handing a stream the answer to its fetch from `/kv_recover`, or a peer's dump, as it arrives."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
-from kvatlas.events.dynamo_reader import Entry, Field, SectionReader, read_watermark
+from kvatlas.events.dynamo_reader import MAX_ID, Entry, Field, SectionReader, read_watermark
 from kvatlas.events.model import Batch, Hashed, MalformedError, Run, Watermark
 from kvatlas.index.sources import Fetch
 from kvatlas.index.worker import Worker
@@ -23,7 +23,7 @@ class RecoverReader:
         self._fields: dict[str, Any] = {}
         self._batch: Batch | None = None
         self._events: list[Hashed] = []
-        self._empty = True
+        self._dumping = False
 
     def feed(self, chunk: bytes) -> bool:
         """The empty chunk is the end. Returns whether more is wanted. Raises MalformedError."""
@@ -35,7 +35,7 @@ class RecoverReader:
             if isinstance(item, Field):
                 self._field(item)
             elif item.section == "TreeDump":
-                self._empty = False
+                self._begin_dump()
                 stream.dumped(fetch, [item.event])
             elif item.section == "Events":
                 self._replayed(item)
@@ -47,8 +47,11 @@ class RecoverReader:
         self._fields[field.name] = field.value
         if field.name == "events":
             _check_scheme(self._worker, self._fields)
-            if field.section == "TreeDump":
-                self._stream.dump_begins(self._fetch, read_watermark(self._fields))
+
+    def _begin_dump(self) -> None:
+        if not self._dumping:
+            self._dumping = True
+            self._stream.dump_begins(self._fetch, read_watermark(self._fields))
 
     def _replayed(self, entry: Entry) -> None:
         if self._batch is None or self._batch.seq != entry.event_id:
@@ -64,18 +67,28 @@ class RecoverReader:
             self._stream.replayed(self._fetch, self._batch)
 
     def _end(self) -> None:
-        variant, fields = self._variant, self._fields
-        if variant == "TooNew" or (variant == "Events" and "events" in fields):
+        stream, fetch, variant, fields = self._stream, self._fetch, self._variant, self._fields
+        last, too_new = fields.get("last_event_id"), fields.get("newest_available")
+        if variant == "TooNew" and _is_id(too_new):
+            stream.too_new(fetch, too_new)
+        elif variant == "Events" and "events" in fields:
             self._flush()
-            self._stream.ended(self._fetch)
-            return
-        last = fields.get("last_event_id")
-        if variant != "TreeDump" or "events" not in fields or not isinstance(last, int) or last < 0:
+            stream.ended(fetch)
+        elif variant == "TreeDump" and "events" in fields and _is_id(last):
+            # Other journals also say 0 before their first event.
+            watermark = read_watermark(fields) or Watermark(last if last or self._dumping else -1)
+            if watermark.seq == -1:
+                stream.ended(fetch)
+            else:
+                self._begin_dump()
+                stream.dump_ends(fetch, watermark)
+        else:
             detail = fields.get("") or fields.get("message") or "nothing that we can use"
             raise MalformedError(f"it answered {variant[:40]!r}, with {str(detail)[:200]!r}")
-        # Other journals also say 0 before their first event.
-        theirs = Watermark(-1 if self._empty and not last else last)
-        self._stream.dump_ends(self._fetch, read_watermark(fields) or theirs)
+
+
+def _is_id(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 <= value <= MAX_ID
 
 
 class PeerReader:

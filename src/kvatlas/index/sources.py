@@ -40,13 +40,26 @@ class _Health:
 
 class Sources:
     def __init__(self, sources: Collection[Source]) -> None:
-        self._health = {source: _Health() for source in Source if source in sources}
+        self._all = [source for source in Source if source in sources]
+        self._health = {source: _Health() for source in self._all}
         self.untried = set(sources)
         """Those that have not yet been asked for everything since the last fault."""
         self._last_dump: Watermark | None = None
 
     def __bool__(self) -> bool:
         return bool(self._health)
+
+    def __contains__(self, source: Source) -> bool:
+        return source in self._health
+
+    def distrust(self, source: Source) -> None:
+        """It is not about this stream, so it is not asked again until `trust_all`."""
+        self._health.pop(source, None)
+        self.untried.discard(source)
+
+    def trust_all(self) -> None:
+        self._health = {source: self._health.get(source) or _Health() for source in self._all}
+        self.renew()
 
     def renew(self) -> None:
         self.untried = set(self._health)

@@ -12,23 +12,22 @@ they do not help in time, it forgets, and goes on from the newest batches with a
 A driver calls `poll` often, carries out the `Fetch` that it returns, and reports what comes back.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from kvatlas.events.model import Batch, Hashed, Stored, Watermark
 from kvatlas.index.filer import Filer
-from kvatlas.index.identity import digest_of, same_batch
+from kvatlas.index.held import Held, size_of
+from kvatlas.index.identity import digest_of, labels_of, last_of, same_batch, stub_of
 from kvatlas.index.rank import Rank
 from kvatlas.index.sources import STALL_SECONDS, Fetch, Source, Sources
 
 IDLE_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
-MAX_HELD_BYTES = 16 << 20
 
 _SLICE_BYTES = 256 << 10
-_BATCH_BYTES = 512
-"""What holding a batch costs, besides its payload."""
-_LAG_SECONDS, _LAG_ANSWERS = 0.25, 5
+_REMEMBERED_BATCHES = 256
 _NEVER = 1 << 64
 
 
@@ -53,6 +52,8 @@ class Stream:
         """Blocked, but not for long."""
         self.draining = False
         """There are held batches to apply, so `poll` should be called again soon."""
+        self.background: Fetch | None = None
+        """A further fetch, for a better view, that nothing waits for."""
         self.observer: Observer | None = None
         self.seen: Batch | None = None
         """The newest live batch."""
@@ -61,13 +62,16 @@ class Stream:
         self._mark: Batch | None = None  # the batch `last`, as far as we have it
         self._since = _NEVER  # where the blocks' history begins
         self._high = -1  # the newest batch known to exist
-        self._held: dict[int, Batch] = {}
-        self._held_bytes = 0
-        self.is_connected = self._verified = self._fresh = True
+        self._held = Held()
+        # To tell a journal that is behind from that of a restarted engine:
+        self._recent: deque[Batch] | None = None
+        if Source.RECOVER in sources:
+            self._recent = deque(maxlen=_REMEMBERED_BATCHES)
+        self._connected = self._verified = self._fresh = True
         self._seen_before_break: Batch | None = None
         self._fetch: Fetch | None = None
-        self._lagging = 0
-        self._now = self._heard_at = self._active_at = self._progress_at = 0.0
+        self._accuser: tuple[Source, int] | None = None  # who claimed a restart, after which batch
+        self._now = self._heard_at = self._asked_at = self._active_at = self._progress_at = 0.0
         self._polled_at: int | None = None
 
     # From the live socket:
@@ -77,7 +81,8 @@ class Stream:
             self.seen = batch
             self._apply(batch)
         elif self._is_news(batch):
-            self._hold(batch)
+            self._held.add(batch)
+            self._high = max(self._high, batch.seq)
             if self.blocked is None and self.last is not None:
                 self._filer.counts.gaps += 1
                 self._fault(f"batches were lost between {self.last} and {batch.seq}")
@@ -94,9 +99,11 @@ class Stream:
 
     def disconnected(self, reason: str) -> None:
         """Whoever connects next may be another life of the engine."""
-        self._seen_before_break, self.is_connected = self.seen, False
+        self._seen_before_break, self._connected = self.seen, False
+        self._accuser = None
         self._cancel()
         self._drop_held()
+        self.sources.trust_all()
         if self.sources:
             self._verified, self._high = self.last is None, -1
             self._fault(reason)
@@ -104,8 +111,8 @@ class Stream:
             self._forget(reason)
 
     def connected(self) -> None:
-        if not self.is_connected:
-            self.is_connected, self._progress_at = True, self._now
+        if not self._connected:
+            self._connected, self._progress_at = True, self._now
             self.sources.renew()
 
     def start_empty(self) -> None:
@@ -126,9 +133,11 @@ class Stream:
             self._settle()
         if self._fetch is not None and now - self._heard_at > self._fetch.stall:
             self.failed(self._fetch, f"no answer in {self._fetch.stall:g} s")
+        if self.background is not None and now - self._asked_at > self.background.stall:
+            self.failed(self.background, f"no answer in {self.background.stall:g} s")
         if self.blocked is not None and now - self._progress_at > PATIENCE_SECONDS:
             self._run_out_of_patience()
-        if self._fetch is None and self.is_connected and not self.draining:
+        if self._fetch is None and self._connected and not self.draining:
             self._fetch, self._heard_at = self._choose(now), now
         return self._fetch
 
@@ -140,6 +149,8 @@ class Stream:
 
     def heard(self, fetch: Fetch) -> bool:
         """Some of an answer has arrived. Returns whether it is still wanted."""
+        if fetch is self.background:
+            self._fetch, self.background = fetch, None
         if fetch is self._fetch:
             self._heard_at = self._now
         return fetch is self._fetch
@@ -169,7 +180,7 @@ class Stream:
         if not self.heard(fetch):
             return
         self.sources.untried.discard(fetch.source)
-        if watermark is not None and not watermark.exact and self._knows_more_than(watermark):
+        if watermark is not None and self._knows_as_much_as(watermark):
             self._finish(fetch)
             return
         self._high = max(self._high, -1 if self.last is None or not self._verified else self.last)
@@ -191,12 +202,7 @@ class Stream:
             self._filer.doubt(self.rank, f"{fetch.source.value} itself has a partial view")
         self._since = _NEVER if watermark.since is None else watermark.since
         if watermark.seq is not None:
-            self.last, self._mark = (
-                watermark.seq,
-                Batch(watermark.seq, None, (), digest=watermark.digest),
-            )
-            if watermark.digest is None and self.seen and self.seen.seq == self.last:
-                self._mark = self.seen if self.seen is not self._seen_before_break else self._mark
+            self.last, self._mark = watermark.seq, last_of(watermark)
         elif fetch.source is Source.PEER and self._held:
             # It may have any of the held batches in it, and a store must not count twice.
             for seq in sorted(self._held):
@@ -212,30 +218,45 @@ class Stream:
         """The last replayed batch has come, or the source has none from the start on."""
         if not self.heard(fetch):
             return
-        if not fetch.answering and fetch.start is not None and fetch.overlap is not None:
-            self._lagging += 1
-            if fetch.source is Source.RECOVER and self._verified and self._lagging < _LAG_ANSWERS:
-                self._cancel()  # a journal may be a little behind the live stream
-                self.sources.pause(fetch.source, self._now + _LAG_SECONDS)
-                return
-            self._restarted(f"{fetch.source.value} no longer has batch {fetch.start}")
+        if not fetch.answering and fetch.overlap is not None:
+            self._accused(fetch, f"no longer has batch {fetch.start}")
             return
         if not fetch.answering and fetch.start is None:
             self.sources.untried.discard(fetch.source)
-            if self.last is None and not self._held:
+            if self.last is None and not self._held and self._accuser is None:
                 self._begin(0, None)
         elif not fetch.answering:
             self._verified = self._verified or self.last == -1
         self._finish(fetch)
 
+    def too_new(self, fetch: Fetch, newest: int) -> None:
+        """The journal is behind, or that of a restarted engine. Its newest batch tells which."""
+        if not self.heard(fetch):
+            return
+        if not self._verified:
+            self._accused(fetch, f"no longer has batch {fetch.start}")
+        elif fetch.start == self.last and (ours := self._remembered(newest)) is not None:
+            self._fetch = Fetch(fetch.source, newest, ours)
+        else:
+            self._finish(fetch)
+
     def failed(self, fetch: Fetch, why: str) -> None:
-        if fetch is not self._fetch:
+        urgent = fetch is not self.background and (
+            self.blocked is not None or fetch.start is not None
+        )
+        if fetch is self.background:
+            self.background = None
+        elif fetch is self._fetch:
+            self._cancel()
+        else:
             return
         reason = f"{fetch.source.value} failed: {why}"
         self._filer.counts.failed_fetches += 1
-        self._cancel()
-        urgent = self.blocked is not None or fetch.start is not None
-        if self.sources.failed(fetch.source, self._now, urgent=urgent) and self.blocked is None:
+        if (
+            self.sources.failed(fetch.source, self._now, urgent=urgent)
+            and urgent
+            and not self.blocked
+        ):
             self._block(reason)  # an idle stream has no other sign of life
         self._report(reason)
         if not self.sources:
@@ -246,12 +267,16 @@ class Stream:
     def watermark(self) -> Watermark:
         digest = None if self._mark is None else digest_of(self._mark)
         since = None if self._since == _NEVER else self._since
-        return Watermark(self.last, digest, since, self.rank.doubt is None)
+        labels = None if self._mark is None else labels_of(self._mark)
+        return Watermark(self.last, digest, since, self.rank.doubt is None, labels)
 
     def _is_news(self, batch: Batch) -> bool:
         """Of a live batch that is not simply the next. Notices a restart."""
         seq, before = batch.seq, self.seen
         self.connected()
+        if self._accuser is not None and before is None and seq == self._accuser[1] + 1:
+            self._acquit(self._accuser[0])
+        self._accuser = None
         if before is not None and seq <= before.seq:
             stale = (batch.timestamp or 0) < (before.timestamp or 0) or same_batch(batch, before)
             if stale and before is not self._seen_before_break:  # sent twice, or overtaken
@@ -262,7 +287,7 @@ class Stream:
             mark = self._mark or batch
             newer = mark.timestamp is not None and (batch.timestamp or 0) > mark.timestamp
             if self._verified and not newer and (seq < self.last or same_batch(batch, mark)):
-                self.seen = batch
+                self.seen, self._mark = batch, batch if seq == self.last else self._mark
                 return False  # a source has brought it already
             self._restarted(f"batch {seq} came after {self.last}")
         self.seen = batch
@@ -280,7 +305,7 @@ class Stream:
             return False
         elif batch.seq == fetch.start and fetch.overlap is not None:
             if not same_batch(batch, fetch.overlap):
-                self._restarted(f"{fetch.source.value} has another batch {batch.seq}")
+                self._accused(fetch, f"has another batch {batch.seq}")
                 return False
             if not self._verified and None in (digest_of(batch), digest_of(fetch.overlap)):
                 self._start_over("only a dump can tell whether the engine has restarted")
@@ -297,7 +322,7 @@ class Stream:
             )
             if doubtful and not self._jump(fetch, batch):
                 return False
-        fetch.answering, self._lagging = True, 0
+        fetch.answering = True
         return True
 
     def _jump(self, fetch: Fetch, batch: Batch) -> bool:
@@ -319,23 +344,31 @@ class Stream:
         self._begin(batch.seq, late if batch.seq else None)
         self._fetch = fetch
 
-    def _knows_more_than(self, dump: Watermark) -> bool:
+    def _knows_as_much_as(self, dump: Watermark) -> bool:
         if self.last is None or not self._verified or self.last < max(self._high, dump.seq or -1):
             return False
+        if dump.exact:  # then it counts, unless we have seen its last batch go by
+            ours = self._mark if dump.seq == self.last else self._remembered(dump.seq or 0)
+            return self.rank.doubt is None and ours is not None and same_batch(ours, last_of(dump))
         return dump.since is None or self._since <= dump.since
 
     def _choose(self, now: float) -> Fetch | None:
         sources, due = self.sources, self.blocked or now - self._active_at >= IDLE_SECONDS
-        if self.last is None or (self.rank.doubt and self._since and self.blocked is None):
+        if self.last is None:
             source = sources.for_everything(now, untried_only=True)
-            if source is None and self.last is None and due:
-                source = sources.for_everything(now, untried_only=False)
-            if source is not None:
-                patient = self.blocked is None or not self.hopeful
-                return Fetch(
-                    source, None, stall=sources.patience(source) if patient else STALL_SECONDS
-                )
-        if self.last is None or not due or (source := sources.for_catching_up(now)) is None:
+            source = source or (sources.for_everything(now, untried_only=False) if due else None)
+            if source is None:
+                return None
+            return Fetch(
+                source, None, stall=STALL_SECONDS if self.hopeful else sources.patience(source)
+            )
+        improvable = self.rank.doubt and self._since and not self.blocked and not self.background
+        if improvable and (source := sources.for_everything(now, untried_only=True)):
+            self.background, self._asked_at = (
+                Fetch(source, None, stall=sources.patience(source)),
+                now,
+            )
+        if not due or (source := sources.for_catching_up(now)) is None:
             return None
         if self.last < 0:
             return Fetch(source, 0)
@@ -357,16 +390,26 @@ class Stream:
         if not self._verified or (fetch and (fetch.loading or fetch.source is Source.PEER)):
             return
         if self.last is None and self._held:
-            if 0 in self._held and not self.rank.size() and (self.sources or self._fresh):
+            if (
+                0 in self._held
+                and not self.rank.size()
+                and (self.sources or self._fresh or self.observer)
+            ):
                 self._begin(0, None)
             elif not self.sources.untried:
-                self._begin(self._newest_run(), self.rank.doubt)
+                self._begin(self._held.run_up_to(self._high), self.rank.doubt)
+        if self._mark and (live := self._held.pop(self._mark.seq, None)):
+            if not same_batch(live, self._mark):
+                self._held.add(live)
+                self._start_over("a journal has given only a part of a batch")
+                return
+            self._mark = live
         left = _SLICE_BYTES
         while self.last is not None and self.last + 1 in self._held:
             if left < 0 and self.sources:
                 self.draining, self._progress_at = True, self._now
                 return
-            left -= _size(self._held[self.last + 1])
+            left -= size_of(self._held[self.last + 1])
             self._apply(self._held.pop(self.last + 1))
         if self._high <= (-1 if self.last is None else self.last):
             if self.last is not None or not self.sources.untried:
@@ -384,18 +427,11 @@ class Stream:
             self._report(None)
 
     def _give_up(self) -> None:
-        reason, first = self.blocked, self._newest_run()
+        reason, first = self.blocked, self._held.run_up_to(self._high)
         self._start_over(reason or "")
         self._begin(first, reason)
         self._progress_at = self._now
         self._settle()
-
-    def _newest_run(self) -> int:
-        """Where the held batches begin that lead up to the newest without a hole."""
-        first = self._high + 1
-        while first - 1 in self._held:
-            first -= 1
-        return first
 
     def _apply(self, batch: Batch) -> None:
         self.last, self._mark = batch.seq, batch
@@ -403,12 +439,17 @@ class Stream:
             self._next = batch.seq + 1
         filer = self._filer
         filer.counts.batches += 1
+        if self._recent is not None:
+            self._recent.append(stub_of(batch))
         if self.observer is None and not (batch.unknown or batch.lost or batch.incomplete):
             filer.apply(self.rank, batch.events)
             return
         filer.counts.unknown_events += batch.unknown
         if batch.lost:
             self._clear(f"batch {batch.seq} is malformed, and may have held removals")
+            self._since = batch.seq + 1
+            self.sources.renew()
+            self.sources.untried.discard(Source.REPLAY)  # which has just these bytes
             return
         if batch.incomplete:
             filer.doubt(self.rank, "a journal has left out blocks that it could not place")
@@ -419,17 +460,8 @@ class Stream:
         if self.observer is not None:
             self.observer.applied(batch, events, complete=skipped == filer.counts.skipped_blocks)
 
-    def _hold(self, batch: Batch) -> None:
-        self._held[batch.seq], self._high = batch, max(self._high, batch.seq)
-        self._held_bytes += _size(batch)
-        if self._held_bytes > MAX_HELD_BYTES:  # the older half can be fetched instead
-            self._held_bytes = sum(map(_size, self._held.values()))
-            for seq in sorted(self._held)[:-1]:
-                if self._held_bytes > MAX_HELD_BYTES // 2:
-                    self._held_bytes -= _size(self._held.pop(seq))
-
     def _drop_held(self) -> None:
-        self._held, self._held_bytes, self.draining = {}, 0, False
+        self._held, self.draining = Held(), False
 
     def _fault(self, reason: str) -> None:
         self.sources.renew()
@@ -441,6 +473,7 @@ class Stream:
             self._progress_at = self._now
             if self._fetch is not None and not self._fetch.answering:
                 self._fetch = None  # it was made before this was known
+        self.background = None
         self.blocked, self.hopeful, self._next = reason, bool(self.sources) or self.hopeful, -1
         self._report(None)
 
@@ -460,6 +493,23 @@ class Stream:
         self._high, self._fresh = max(self._held, default=-1), False
         self._fault(reason)
 
+    def _accused(self, fetch: Fetch, sign: str) -> None:
+        """A source suggests a restart. If the connection is unbroken, it may itself be at fault."""
+        last = self.last if self._verified and self.seen and self.seen.seq == self.last else None
+        self._restarted(f"{fetch.source.value} {sign}")
+        self._accuser = None if last is None else (fetch.source, last)
+
+    def _acquit(self, accuser: Source) -> None:
+        """The live stream has gone on just where it was."""
+        reason = f"{accuser.value} does not agree with the live stream, so it is not used"
+        self.sources.distrust(accuser)
+        self._start_over(reason)
+        self._high = -1
+        self._fault(reason)
+
+    def _remembered(self, seq: int) -> Batch | None:
+        return next((batch for batch in self._recent or () if batch.seq == seq), None)
+
     def _forget(self, reason: str) -> None:
         """With nothing to recover from."""
         self._start_over(reason)
@@ -471,7 +521,9 @@ class Stream:
         self._block(reason)
         self._clear(reason)
         self._fetch, self.last, self._mark, self._since = None, None, None, _NEVER
-        self._verified, self._lagging, self.draining = True, 0, False
+        self._verified, self.draining, self.background = True, False, None
+        if self._recent is not None:
+            self._recent.clear()
 
     def _begin(self, seq: int, doubt: str | None) -> None:
         self.last, self._since, self._fresh = seq - 1, min(seq, self._since), False
@@ -489,7 +541,3 @@ class Stream:
         if fetch is not None and fetch.loading:
             self.sources.renew()
             self._start_over(f"a dump from {fetch.source.value} broke off")
-
-
-def _size(batch: Batch) -> int:
-    return _BATCH_BYTES + 2 * len(batch.frames[-1])

@@ -135,6 +135,8 @@ class Relay:
     def _recover(self, request: Request) -> Answer:
         if self._following is None:
             return json_response({"Error": self._problem})
+        if not self._following.subscriber.connected.is_set():
+            return json_response({"Error": "the journal is not up to date: no engine is connected"})
         return self._dumper.recover(self._following.journal, request)
 
     def _status(self, _: Request) -> Response:
