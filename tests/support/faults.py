@@ -142,8 +142,8 @@ class Follower:
         return found
 
     def tick(self, flaky):
-        """An answer comes in parts, between which other things happen."""
-        stream = self.worker.main
+        """While the network is flaky, an answer comes in parts, between which things happen."""
+        stream, self.slow = self.worker.main, flaky
         if (fetch := stream.poll(self.world.now) or stream.background) is not self.fetch:
             ask = fetch and (self._replay if fetch.source is Source.REPLAY else self._recover)
             self.fetch, self.answer = fetch, ask(fetch, flaky) if fetch else iter(())
@@ -154,7 +154,7 @@ class Follower:
         for frames in [
             f for f in self.world.engine.buffer if int.from_bytes(f[1]) >= (fetch.start or 0)
         ]:
-            if flaky and rng.random() < 0.1:
+            if self.slow and rng.random() < 0.1:
                 yield
             if not flaky or not fetch.answering or rng.random() > 0.05:
                 stream.replayed(fetch, self.worker.decode_replayed(frames))
@@ -169,7 +169,7 @@ class Follower:
             text = text[: rng.randrange(len(text))]
         try:
             for start in range(0, len(text), size):
-                if flaky and rng.random() < 0.05:
+                if self.slow and rng.random() < 0.05:
                     yield
                 reader.feed(text[start : start + size])
             reader.feed(b"")
