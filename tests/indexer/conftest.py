@@ -3,7 +3,8 @@ import contextlib
 import aiohttp
 import pytest
 
-from kvatlas.indexer.app import Settings, running
+from kvatlas.indexer.app import running
+from kvatlas.indexer.settings import Settings
 from tests.support.net import Publisher, Replayer, until
 
 

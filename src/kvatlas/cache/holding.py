@@ -14,8 +14,8 @@ from kvatlas.cache.content import Content
 from kvatlas.cache.inventory import Found, Inventory
 from kvatlas.cache.pool import Ticket
 from kvatlas.cache.state import LiveState
-from kvatlas.cache.steps import NO_PAGE, Copy, Pages, Save, Step
-from kvatlas.cache.store import Store, no_pages
+from kvatlas.cache.steps import NO_PAGE, Copy, Pages, Save, Step, no_pages
+from kvatlas.cache.store import Store
 from kvatlas.cache.table import Table
 from kvatlas.cache.tree import Place
 

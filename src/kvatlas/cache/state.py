@@ -10,11 +10,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from kvatlas.cache.steps import NO_PAGE, Copy, Pages, Save
-from kvatlas.cache.store import Store, no_pages
+from kvatlas.cache.steps import EMPTY, NO_PAGE, Copy, Pages, Save
+from kvatlas.cache.store import Store
 from kvatlas.cache.tree import Place
-
-_NONE = no_pages(0)
 
 
 class LiveState:
@@ -24,9 +22,9 @@ class LiveState:
         self.saved: dict[int, int] = {}
         """Slots by position, which are written but not yet published or freed."""
         self._unwritten: deque[dict[int, int]] = deque()
-        self._source = _NONE if source == NO_PAGE else np.array([source])
+        self._source = EMPTY if source == NO_PAGE else np.array([source])
         """What the next step copies into the live slot, if that is not up to date."""
-        self._live, self._changed = _NONE, 0
+        self._live, self._changed = EMPTY, 0
         self._latest: tuple[int, int] | None = None
         store.pool.pin(self._source)
 
@@ -57,7 +55,7 @@ class LiveState:
         if not len(self._live):
             self.claim_slot()
         if not len(self._live):
-            self._live, self._source = store.take_over(self._current(), 1, self.rank), _NONE
+            self._live, self._source = store.take_over(self._current(), 1, self.rank), EMPTY
         spent = self._source
         if len(spent) and spent[0] >= store.pool.size and start % store.unit == 0:
             wanted = [*wanted, start]  # which brings it back to the device for others, too
@@ -70,7 +68,7 @@ class LiveState:
                 copies += store.copies(np.array([self._current()]), np.array([slots[start]]))
             saves = [Save(store.number, at, slots[at]) for at in sorted(slots) if at != start]
         self._unwritten.append(slots)
-        self._source = _NONE
+        self._source = EMPTY
         return copies, saves, spent
 
     def show(self) -> tuple[Pages, int]:

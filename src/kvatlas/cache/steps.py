@@ -11,6 +11,14 @@ Pages = NDArray[np.intp]
 NO_PAGE = -1
 """In a sliding window's table, a block that no step will read again."""
 
+EMPTY: Pages = np.empty(0, np.intp)
+
+
+def no_pages(count: int) -> Pages:
+    pages = np.empty(count, np.intp)
+    pages.fill(NO_PAGE)
+    return pages
+
 
 class Copy(Struct, frozen=True, eq=False):
     """Copy each of a group's pages, or slots, in `sources` to its counterpart in `targets`.

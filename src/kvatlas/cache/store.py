@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kvatlas.cache.announcer import Announcer
 from kvatlas.cache.groups import Group, RecurrentState, SlidingWindow
 from kvatlas.cache.pool import DEVICE, HOST, NOBODY, Pool
-from kvatlas.cache.steps import NO_PAGE, Copy, Pages
+from kvatlas.cache.steps import EMPTY, NO_PAGE, Copy, Pages, no_pages
 from kvatlas.cache.tree import Branch, Place, Tree
 from kvatlas.events.model import Tier
 
@@ -29,15 +29,6 @@ class Cover(NamedTuple):
 
     pages: Pages
     ends: NDArray[np.int32]
-
-
-def no_pages(count: int) -> Pages:
-    pages = np.empty(count, np.intp)
-    pages.fill(NO_PAGE)
-    return pages
-
-
-_NONE = no_pages(0)
 
 
 class Store:
@@ -234,7 +225,7 @@ class Store:
     def _evict(self, last: int, count: int, *, move: bool) -> None:
         """Take a run of pages off its tier. With `move`, as many as fit go on to the host."""
         pool, size, end = self.pool, self.block, self.pool.ends.item(last)
-        copies = self._allocate(HOST, count, pool.ranks.item(last)) if move else _NONE
+        copies = self._allocate(HOST, count, pool.ranks.item(last)) if move else EMPTY
         if (branch := self._tree.branches.get(pool.owners.item(last))) is None:
             pages = np.array([last])  # a ticket holder's
         else:

@@ -5,11 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from kvatlas.cache.pool import DEVICE
-from kvatlas.cache.steps import NO_PAGE, Copy, Pages
-from kvatlas.cache.store import Store, no_pages
+from kvatlas.cache.steps import EMPTY, NO_PAGE, Copy, Pages, no_pages
+from kvatlas.cache.store import Store
 from kvatlas.cache.tree import Place
 
-_NONE = no_pages(0)
 _SHARE = 8
 
 
@@ -25,7 +24,7 @@ class Table:
         store.pool.pin(pages)
         self._changed, self._passed = 0, passed.stop
         # The first step swaps these for pages of our own: those on the host, and an unfinished one.
-        self._borrowed = (pages >= store.pool.size).nonzero()[0] if store.pool.host_size else _NONE
+        self._borrowed = (pages >= store.pool.size).nonzero()[0] if store.pool.host_size else EMPTY
         self._unfinished = int(pages[-1]) if position % store.block else None
         if self._unfinished is not None:
             self._borrowed = np.union1d(self._borrowed, [len(pages) - 1])
@@ -52,7 +51,7 @@ class Table:
         skipped = self._skipped(end) if load else range(0)
         count = -(-end // store.block) - first - len(skipped) + len(borrowed)
         if not count and not load:
-            return [], _NONE
+            return [], EMPTY
         if self._unfinished is not None and count > store.pool.available():
             fresh, borrowed = store.take_over(self._unfinished, count, self.rank)[1:], borrowed[:-1]
         else:
@@ -60,7 +59,7 @@ class Table:
         pages = np.concatenate((self.pages, fresh[len(borrowed) :]))
         if skipped:
             pages = np.insert(pages, skipped.start, no_pages(len(skipped)))
-        copies, spent = [], _NONE
+        copies, spent = [], EMPTY
         if len(borrowed):
             spent, pages[borrowed] = pages[borrowed], fresh[: len(borrowed)]
             copies, first = list(store.copies(spent, pages[borrowed])), int(borrowed[0])
@@ -70,7 +69,7 @@ class Table:
                 # The source need not have the rest of this block, so it must never pass for whole.
                 spent, pages[block] = np.append(spent, pages[block]), NO_PAGE
                 first = min(first, block)
-        self._borrowed, self._unfinished = _NONE, None
+        self._borrowed, self._unfinished = EMPTY, None
         self._set(pages, first)
         return copies, spent
 
@@ -89,7 +88,7 @@ class Table:
         rivals = store.offer(place, first, ours) if len(ours) else ()
         self.listed = place.position // store.block
         if not rivals:
-            return _NONE
+            return EMPTY
         pages = self.pages.copy()
         for block, listed in rivals:
             pages[block : block + len(listed)] = listed

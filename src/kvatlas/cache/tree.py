@@ -11,13 +11,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from kvatlas.cache.content import Content, Key
-from kvatlas.cache.steps import Pages
+from kvatlas.cache.steps import EMPTY
 from kvatlas.scope import Media
-
-_NO_PAGES: Pages = np.empty(0, np.intp)
 
 
 class Branch:
@@ -38,7 +34,7 @@ class Branch:
         """All that begin before `end`, also on earlier branches."""
         self.labels = bytearray()
         """For events: a u64 for each unit."""
-        self.rows = [_NO_PAGES] * groups
+        self.rows = [EMPTY] * groups
         """For each group, a page for each block, from the one in which the branch starts."""
         self.held_to = [0] * groups
         """For each group, the position at which its last page ends."""

@@ -36,9 +36,13 @@ def run_server(service: AbstractAsyncContextManager[object]) -> None:
         fail(error)
 
 
+def split_commas(text: str) -> list[str]:
+    return [entry.strip() for entry in text.split(",") if entry.strip()]
+
+
 def peer_urls(text: str) -> list[str]:
     try:
-        return [check_url(url.strip()) for url in text.split(",") if url.strip()]
+        return [check_url(url) for url in split_commas(text)]
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--peers") from None
 

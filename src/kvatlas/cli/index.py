@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, peer_urls, run_server, set_up_log
-from kvatlas.indexer.app import Settings, running
+from kvatlas.cli.common import Host, Port, peer_urls, run_server, set_up_log, split_commas
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
+from kvatlas.indexer.settings import Settings
 from kvatlas.keys import SaltScheme
 
 _WORKER = re.compile(r"([0-9]{1,20})(?::([0-9]{1,9}))?\s*=(.+)")
@@ -54,8 +54,10 @@ def index(
     ] = 1,
 ) -> None:
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
+    from kvatlas.indexer.app import running  # so that other commands load no HTTP client
+
     initial = []
-    for entry in _split(workers):
+    for entry in split_commas(workers):
         if not (parts := _WORKER.fullmatch(entry)) or int(parts[1]) >> 64:
             message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
             raise typer.BadParameter(message, param_hint="--workers")
@@ -77,7 +79,3 @@ def index(
     )
     set_up_log()
     run_server(running(settings))
-
-
-def _split(text: str) -> list[str]:
-    return [entry.strip() for entry in text.split(",") if entry.strip()]

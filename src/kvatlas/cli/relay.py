@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from kvatlas.cli.common import Host, Port, run_server, set_up_log
-from kvatlas.feeds.endpoint import Endpoint, Side, check_url
+from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
 from kvatlas.index.journal import DEFAULT_EVENTS
 from kvatlas.keys import SaltScheme
-from kvatlas.relay.app import Settings, running
 
 
 def relay(
@@ -40,10 +39,12 @@ def relay(
     ] = SaltScheme.DEEPINFRA,
 ) -> None:
     """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
+    from kvatlas.relay.app import Settings, running  # so that other commands load no HTTP client
+
     flag = "--source"
     try:
         is_url = source.strip().lower().startswith("http")
-        url = check_url(source.strip()).rstrip("/").removesuffix("/v1") if is_url else None
+        url = base_url(check_url(source.strip())) if is_url else None
         followed = url or Endpoint.parse(source, Side.CONNECT)
         flag = "--replay"
         replayed = None if replay is None else Endpoint.parse(replay, Side.CONNECT)

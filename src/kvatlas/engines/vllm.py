@@ -16,6 +16,9 @@ EVENTS_FLAG = (
     """"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}'"""
 )
 
+GUESSED_BLOCK_SIZE = 16
+"""For an engine that has not said. Its first store corrects it."""
+
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
 _BLOCK_SIZE = re.compile(rb'\bblock_size="([0-9]{1,6})"')

@@ -72,5 +72,10 @@ def check_url(url: str) -> str:
     return url
 
 
+def base_url(url: str) -> str:
+    """People also give the URL that they would give an OpenAI client."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def _invalid(text: str, why: str) -> ValueError:
     return ValueError(f"invalid ZMQ endpoint `{text}`: {why}")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvatlas.feeds.endpoint import Endpoint, Side, check_url
+from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
 from kvatlas.prompts.template import ChatTemplate
 
 DEFAULT_ADMIN_PORT = 9180
@@ -41,8 +41,7 @@ class WorkerSpec:
 
     @property
     def base_url(self) -> str:
-        """People also give the URL that they would give an OpenAI client."""
-        return self.url.rstrip("/").removesuffix("/v1")
+        return base_url(self.url)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,13 @@ from typing import Any
 
 import aiohttp
 
-from kvatlas.engines.vllm import EVENTS_FLAG, EngineError, ServedModel, VllmClient
+from kvatlas.engines.vllm import (
+    EVENTS_FLAG,
+    GUESSED_BLOCK_SIZE,
+    EngineError,
+    ServedModel,
+    VllmClient,
+)
 from kvatlas.feeds.recovery import Feed, Remedies, recover_url
 from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.gateway.settings import WorkerSpec
@@ -18,7 +24,6 @@ from kvatlas.scope import Prompt
 _log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 1.5
 _SLOW_POLLS = 3
-_GUESSED_BLOCK_SIZE = 16  # the first store corrects it
 
 
 class Worker:
@@ -126,7 +131,7 @@ class Worker:
             return self._follow_later(str(error))
         changed = (model, endpoints) != self._following
         if changed:
-            block_size = (await self.client.cache_config()).block_size or _GUESSED_BLOCK_SIZE
+            block_size = (await self.client.cache_config()).block_size or GUESSED_BLOCK_SIZE
             self.close()
             for rank, (endpoint, remedies) in endpoints.items():
                 name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"

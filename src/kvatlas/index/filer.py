@@ -38,6 +38,7 @@ MAX_GROUPS = 64
 HYBRID = "the model has several layer groups, or window or Mamba layers, which are not modelled"
 OFFLOAD = "the worker offloads blocks, and predictions count only those on the device"
 _ORPHAN = "blocks continue a parent that the index has missed, so their hits cannot be predicted"
+_TOO_MANY_GROUPS = f"the model has over {MAX_GROUPS} layer groups"
 _DEVICE, _PLAIN = Tier.DEVICE, Layers()
 
 
@@ -155,9 +156,7 @@ class Filer:
         """Returns whether it has been dealt with."""
         layers = Layers(event.group, event.kind, event.window, event.sinks)
         if not self._learn(layers):
-            self._skip(
-                rank, len(event.labels) // 8, f"the model has over {MAX_GROUPS} layer groups"
-            )
+            self._skip(rank, len(event.labels) // 8, _TOO_MANY_GROUPS)
             return True
         known = all(map(rank.lineage, array("Q", event.labels)))
         dense = len(event.tokens) == len(event.labels) // 2 * event.block_size
@@ -219,7 +218,7 @@ class Filer:
             self.record.append(run)
         try:
             if not self._learn(run.layers):
-                raise _UnplacedError(f"the model has over {MAX_GROUPS} layer groups")
+                raise _UnplacedError(_TOO_MANY_GROUPS)
             if not run.labels:
                 return
             key, seed = self._root, run.salt_seed

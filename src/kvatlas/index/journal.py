@@ -142,7 +142,8 @@ class StreamJournal(Journal):
         room = (yield from filer.make_room()) if self.needs_dump(start, end) else None
 
         def dump() -> Dump:
-            return stream.watermark(), [filer.snapshot(stream.rank, stream.watermark(), room)]
+            watermark = stream.watermark()
+            return watermark, [filer.snapshot(stream.rank, watermark, room)]
 
         if why := stream.blocked:
             yield msgspec.json.encode({"Error": f"the journal is not up to date: {why}"})

@@ -49,9 +49,6 @@ class Sources:
     def __bool__(self) -> bool:
         return bool(self._health)
 
-    def __contains__(self, source: Source) -> bool:
-        return source in self._health
-
     def distrust(self, source: Source) -> None:
         """It is not about this stream, so it is not asked again until `trust_all`."""
         self._health.pop(source, None)

@@ -4,8 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
@@ -16,7 +14,7 @@ from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.peers import start_from_peers
 from kvatlas.indexer.registry import Registry
-from kvatlas.keys import SaltScheme
+from kvatlas.indexer.settings import Settings
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
@@ -26,18 +24,6 @@ _log = logging.getLogger(__name__)
 _OK = {"status": "ok"}
 _TEXT = [("content-type", "text/plain; charset=utf-8")]
 _Body = TypeVar("_Body", schema.Register, schema.Unregister, schema.QueryByHash)
-
-
-@dataclass(frozen=True)
-class Settings:
-    host: str = "127.0.0.1"
-    port: int = 8090
-    salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
-    workers: Sequence[schema.Register] = ()
-    peers: Sequence[str] = ()
-    access_log: Path | None = None
-    access_log_local_time: bool = False
-    trace_id_header: str = "x-trace-id"
 
 
 class Indexer:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvatlas.engines.session import new_session
-from kvatlas.engines.vllm import EVENTS_FLAG, EngineError, VllmClient
+from kvatlas.engines.vllm import EVENTS_FLAG, GUESSED_BLOCK_SIZE, EngineError, VllmClient
 from kvatlas.events.model import Batch
 from kvatlas.feeds.endpoint import Endpoint
 from kvatlas.feeds.recovery import Feed, Remedies
@@ -25,7 +25,6 @@ from kvatlas.web.server import StartupError, listening
 _log = logging.getLogger(__name__)
 _NAME = "engine"
 _POLL_SECONDS = 0.5
-_GUESSED_BLOCK_SIZE = 16  # the first store corrects it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +77,7 @@ class Relay:
         index.add_worker(
             _NAME,
             model="",
-            block_size=_GUESSED_BLOCK_SIZE,
+            block_size=GUESSED_BLOCK_SIZE,
             rank=settings.rank,
             sources=feed.remedies.sources,
         )

@@ -23,7 +23,10 @@ class Checkpoint:
     shards: list[Path]
     """Empty for a built-in model."""
     is_embedder: bool
-    folder: Path | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return self.shards[0].parent if self.shards else None
 
     def load(self) -> Network:
         if not self.shards:
@@ -52,4 +55,4 @@ def fetch(source: str) -> Checkpoint:
     bare = any(name.endswith("Model") for name in config.architectures)
     is_embedder = bare or files.path("modules.json") is not None  # sentence-transformers' mark
     shards = [files.required_path(name) for name in names]
-    return Checkpoint(config, generation, shards, is_embedder, shards[0].parent)
+    return Checkpoint(config, generation, shards, is_embedder)

@@ -1,0 +1,20 @@
+"""What an operator tells the indexer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvatlas.indexer import schema
+from kvatlas.keys import SaltScheme
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8090
+    salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
+    workers: Sequence[schema.Register] = ()
+    peers: Sequence[str] = ()
+    access_log: Path | None = None
+    access_log_local_time: bool = False
+    trace_id_header: str = "x-trace-id"
