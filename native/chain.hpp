@@ -50,6 +50,11 @@ class Chain {
     while (ready_ < size_) append(hashes.at<u64>(ready_));
   }
 
+  // Of u64 keys that need not follow from each other. Each is also its block's hash.
+  explicit Chain(Bytes keys) : root_(0), size_(keys.count<u64>()), links_(new Link[size_]) {
+    for (; ready_ < size_; ++ready_) links_[ready_] = {keys.at<u64>(ready_), keys.at<u64>(ready_)};
+  }
+
   size_t size() const { return size_; }
 
   // Makes `hash` and `key` valid for the blocks before `end`.
@@ -117,7 +122,7 @@ class Chain {
   std::vector<Extra> extras_;
   size_t next_extra_ = 0;
   u64 root_;
-  u64 parent_key_;  // of block `ready_`; this and the links' keys are without the root
+  u64 parent_key_ = 0;  // of block `ready_`; this and the links' keys are without the root
   size_t size_ = 0, ready_ = 0;
   std::unique_ptr<Link[]> links_;
 };

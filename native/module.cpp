@@ -51,6 +51,7 @@ struct OwningChain : Chain {
         owner(std::move(tokens)) {}
   OwningChain(const nb::bytes& hashes, u64 key, u64 root, bool anchored)
       : Chain(contents(hashes), key, root, anchored) {}
+  explicit OwningChain(const nb::bytes& keys) : Chain(contents(keys)) {}
 
   template <bool kKeys>
   nb::bytes column() {
@@ -63,7 +64,13 @@ struct OwningChain : Chain {
   nb::object owner;
 };
 
-// Labels, hashes, the parent's label, the first key, its seed, and u32 copies if any has several.
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+nb::bytes as_bytes(const std::vector<u64>& words) {
+  return nb::bytes(words.data(), words.size() * sizeof(u64));
+}
+
+// Labels, hashes, the parent's label, the first key, seed and tag, and u32 copies if any has
+// several.
 nb::object next_run(Snapshot& snapshot, size_t limit) {
   const std::vector<Place> run = snapshot.next_run(limit);
   if (run.empty()) return nb::none();
@@ -80,7 +87,7 @@ nb::object next_run(Snapshot& snapshot, size_t limit) {
   std::optional<u64> parent;
   if (first.parent != 0) parent = u64{snapshot[first.parent].label};
   return nb::make_tuple(labels.object, hashes.object, parent, u64{first.key}, snapshot.seed(run[0]),
-                        several ? copies.object : nb::bytes("", 0));
+                        snapshot.tag(run[0]), several ? copies.object : nb::bytes("", 0));
 }
 
 // Borrows a contiguous array of 64-bit page numbers.
@@ -122,6 +129,7 @@ NB_MODULE(_core, m) {
                   [](const nb::bytes& hashes, u64 key, u64 root, bool anchored) {
                     return OwningChain(hashes, key, root, anchored);
                   })
+      .def_static("from_keys", [](const nb::bytes& keys) { return OwningChain(keys); })
       .def("__len__", [](const OwningChain& chain) { return chain.size(); })
       .def("hashes", &OwningChain::column<false>)
       .def("keys", &OwningChain::column<true>);
@@ -174,15 +182,23 @@ NB_MODULE(_core, m) {
            })
       .def("labels_of",
            [](const Table& table, size_t holder, OwningChain& chain, size_t start, size_t end,
-              u32 copies) {
-             const auto labels = table.labels_of(holder, chain, start, end, copies);
-             return nb::bytes(labels.data(), labels.size() * sizeof(u64));
+              u32 copies) { return as_bytes(table.labels_of(holder, chain, start, end, copies)); })
+      .def("tag", [](Table& table, size_t holder, const nb::bytes& labels,
+                     u64 tag) { table.tag(holder, contents(labels), tag); })
+      .def("tagged", [](const Table& table, size_t holder,
+                        u64 tag) { return as_bytes(table.tagged(holder, tag)); })
+      .def("has_keys",
+           [](const Table& table, const std::vector<size_t>& holders, OwningChain& chain,
+              size_t end) { return as_bytes(table.has_keys(holders, chain, end)); })
+      .def("has_labels",
+           [](const Table& table, const std::vector<size_t>& holders, const nb::bytes& labels) {
+             return as_bytes(table.has_labels(holders, contents(labels)));
            })
       .def("describe",
            [](const Table& table, size_t holder, u64 label) -> nb::object {
              const auto found = table.describe(holder, label);
              if (!found) return nb::none();
-             return nb::make_tuple(found->parent, found->hash, found->key, found->seed);
+             return nb::make_tuple(found->parent, found->hash, found->key, found->seed, found->tag);
            })
       .def("remove", [](Table& table, size_t holder,
                         const nb::bytes& labels) { return table.remove(holder, contents(labels)); })

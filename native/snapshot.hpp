@@ -18,17 +18,19 @@ class Snapshot {
 
   bool warm() { return blocks_.warm(); }
 
-  void take(const Blocks& blocks, const WordMap& seeds, u64 root) {
+  void take(const Blocks& blocks, const WordMap& seeds, const WordMap& tags, u64 root) {
     size_ = blocks.places();
     if (blocks_.size() < size_) blocks_.grow(size_);
     std::copy_n(blocks.begin(), size_, blocks_.begin());
     seeds_ = seeds.copy();
+    tags_ = tags.copy();
     seen_.assign(size_ + 1, false);
     root_ = root;
   }
 
   const Block& operator[](Place place) const { return blocks_[place - 1]; }
   u64 seed(Place place) const { return seeds_.get((*this)[place].label); }
+  u64 tag(Place place) const { return tags_.get((*this)[place].label); }
 
   // Up to `limit` blocks, each the parent of the next; none at the end. The first one's parent has
   // been given out before, if it is held.
@@ -49,6 +51,7 @@ class Snapshot {
       const Block& block = (*this)[path_.back()];
       // A parent's label may have come to name other content since its child was stored.
       if (!run.empty() && !follows((*this)[run.back()], block)) break;
+      if (!run.empty() && tag(run.back()) != tag(path_.back())) break;
       run.push_back(path_.back());
     }
     return run;
@@ -60,7 +63,7 @@ class Snapshot {
   }
 
   Zeroed<Block> blocks_;
-  WordMap seeds_;
+  WordMap seeds_, tags_;
   std::vector<bool> seen_;
   u64 root_ = 0;             // of the holder's keys; see Chain
   std::vector<Place> path_;  // from a leaf upwards, still to be given out

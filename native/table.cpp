@@ -112,6 +112,7 @@ size_t Table::store_from(size_t holder, const std::vector<size_t>& sources, Byte
       h.blocks.pin(parent);
       h.add(labels.at<u64>(i), parent, block->hash, {block->key, block->seed});
       h.blocks.unpin(parent);
+      if (block->tag != 0) h.tags.update(labels.at<u64>(i), [&](u64) { return block->tag; });
       ++known;
       break;
     }
@@ -127,6 +128,26 @@ void Table::multiply(size_t holder, Bytes labels, Bytes copies) {
     const u64 total = u64{h.blocks[place].copies} + copies.at<u32>(i) - 1;
     h.blocks[place].copies = static_cast<u32>(std::min<u64>(total, UINT32_MAX));
   }
+}
+
+void Table::tag(size_t holder, Bytes labels, u64 tag) {
+  Holder& h = at(holder);
+  for (size_t i = 0; i < labels.count<u64>(); ++i) {
+    if (h.blocks.find(labels.at<u64>(i)))
+      h.tags.update(labels.at<u64>(i), [&](u64) { return tag; });
+  }
+}
+
+std::vector<u64> Table::tagged(size_t holder, u64 tag) const {
+  const Holder& h = at(holder);
+  std::vector<u64> labels;
+  h.blocks.for_each([&](Place place) {
+    const Block block = h.blocks[place];
+    // A dump may claim any number of copies, but no engine has more than this.
+    const size_t copies = std::min(u32{block.copies}, u32{1} << 12);
+    if (h.tags.get(block.label) == tag) labels.insert(labels.end(), copies, u64{block.label});
+  });
+  return labels;
 }
 
 size_t Table::remove(size_t holder, Bytes labels) {
@@ -147,12 +168,13 @@ size_t Table::remove(size_t holder, Bytes labels) {
       if (--block.copies != 0) continue;
       h.shard.prefetch(gone[gone_count++] = block.key);
       if (!h.seeds.empty()) h.seeds.update(block.label, [](u64) { return u64{0}; });
+      if (!h.tags.empty()) h.tags.update(block.label, [](u64) { return u64{0}; });
       h.blocks.release(place);
     }
     for (size_t i = 0; i < gone_count; ++i) h.unmark(gone[i]);
   }
   h.blocks.trim();
-  for (WordMap* map : {&h.shard, &h.twins, &h.seeds}) map->trim();
+  for (WordMap* map : {&h.shard, &h.twins, &h.seeds, &h.tags}) map->trim();
   return known;
 }
 
@@ -201,6 +223,28 @@ size_t Table::reach(size_t holder, Chain& chain, size_t start) const {
   return start;
 }
 
+std::string Table::has_keys(const std::vector<size_t>& holders, Chain& chain, size_t end) const {
+  std::string held(std::min(end, chain.size()), 0);
+  chain.compute(end);
+  for (const size_t holder : holders) {
+    const Holder& h = at(holder);
+    for (size_t i = 0; i < held.size(); ++i) {
+      if (i + kAhead < held.size()) h.shard.prefetch(chain.key(i + kAhead));
+      held[i] |= (h.shard.get(chain.key(i)) & h.bit) != 0;
+    }
+  }
+  return held;
+}
+
+std::string Table::has_labels(const std::vector<size_t>& holders, Bytes labels) const {
+  std::string held(labels.count<u64>(), 0);
+  for (const size_t holder : holders) {
+    const Blocks& blocks = at(holder).blocks;
+    for (size_t i = 0; i < held.size(); ++i) held[i] |= blocks.find(labels.at<u64>(i)) != 0;
+  }
+  return held;
+}
+
 std::vector<u64> Table::labels_of(size_t holder, Chain& chain, size_t start, size_t end,
                                   u32 copies) const {
   const Holder& h = at(holder);
@@ -222,7 +266,7 @@ std::optional<Description> Table::describe(size_t holder, u64 label) const {
   const Place place = h.blocks.find(label);
   if (place == 0) return std::nullopt;
   const Block block = h.blocks[place];
-  Description found{std::nullopt, block.hash, block.key, h.seeds.get(label)};
+  Description found{std::nullopt, block.hash, block.key, h.seeds.get(label), h.tags.get(label)};
   if (block.parent != 0) found.parent = u64{h.blocks[block.parent].label};
   return found;
 }
@@ -231,7 +275,7 @@ size_t Table::bytes() const {
   size_t total = 0;
   for (const auto& shard : shards_) total += shard->bytes();
   for (const auto& h : holders_) {
-    if (h) total += h->blocks.bytes() + h->twins.bytes() + h->seeds.bytes();
+    if (h) total += h->blocks.bytes() + h->twins.bytes() + h->seeds.bytes() + h->tags.bytes();
   }
   return total;
 }

@@ -13,6 +13,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "blocks.hpp"
@@ -29,7 +30,7 @@ struct Lineage {
 
 struct Description {
   std::optional<u64> parent;
-  u64 hash, key, seed;
+  u64 hash, key, seed, tag;
 };
 
 class Table {
@@ -49,6 +50,10 @@ class Table {
   size_t store_from(size_t holder, const std::vector<size_t>& sources, Bytes labels);
   // Each of the labels has just been stored once, and stands for as many as the u32 `copies` says.
   void multiply(size_t holder, Bytes labels, Bytes copies);
+  // Marks those of the labels that are held, until they go. `store_from` passes a tag on.
+  void tag(size_t holder, Bytes labels, u64 tag);
+  // The label of each copy with that tag. It looks at every block.
+  std::vector<u64> tagged(size_t holder, u64 tag) const;
   // Takes one copy of each block away, and returns how many of the labels were known.
   size_t remove(size_t holder, Bytes labels);
 
@@ -62,9 +67,12 @@ class Table {
   std::vector<size_t> leading(Chain& chain) const;
   // The first block from `start` on that the holder lacks.
   size_t reach(size_t holder, Chain& chain, size_t start) const;
+  // For each of the chain's blocks before `end`, or each label: 1 if any of `holders` has it.
+  std::string has_keys(const std::vector<size_t>& holders, Chain& chain, size_t end) const;
+  std::string has_labels(const std::vector<size_t>& holders, Bytes labels) const;
 
   void snapshot(size_t holder, u64 root, Snapshot& into) const {
-    into.take(at(holder).blocks, at(holder).seeds, root);
+    into.take(at(holder).blocks, at(holder).seeds, at(holder).tags, root);
   }
   size_t places(size_t holder) const { return at(holder).blocks.places(); }
   // See FlatTable::anticipate.
@@ -89,6 +97,7 @@ class Table {
     Blocks blocks;
     WordMap twins;  // key -> further labels with that key, as after an adapter was reloaded
     WordMap seeds;  // label -> inherited seed
+    WordMap tags;   // label -> tag
   };
 
   Holder& at(size_t holder) const;

@@ -8,8 +8,8 @@ import pytest
 
 from kvatlas import Adapter, Media, Prompt, Scope
 from kvatlas.cache import FullAttention, PrefixCache, RecurrentState, SlidingWindow, Tier
-from kvatlas.cache.content import scope_digest
 from kvatlas.events.model import Cleared, Removed, Stored
+from kvatlas.keys.own import scope_digest
 from tests.support.device import Device, serve
 from tests.support.wire import scope
 

@@ -1,4 +1,4 @@
-"""Interleaved leases against a simulated device, and against a listener to the events."""
+"""Interleaved leases against a simulated device, and against listeners to the events."""
 
 import os
 import random
@@ -15,10 +15,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvatlas import Adapter, Media, Prompt, Scope
+from kvatlas import Adapter, Index, Media, Prompt, Scope
 from kvatlas.cache import FullAttention, LeaseError, PrefixCache, RecurrentState, SlidingWindow
 from kvatlas.cache.holding import Holding
 from kvatlas.cache.table import Table
+from kvatlas.events.vllm_encoder import encode_batch
 from tests.support.device import Device, digests
 from tests.support.listener import Listener
 
@@ -71,6 +72,8 @@ class Engine(RuleBasedStateMachine):
         groups = [make_group(letter, unit, rng) for letter in rng.choice(LAYOUTS)]
         self.cache = PrefixCache(groups, unit, max_leases=4, events=True)
         self.device, self.listener = Device(self.cache), Listener(len(groups))
+        self.index, self.batches = Index(), 0
+        self.index.add_worker("w", model="m", block_size=unit, engine="kvatlas")
         self.requests, self.seen = [], deque(maxlen=6)
 
     def pick(self, number, *, running=True):
@@ -243,9 +246,13 @@ class Engine(RuleBasedStateMachine):
     @invariant()
     def books_balance_and_events_tell_all(self):
         self.cache.check()
-        self.listener.hear(self.cache.take_events())
+        self.listener.hear(events := self.cache.take_events())
+        self.index.feed("w", [b"", self.batches.to_bytes(8), encode_batch(events, self.batches)])
+        self.batches += 1
         for prompt in [*self.seen, *(request.as_prompt() for request in self.requests)]:
             assert self.listener.probe(prompt) == self.cache.probe(prompt)
+            assert self.index.match(prompt)["w"].cached_tokens == self.cache.probe(prompt)
+        assert self.index.status("w").counts.skipped_blocks == 0
 
     def teardown(self):
         """Whatever has happened, each request can finish once it is alone, and nothing leaks."""

@@ -1,12 +1,12 @@
 """Predictions against what real vLLM reported."""
 
-import base64
-import gzip
-import json
-
+import msgspec
 import pytest
 
-from kvatlas import Index, Media, Prompt
+from kvatlas import Index, Prompt
+from kvatlas.keys import block_hashes, vllm
+from tests.support.captures import Asked, vllm_capture
+from tests.support.journals import journalled, recovered
 from tests.support.wire import DATA, scope
 
 # For each capture, the requests that no reader of events can predict.
@@ -18,65 +18,170 @@ EXACT = {
     "eviction": [],
     "image": [],
     "lora": [8],  # the adapter was reloaded under its old name
+    "mamba2_checkpoint_partial": [],
+    "mamba_align": [],
+    "mamba_align_partial": [],
     "multi_turn": [],
+    "offload_cpu_default": [8],  # the clear event does not say that the CPU tier went too
+    "offload_cpu_self_describing": [8],
     "replay": [],
     "report_modes": [2, 4, 6],  # prompt_logprobs, a cold n=2, and two prompts at once
     "reset_prefix_cache": [2],  # the clear event comes only with the next step
     "restart": [4],  # so does the first sign of a restart
     "routes_salt": [],
     "shared_prefix": [],
+    "sliding_window": [],
     "v0_23_array_encoding": [],
     "v0_32_basic": [],
 }
-UNDER_REPORTED = [
-    "mamba2_checkpoint_partial",
-    "mamba_align",
-    "mamba_align_partial",
-    "offload_cpu_default",
-    "offload_cpu_self_describing",
-    "sliding_window",
-]
-# The ids and places of the images in that capture, as vLLM's render route gives them.
-RED = "c839c35b4fddec62968eeae0113a089888b6e1e6f1d96eea7d87b18806780616"
-BLUE = "e6c6016c43db1b7dee20150d024d07d225e131d038b3eb59845c0fb4173f47c6"
-IMAGES = [[(RED, 3)]] * 2 + [[(BLUE, 3)], [(RED, 3)], [(RED, 49), (BLUE, 116)]]
-IMAGES += [[("client-id-1", 3)]] * 2
+LAYOUTS = sorted(path.name.split(".")[0] for path in (DATA / "vllm").glob("layout_*"))
+EXACT |= {name: [] for name in LAYOUTS}
+PARTIAL_BLOCKS = ["mamba_align_partial", "mamba2_checkpoint_partial", "layout_partial_cbor"]
 
 
-def replay(name):
+def cached_tokens(index, prompt):
+    return index.match(prompt)["w"].cached_tokens
+
+
+def replay(name, predict=cached_tokens, change=lambda frames: frames, **options):
     """Returns each request's predicted and reported tokens, and the index."""
-    text = gzip.decompress((DATA / "vllm" / f"{name}.jsonl.gz").read_bytes())
-    meta, *lines = map(json.loads, text.splitlines())
-    index, results = Index(), []
-    index.add_worker("w", model="m", block_size=meta["block_size"])
-    for line in lines:
-        if line["kind"] == "frames":
-            index.feed("w", [base64.b64decode(frame) for frame in line["frames"]])
-        elif line["kind"] == "request" and line["cached_tokens"] is not None:
-            model, salt = line["body"].get("model", "m"), line["body"].get("cache_salt")
-            owner = scope(adapter=None if model == "m" else model, salt=salt)
-            media = [Media(*image, 64) for image in IMAGES[len(results)]] if name == "image" else []
-            match = index.match(Prompt(line["prompt_token_ids"], owner, media))["w"]
-            results.append((match.cached_tokens, line["cached_tokens"]))
+    (size, steps), index, results = vllm_capture(name), Index(), []
+    index.add_worker("w", model="m", **{"block_size": size, **options})
+    for step in steps:
+        if isinstance(step, Asked):
+            results.append((predict(index, step.prompt), step.cached))
+        else:
+            index.feed("w", change(step))
     assert index.status("w").counts.malformed_messages == 0
+    assert len(results) >= 3
     return results, index
 
 
+def wrong(results):
+    return [n for n, (ours, theirs) in enumerate(results) if ours != theirs]
+
+
+def with_events(change):
+    def changed(frames):
+        timestamp, events, rank = msgspec.msgpack.decode(frames[2])
+        return [*frames[:2], msgspec.msgpack.encode([timestamp, change(events), rank])]
+
+    return changed
+
+
 @pytest.mark.parametrize("name", EXACT)
-def test_plain_attention_is_predicted_exactly(name):
-    results, _ = replay(name)
-    assert len(results) >= 3
-    assert [n for n, (ours, theirs) in enumerate(results) if ours != theirs] == EXACT[name]
-
-
-@pytest.mark.parametrize("name", UNDER_REPORTED)
-def test_hybrid_and_offloading_workers_are_under_reported_and_say_so(name):
+def test_requests_are_predicted_exactly(name):
     results, index = replay(name)
-    assert all(ours <= theirs for ours, theirs in results)
-    assert index.status("w").view == "partial"
+    assert wrong(results) == EXACT[name]
+    assert index.status("w").counts.skipped_blocks == 0
+
+
+def test_chunked_embeddings_are_predicted_piece_by_piece():
+    results, _ = replay(
+        "embeddings_chunked",
+        lambda index, all_: sum(cached_tokens(index, p) for p in all_.pieces(512)),
+    )
+    assert results == [(0, 0), (0, 0), (7616, 7616), (480, 480)]
 
 
 def test_blocks_of_prompt_embeddings_match_no_token_prompt():
     results, index = replay("prompt_embeds")
     assert index.status("w").blocks == 3
     assert {ours for ours, _ in results} == {0}
+
+
+@pytest.mark.parametrize("name", [*PARTIAL_BLOCKS, "sliding_window", *LAYOUTS])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_order_of_groups_within_a_batch_does_not_matter(name, order):
+    by_group = with_events(lambda events: sorted(events, key=lambda e: order * e["group_idx"]))
+    assert wrong(replay(name, change=by_group)[0]) == []
+
+
+@pytest.mark.parametrize("name", [*PARTIAL_BLOCKS[:2], "mamba_align", "sliding_window"])
+@pytest.mark.parametrize("block_size", [16, 48])
+def test_a_hybrids_events_correct_its_stated_block_size(name, block_size):
+    results, index = replay(name, block_size=block_size)
+    assert wrong(results) == []
+    assert index.status("w").block_size == vllm_capture(name)[0]
+
+
+@pytest.mark.parametrize(
+    "name", [*PARTIAL_BLOCKS, "sliding_window", "offload_cpu_default", "lora", *LAYOUTS]
+)
+@pytest.mark.parametrize("start", [0, None], ids=["replay", "dump"])
+def test_predictions_are_the_same_after_a_recovery(name, start):
+    """The follower recovers at every fifth request, and then goes on with the live stream."""
+    (size, steps), results = vllm_capture(name), []
+    (relay, journal), follower = journalled(10_000, block_size=size), None
+    for step in steps:
+        if isinstance(step, Asked):
+            if journal.newest is not None and (follower is None or len(results) % 5 == 3):
+                follower = recovered(journal.recover(start, None))
+            results.append(
+                (cached_tokens(follower.index, step.prompt) if follower else 0, step.cached)
+            )
+        else:
+            for fed in filter(None, [relay, follower]):
+                fed.index.feed("w", step)
+    assert wrong(results) == EXACT[name]
+
+
+def by_hash(index, prompt):
+    hashes = block_hashes(prompt, index.status("w").block_size)
+    return index.match_hashes(hashes, model="m")["w"].cached_tokens
+
+
+def another_seed(events):
+    for event in events:
+        event["block_hashes"] = [label ^ 1 for label in event["block_hashes"]]
+        if event.get("parent_block_hash"):
+            event["parent_block_hash"] ^= 1
+    return events
+
+
+def under_an_adapter(events):
+    return [{**event, "lora_name": "a"} for event in events]
+
+
+def with_that_adapter(index, prompt):
+    return cached_tokens(index, Prompt(prompt.tokens, scope(adapter="a", salt=prompt.scope.salt)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"change": with_events(another_seed)},
+        {"change": with_events(under_an_adapter), "predict": with_that_adapter},
+    ],
+    ids=["seed", "adapter"],
+)
+def test_labels_that_cannot_be_recomputed_give_the_whole_block_bound(options):
+    results, _ = replay("mamba_align_partial", **options)
+    assert all(ours <= theirs and ours % 128 == 0 for ours, theirs in results)
+    assert results[:4] == [(0, 0), (256, 288), (256, 288), (256, 336)]
+
+
+def test_a_query_by_hash_gives_a_whole_block_bound():
+    results, _ = replay("mamba_align_partial", by_hash)
+    assert all(ours <= theirs and ours % 128 == 0 for ours, theirs in results)
+    assert (256, 336) in results
+
+
+def test_a_bound_says_that_it_is_one():
+    def view(index, prompt):
+        return index.match(prompt)["w"].view
+
+    assert replay("mamba_align_partial", view)[0][1][0] == "exact"
+    assert replay("mamba_align_partial", view, with_events(another_seed))[0][1][0] == "partial"
+
+
+def test_labels_are_recomputed_only_where_a_partial_block_could_lengthen_the_hit(monkeypatch):
+    hashed, digests = [], vllm.digests
+    monkeypatch.setattr(vllm, "digests", lambda *a: hashed.append(a[-1] - a[-2]) or digests(*a))
+    _, index = replay("mamba_align_partial")
+    last = [step for step in vllm_capture("mamba_align_partial")[1] if isinstance(step, Asked)][-1]
+    hashed.clear()
+    assert cached_tokens(index, Prompt([*last.prompt.tokens[:256], *[5] * 100], scope())) == 256
+    assert hashed == []
+    assert cached_tokens(index, last.prompt) == 288
+    assert hashed == [128, 32]  # one block confirms the algorithm, and the rest is remembered

@@ -148,6 +148,7 @@ def test_the_view_is_partial_before_the_first_batch_and_after_a_late_join():
         (stored([11], tokens(3, 100)), "left out"),
         (stored([11], tokens(1, 100), lora_id=1), "adapter's name"),
         (stored([11], tokens(1, 100), lookahead_token_ids=[[7]]), "speculative"),
+        (stored([11], tokens(1, 100), lookahead_token_ids=[[7, 8]]), "several tokens"),
         (stored([11], tokens(1, 100), medium="CPU"), "salt"),
         (stored([11], tokens(1, 100), medium="NEW"), "salt"),
         (stored([11], tokens(1, 100), locality="REMOTE"), "salt"),
@@ -167,37 +168,11 @@ def test_a_store_with_too_few_tokens_files_its_whole_blocks():
     assert (worker.matched(T), worker.status.view) == (8, "partial")
 
 
-@pytest.mark.parametrize(
-    "sign",
-    [
-        stored([], T, kv_cache_spec_kind="mamba"),
-        stored([4], T, kv_cache_spec_kind="sliding_window"),
-        stored([1, 2, 3, 4], T, group_idx=1, kv_cache_spec_kind="full_attention"),
-        removed(1, group_idx=1),
-    ],
-)
-def test_a_worker_with_layer_groups_reports_nothing_from_then_on(worker, sign):
-    assert "layer groups" in worker.send(sign)
-    worker.send(CLEARED, CHAIN)
-    assert (worker.matched(T), worker.status.view) == (0, "partial")
-
-
 @pytest.mark.parametrize("kind", ["mla_attention", "sink_full_attention"])
 def test_other_kinds_of_full_attention_are_exact(kind):
     worker = Fed()
     worker.send(stored([1], T[:4], kv_cache_spec_kind=kind))
     assert (worker.matched(T), worker.status.view) == (4, "exact")
-
-
-def test_an_offloaded_block_keeps_its_salt_and_is_not_promised():
-    worker, owner = Fed(), scope(salt="s")
-    worker.send(stored([1, 2], T[:8], extra_keys=[["s"], None]))
-    worker.send(stored([2], [], medium="CPU", block_size=0), stored([1], T[:4], medium="CPU"))
-    worker.send(removed(2, 1))
-    match = worker.match(T, owner)
-    assert (match.cached_tokens, match.ranks[0].host, worker.matched(T)) == (0, 8, 0)
-    worker.send(removed(2, medium="CPU"))
-    assert worker.matched(T, owner) == 4
 
 
 def test_the_block_size_is_learned_from_the_events():

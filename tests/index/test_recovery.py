@@ -1,8 +1,6 @@
 """Recovery without I/O: one case at a time. test_faults.py has them all at once."""
 
-import base64
 import dataclasses
-import gzip
 import itertools
 import json
 
@@ -15,28 +13,13 @@ from kvatlas import Index, LocalIndexer, Media, Prompt, Scope
 from kvatlas.events.dynamo_reader import Entry, SectionReader
 from kvatlas.events.model import MalformedError
 from kvatlas.index import held
-from kvatlas.index.journal import StreamJournal
 from kvatlas.index.readers import RecoverReader
 from kvatlas.index.sources import Source
 from kvatlas.keys import SaltScheme
-from tests.support.wire import DATA, Fed, message, removed, scope, stored, tokens
+from tests.support.journals import journalled, recovered
+from tests.support.wire import Fed, message, removed, scope, stored, tokens
 
 T = tokens(4)
-
-
-def journalled(capacity=100, scheme="deepinfra"):
-    """A relay does not know the model's name."""
-    relay = Fed(Index(salt_scheme=scheme), model="")
-    return relay, StreamJournal(relay.index.worker("w"), capacity)
-
-
-def recovered(text, scheme="deepinfra"):
-    follower = Fed(Index(salt_scheme=scheme), sources=[Source.RECOVER])
-    worker = follower.index.worker("w")
-    reader = RecoverReader(worker, worker.main.poll(1))
-    reader.feed(b"".join(text))
-    reader.feed(b"")
-    return follower
 
 
 # For each part of an identity: first and later event fields, an owner's and a stranger's query.
@@ -91,28 +74,6 @@ def test_copies_tiers_and_the_descendants_of_a_removed_block_survive(start):
     follower.send(stored([2], T[4:8], 1), removed(1))
     hit = follower.match(T).ranks[0]
     assert (hit.device, hit.host) == (12, 16)
-
-
-def holdings(fed):
-    runs = fed.index.worker("w").snapshots()[0].runs()
-    return {(run.layers, label) for run in runs for label in memoryview(run.labels).cast("Q")}
-
-
-@pytest.mark.parametrize("name", ["mamba_align", "sliding_window"])
-@pytest.mark.parametrize("start", [0, None], ids=["replay", "dump"])
-def test_layer_groups_of_a_real_engine_survive(name, start):
-    relay, journal = journalled(10_000)
-    for line in map(
-        json.loads, gzip.decompress((DATA / f"vllm/{name}.jsonl.gz").read_bytes()).splitlines()
-    ):
-        if line["kind"] == "frames":
-            relay.index.feed("w", [base64.b64decode(frame) for frame in line["frames"]])
-    blocks = holdings(relay)
-    assert len({layers.kind for layers, _ in blocks}) == 2
-    assert relay.status.counts.skipped_blocks == 0
-    follower = recovered(journal.recover(start, None))
-    assert holdings(follower) == blocks
-    assert "layer groups" in follower.status.reason
 
 
 def test_events_carry_their_batchs_number_and_batches_leave_whole():

@@ -21,7 +21,7 @@ def contents(table, holder):
     snapshot, found = Snapshot(0), {}
     table.snapshot(holder, 0, snapshot)
     while run := snapshot.next_run(7):
-        labels, hashes, _, key, _, copies = run
+        labels, hashes, _, key, _, _, copies = run
         run_keys = array("Q", Chain.from_hashes(hashes, key, 0, True).keys())
         for n, label in enumerate(array("Q", labels)):
             assert label not in found

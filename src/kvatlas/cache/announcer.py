@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvatlas._native import Chain, xxh3
-from kvatlas.cache.content import tagged
 from kvatlas.cache.groups import FullAttention, Group, SlidingWindow
 from kvatlas.cache.tree import Branch, Place
 from kvatlas.events import model
 from kvatlas.events.model import Event, Removed, Stored, Tier
+from kvatlas.keys.own import labels_after, root_label
 
 
 class _Kind(NamedTuple):
@@ -43,19 +42,13 @@ class Announcer:
         self._token_group = None if has_full else len(groups)
 
     def grown(self, branch: Branch, start: int) -> None:
-        unit = self._unit
-        media = [
-            ((item.offset - start) // unit, xxh3(tagged(item), 0))
-            for item in branch.media
-            if item.offset >= start
-        ]
         before = self._label_before(branch, start)
         if before is None:
             root = Place(branch, 0).back_to(0).branch
             assert isinstance(root.key, bytes)
-            before = int.from_bytes(root.key[:8])
+            before = root_label(root.key)
         tokens = bytes(branch.tokens[4 * (start - branch.start) :])
-        branch.labels += Chain(tokens, unit, False, 0, media, before, 0).keys()
+        branch.labels += labels_after(before, tokens, start, branch.media, self._unit)
         if self._token_group is not None:
             self.stored(self._token_group, Tier.DEVICE, branch, start, branch.end)
 
@@ -95,6 +88,7 @@ class Announcer:
             window=kind.window,
             sinks=kind.sinks,
             placed=(start, items) if items else None,
+            groups=len(self._kinds) - (self._token_group is None),
         )
         self.events.append(event)
 

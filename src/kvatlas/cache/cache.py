@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvatlas.cache.announcer import Announcer
-from kvatlas.cache.content import Content, scope_digest
+from kvatlas.cache.content import Content
 from kvatlas.cache.groups import MAX_TOKENS, Group, choose_unit, whole
 from kvatlas.cache.integrity import check_integrity
 from kvatlas.cache.inventory import Inventory
@@ -13,6 +13,7 @@ from kvatlas.cache.pool import DEVICE, HOST
 from kvatlas.cache.steps import Copy
 from kvatlas.cache.tree import Place
 from kvatlas.events.model import Cleared, Event
+from kvatlas.keys.own import scope_digest
 from kvatlas.scope import Prompt
 
 DEFAULT_PRIORITY = 35

@@ -1,37 +1,10 @@
-"""What two sequences must have in common to share cache: a scope's digest, tokens and media."""
-
-import dataclasses
-import hashlib
+"""What two sequences must have in common to share cache within a scope: tokens and media."""
 
 from kvatlas._native import equal_tokens
-from kvatlas.scope import Media, Prompt, Scope
+from kvatlas.keys.own import tagged
+from kvatlas.scope import Media, Prompt
 
 Key = bytes | tuple[bytes, tuple[Media, ...]]
-
-
-def scope_digest(scope: Scope) -> bytes:
-    return hashlib.sha256(tagged(scope)).digest()
-
-
-def tagged(value: object) -> bytes:
-    """An encoding in which no two values meet: None, 0, "" and b"" all differ.
-
-    It takes a dataclass's fields as it finds them, so that it cannot forget a new one.
-    """
-    if value is None:
-        return b"n"
-    if isinstance(value, str):
-        tag, body = b"s", value.encode("utf-8", "surrogatepass")
-    elif isinstance(value, bytes):
-        tag, body = b"b", value
-    elif isinstance(value, int):
-        tag, body = b"i", b"%x" % value
-    elif dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        tag, body = b"d", b"".join([tagged(getattr(value, field.name)) for field in fields])
-    else:
-        raise TypeError(f"a scope cannot hold a {type(value).__name__}")
-    return b"%b%d:%b" % (tag, len(body), body)
 
 
 def _order(item: Media) -> tuple[int, bytes]:

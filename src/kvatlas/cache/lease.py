@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 from kvatlas._native import pack_tokens
-from kvatlas.cache.content import Content, scope_digest
+from kvatlas.cache.content import Content
 from kvatlas.cache.groups import whole
 from kvatlas.cache.holding import Deposit, Holding, prefix_of_hit
 from kvatlas.cache.inventory import Inventory
 from kvatlas.cache.steps import Step
+from kvatlas.keys.own import scope_digest
 from kvatlas.scope import Prompt
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ TIER_NAMES = {
     Tier.EXTERNAL: "external",
 }
 
+_OPTIONAL = ("block_size", "unit", "groups")
 _BLOCK = b'{"block_hash":%d,"tokens_hash":%d,"mm_extra_info":null}'
 
 
@@ -58,9 +59,18 @@ def _stored(run: Run) -> bytes:
         text += b',"salt_seed":%d' % run.salt_seed
     if run.block_size:
         text += b',"block_size":%d%b' % (run.block_size, b',"bigram":true' * run.bigram)
+    if run.adapter:
+        text += b',"adapter":%d' % run.adapter
+    for flag in ("lookahead", "loose", "lasting", "outlasted"):
+        text += b',"%b":true' % flag.encode() if getattr(run, flag) else b""
     if run.layers != Layers():
-        text += b',"layers":' + msgspec.json.encode(run.layers)
+        text += b',"layers":' + msgspec.json.encode(_stated(run.layers))
     return text
+
+
+def _stated(layers: Layers) -> dict[str, object]:
+    fields = msgspec.structs.asdict(layers)
+    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
 
 
 def _blocks(run: Run) -> bytes:

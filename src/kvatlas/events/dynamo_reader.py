@@ -48,6 +48,11 @@ class _Stored(Struct):
     block_size: _Count | None = None
     bigram: bool = False
     layers: Layers = Layers()
+    lookahead: bool = False
+    adapter: int = 0
+    loose: bool = False
+    lasting: bool = False
+    outlasted: bool = False
 
 
 class _Removed(Struct):
@@ -240,6 +245,12 @@ def _run(stored: _Stored, tier: Tier) -> Run:
         None if key is None else key & _U64,
         stored.salt_seed & _U64,
         array("I", copies).tobytes() if copies.count(1) < len(copies) else b"",
+        (),
+        stored.lookahead,
+        stored.adapter & _U64,
+        stored.loose,
+        stored.lasting,
+        stored.outlasted,
     )
 
 

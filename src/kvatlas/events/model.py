@@ -53,6 +53,12 @@ class Stored(Struct, gc=False):
     """Of a sliding window, in tokens."""
     placed: tuple[int, Sequence[Media]] | None = None
     """If `media` has any, and the source knows: the first token's position, and the items."""
+    lookahead: bool = False
+    """See Geometry."""
+    groups: int = 0
+    """How many groups the model has, if the source says."""
+    lasting: bool = False
+    """They are offloaded, and a clear of the device need not take them."""
 
 
 class Removed(Struct, gc=False):
@@ -74,6 +80,12 @@ class Layers(Struct, frozen=True, gc=False):
     kind: str = FULL_ATTENTION
     window: int | None = None
     sinks: int = 0
+    block_size: int | None = None
+    """If it differs from the index's."""
+    unit: int | None = None
+    """The size of its partial blocks' steps, if it has published any."""
+    groups: int = 0
+    """How many the model has, if the engine says, and it has several."""
 
 
 class Run(Struct, gc=False):
@@ -94,6 +106,14 @@ class Run(Struct, gc=False):
     """u32 each, if any block is held more than once."""
     extras: Sequence[tuple[int, int]] = ()
     """Pairs of a block's number and an id that is in its hash. For information only."""
+    lookahead: bool = False
+    adapter: int = 0
+    """The id of the adapter's name, if there is one."""
+    loose: bool = False
+    """Only their labels identify them. Each hash is that of the block's last tokens, or 0."""
+    lasting: bool = False
+    outlasted: bool = False
+    """Their tier has been kept through a clear, which may in truth have emptied it."""
 
 
 Event = Stored | Removed | Cleared

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Generic, TypeVar, cast
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from kvatlas._native import pack_batch
+from kvatlas._native import pack_batch, pack_tokens
 from kvatlas.events.model import (
     FULL_ATTENTION,
+    SLIDING_WINDOW,
     Batch,
     Cleared,
     Event,
@@ -40,7 +41,11 @@ MEDIA = _Tiers(dict.fromkeys([None, "GPU", "DEVICE"], Tier.DEVICE))
 MEDIA.update(dict.fromkeys(["CPU", "CPU_PINNED", "CPU_TIER1"], Tier.HOST))
 MEDIA.update(dict.fromkeys(["CPU_TIER2", "DISK", "NVME", "STORAGE"], Tier.DISK))
 MEDIA.update(dict.fromkeys(["EXTERNAL", "NETWORK", "REMOTE", "SHARED"], Tier.EXTERNAL))
-_FULL_KINDS = {FULL_ATTENTION, "mla_attention", "sink_full_attention"}
+_KINDS = dict.fromkeys(
+    [None, FULL_ATTENTION, "mla_attention", "sink_full_attention"], FULL_ATTENTION
+)
+_KINDS["sliding_window_mla"] = SLIDING_WINDOW
+_CONNECTOR_MEDIA = ("CPU", "STORAGE")
 
 
 class _MediaObject(Struct):
@@ -67,7 +72,7 @@ class _StoredFields(Struct, gc=False):
     kv_cache_spec_sliding_window: _Count | None = None
 
     # Only a map has these.
-    kv_cache_spec_sinks = cast(Any, 0)
+    kv_cache_spec_sinks = kv_cache_groups = cast(Any, 0)
     locality = lookahead_token_ids = cache_salt = block_mm_infos = cast(Any, None)
 
     def event(self, plain: Scope) -> Stored:
@@ -85,18 +90,14 @@ class _StoredFields(Struct, gc=False):
                 media += [(block, item.mm_hash) for item in info.mm_objects] if info else []
         scope = plain
         if adapter or salt:
-            scope = Scope(scope.model, Adapter(adapter) if adapter else None, salt)
-
-        hidden = None
-        if self.lora_id and not adapter:
-            hidden = "the adapter's name (vLLM before 0.14)"
-        elif self.lookahead_token_ids and any(self.lookahead_token_ids):
-            hidden = "the tokens after them (speculative decoding)"
+            scope = Scope(
+                scope.model, Adapter(adapter, None, self.lora_id) if adapter else None, salt
+            )
 
         tokens, bigram, kind = self.token_ids, False, self.kv_cache_spec_kind
         if isinstance(tokens, tuple):
             tokens, bigram = tokens[0], True
-        return Stored(
+        stored = Stored(
             self.block_hashes,
             parent,
             tokens,
@@ -106,17 +107,36 @@ class _StoredFields(Struct, gc=False):
             media,
             MEDIA[self.medium] if self.locality != "REMOTE" else Tier.EXTERNAL,
             self.group_idx or 0,
-            FULL_ATTENTION if kind is None or kind in _FULL_KINDS else kind,
-            hidden,
+            _KINDS.get(kind, kind),  # type: ignore[arg-type]
+            "the adapter's name (vLLM before 0.14)" if self.lora_id and not adapter else None,
             self.kv_cache_spec_sliding_window,
             self.kv_cache_spec_sinks,
         )
+        if self.kv_cache_groups:
+            stored.groups = self.kv_cache_groups
+        elif stored.tier:
+            # Only vLLM's offloading connector is known to outlast a reset.
+            stored.lasting = self.medium in _CONNECTOR_MEDIA and self.group_idx is not None
+        if self.lookahead_token_ids and any(self.lookahead_token_ids):
+            _add_lookahead(stored, self.lookahead_token_ids)
+        return stored
+
+
+def _add_lookahead(stored: Stored, following: list[list[int] | None]) -> None:
+    """With EAGLE-style drafting, each block's hash also covers the tokens after it."""
+    if all(len(tokens or ()) == 1 for tokens in following) and not stored.bigram:
+        stored.tokens += pack_tokens(following[-1] or ())
+        stored.bigram = stored.lookahead = True
+    else:
+        stored.hidden = "several tokens after them (speculative decoding)"
 
 
 class _StoredMap(_StoredFields, tag="BlockStored"):
     locality: str | None = None
-    lookahead_token_ids: list[Any] | None = None
-    kv_cache_spec_sinks: _Count = 0  # our own worker's
+    lookahead_token_ids: list[list[_Count] | None] | None = None
+    # Our own worker's.
+    kv_cache_spec_sinks: _Count = 0
+    kv_cache_groups: _Count = 0
     # Not vLLM's own, but Dynamo's indexer takes them from other publishers.
     cache_salt: str | None = None
     block_mm_infos: list[_MediaInfo | None] | None = None

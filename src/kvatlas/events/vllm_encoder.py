@@ -40,6 +40,7 @@ def _encode(event: Event) -> dict[str, Any]:
         "kv_cache_spec_kind": event.kind,
         **window,
         **({"kv_cache_spec_sinks": event.sinks} if event.sinks else {}),
+        **({"kv_cache_groups": event.groups} if event.groups > 1 or event.tier else {}),
     }
 
 

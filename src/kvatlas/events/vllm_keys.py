@@ -35,7 +35,7 @@ def read_extra_keys(
         for position, key in enumerate(keys):
             match key:
                 case str(text) | ["cache_salt", str(text)]:
-                    if position == salt_at:
+                    if position == salt_at and text:  # to our cache, "" is not the same as none
                         salt = text
                     else:
                         media.append((block, text))

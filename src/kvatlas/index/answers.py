@@ -20,13 +20,15 @@ class Hit(Struct, frozen=True, gc=False):
     """What one data-parallel rank has of a prompt, in tokens."""
 
     cached_tokens: int
-    """What the engine would report: whole blocks on the device, short of the last token."""
+    """What the engine would report, by its own rule."""
     device: int
     """The leading whole blocks on the device."""
     host: int
     """`device`, continued in host memory."""
     disk: int
     """`host`, continued on disk and then in external storage."""
+    loaded: tuple[int, int, int] = (0, 0, 0)
+    """How many of `cached_tokens` must come from the host, from disk and from external storage."""
 
 
 class Match(Struct, frozen=True, gc=False):
@@ -37,6 +39,7 @@ class Match(Struct, frozen=True, gc=False):
     longest_matched: int
     """The leading whole blocks on any tier, even if they include the last token."""
     view: View
+    """The worker's, or `partial` if just this answer is in doubt."""
     ranks: Mapping[int, Hit]
     """Only those that have something."""
 

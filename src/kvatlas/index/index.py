@@ -4,9 +4,10 @@ from collections.abc import Collection, Container, Iterable, Sequence
 
 from kvatlas._native import Chain, Table
 from kvatlas.index.answers import Match, Status, View
-from kvatlas.index.rank import Lookup
+from kvatlas.index.engines import ENGINES
+from kvatlas.index.lookup import Digests, Lookup
 from kvatlas.index.sources import Source
-from kvatlas.index.worker import ENGINES, Worker
+from kvatlas.index.worker import Worker
 from kvatlas.keys.dynamo import Geometry, SaltScheme, check_block_size, hash_chain, prompt_chain
 from kvatlas.scope import Prompt
 
@@ -39,7 +40,7 @@ class Index:
     def __init__(self, *, salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA) -> None:
         self._scheme = SaltScheme(salt_scheme)
         self._table = Table()
-        self._workers = _Workers()
+        self._workers, self._digests = _Workers(), Digests()
         self._by_model: dict[str, dict[str, Worker]] = {}
 
     def add_worker(
@@ -49,11 +50,13 @@ class Index:
         model: str,
         block_size: int,
         engine: str = "vllm",
+        match_unit: int | None = None,
         rank: int = 0,
         sources: Collection[Source] = (),
     ) -> None:
         """Begin to follow a worker. `rank` is for batches that do not state their own.
 
+        `match_unit` is a hybrid's finer step. Events override it, and the block size too.
         `sources` is for our servers, which fetch what is lost; it is not a stable interface.
         """
         if worker in self._workers:
@@ -61,7 +64,11 @@ class Index:
         if engine not in ENGINES:
             raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
         check_block_size(block_size)
-        state = Worker(self._table, self._scheme, model, block_size, engine, rank, sources)
+        if match_unit is not None and (match_unit < 1 or block_size % match_unit):
+            raise ValueError(f"match_unit {match_unit} does not divide the block size {block_size}")
+        state = Worker(
+            self._table, self._scheme, model, block_size, match_unit, ENGINES[engine], rank, sources
+        )
         self._workers[worker] = self._by_model.setdefault(model, {})[worker] = state
 
     def remove_worker(self, worker: str) -> None:
@@ -82,6 +89,10 @@ class Index:
     def forget(self, worker: str, reason: str) -> None:
         """Drop a worker's blocks because messages may be lost, as when a connection broke."""
         self._workers[worker].disconnected(reason)
+
+    def forget_adapter(self, worker: str, name: str) -> None:
+        """Drop an adapter's blocks, because the worker has loaded other weights under its name."""
+        self._workers[worker].drop_adapter(name)
 
     def match(self, prompt: Prompt) -> dict[str, Match]:
         """What each worker of the prompt's model has of it. Changes nothing."""
@@ -109,8 +120,8 @@ class Index:
         lookups: dict[Geometry, Lookup] = {}
         geometry = None
         for name, worker in self._by_model.get(model, {}).items():
-            if worker.filer.geometry != geometry:
-                geometry = worker.filer.geometry
+            if worker.layout.geometry != geometry:
+                geometry = worker.layout.geometry
                 if geometry not in lookups:
                     lookups[geometry] = self._look_up(query, geometry)
                 lookup = lookups[geometry]
@@ -127,11 +138,11 @@ class Index:
         return matches
 
     def _look_up(self, query: Prompt | Chain, geometry: Geometry) -> Lookup:
-        block_size, bigram = geometry.block_size, geometry.bigram
+        size, prompt = geometry.block_size, query if isinstance(query, Prompt) else None
         if isinstance(query, Prompt):
             # The engine always computes the last token, to get its logits.
             chain = prompt_chain(query, geometry, self._scheme)
-            reusable = (len(query) - 1 - bigram) // block_size
+            limit = max(len(query) - 1 - (geometry.bigram and not geometry.lookahead), 0)
         else:
-            chain, reusable = query, len(query) - 1
-        return Lookup(chain, self._table.leading(chain), block_size, reusable, {})
+            chain, limit = query, max(len(query) - 1, 0) * size
+        return Lookup(chain, self._table.leading(chain), size, limit, prompt, {}, self._digests)

@@ -1,11 +1,14 @@
-"""A copy of one rank's blocks, read back as runs."""
+"""Copies of a worker's blocks, read back as runs."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+
+from msgspec.structs import replace
 
 from kvatlas import _native
+from kvatlas._native import Table
 from kvatlas.events.model import Layers, Run, Tier, Watermark
-from kvatlas.keys.dynamo import Geometry
+from kvatlas.index.layout import PLAIN, UNKNOWN, Layout
+from kvatlas.index.rank import Rank
 
 MAX_RUN = 1024
 
@@ -13,22 +16,47 @@ Room = dict[int, _native.Snapshot]
 """Empty ones, by holder."""
 
 
-class Snapshot(NamedTuple):
-    rank: int
-    watermark: Watermark
-    geometry: Geometry
-    root: int
-    parts: list[tuple[Layers, Tier, _native.Snapshot]]
+def make_room(table: Table, ranks: Iterable[Rank]) -> Generator[bytes, None, Room]:
+    """Get the memory for snapshots ready in small steps, with an empty piece after each."""
+    holders = [holder for rank in ranks for _, holder in rank.shelves()]
+    room = {holder: _native.Snapshot(table.places(holder)) for holder in holders}
+    for part in room.values():
+        while part.warm():
+            yield b""
+    return room
+
+
+class Snapshot:
+    def __init__(
+        self, table: Table, layout: Layout, root: int, rank: Rank, watermark: Watermark, room: Room
+    ) -> None:
+        self.rank, self.watermark = rank.number, watermark
+        self._root, geometry = root, layout.geometry
+        self._groups = [*layout.groups.values()] if layout.hybrid else []
+        self._blank = Run(b"", b"", None, Tier.DEVICE, PLAIN, geometry.block_size, geometry.bigram)
+        self._blank.lookahead = geometry.lookahead
+        self._parts: list[tuple[Run, _native.Snapshot]] = []
+        for (group, tier), holder in rank.shelves():
+            part = room.pop(holder) if holder in room else _native.Snapshot(0)
+            table.snapshot(holder, root, part)
+            layers = layout.groups.get(group) or (Layers(group, UNKNOWN) if group else PLAIN)
+            shared = replace(self._blank, tier=tier, layers=layers)
+            shared.loose, shared.lasting = (
+                rank.loose.get((group, tier)) == holder,
+                tier in rank.lasting,
+            )
+            shared.outlasted = shared.lasting and rank.outlasted
+            self._parts.append((shared, part))
 
     def runs(self) -> Iterator[Run]:
         """Once only. Each comes after the one with its parent, if its group and tier hold that."""
-        size, bigram = self.geometry.block_size, self.geometry.bigram
-        while self.parts:
-            layers, tier, part = self.parts.pop(0)
-            empty = True
+        for layers in self._groups:  # that a group exists matters, even if it is empty
+            yield replace(self._blank, layers=layers)
+        while self._parts:
+            shared, part = self._parts.pop(0)
             while (found := part.next_run(MAX_RUN)) is not None:
-                labels, hashes, parent, key, seed, copies = found
-                anchor, empty = None if parent is None else key ^ self.root, False
-                yield Run(labels, hashes, parent, tier, layers, size, bigram, anchor, seed, copies)
-            if empty and tier is Tier.DEVICE and layers != Layers():
-                yield Run(b"", b"", None, tier, layers)  # that the group exists matters too
+                run = replace(shared)
+                run.labels, run.hashes, parent, key, run.salt_seed, run.adapter, run.copies = found
+                if parent is not None and not run.loose:
+                    run.parent, run.key = parent, key ^ self._root
+                yield run

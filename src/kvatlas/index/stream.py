@@ -453,12 +453,12 @@ class Stream:
             return
         if batch.incomplete:
             filer.doubt(self.rank, "a journal has left out blocks that it could not place")
-        events, skipped = list[Hashed](), filer.counts.skipped_blocks
-        filer.record = None if self.observer is None else events
-        filer.apply(self.rank, batch.events)
-        filer.record = None
-        if self.observer is not None:
-            self.observer.applied(batch, events, complete=skipped == filer.counts.skipped_blocks)
+        if self.observer is None:
+            filer.apply(self.rank, batch.events)
+            return
+        skipped = filer.counts.skipped_blocks
+        events = filer.apply_recording(self.rank, batch.events)
+        self.observer.applied(batch, events, complete=skipped == filer.counts.skipped_blocks)
 
     def _drop_held(self) -> None:
         self._held, self.draining = Held(), False

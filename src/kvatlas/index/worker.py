@@ -7,8 +7,10 @@ from kvatlas._native import Table
 from kvatlas.events.model import Batch, MalformedError
 from kvatlas.events.vllm import VllmDecoder
 from kvatlas.index.answers import Hit, Match, Status, View
-from kvatlas.index.filer import HYBRID, OFFLOAD, Filer
-from kvatlas.index.rank import Lookup
+from kvatlas.index.engines import KVATLAS, Engine
+from kvatlas.index.filer import Filer
+from kvatlas.index.lookup import Lookup
+from kvatlas.index.predictor import Predictor
 from kvatlas.index.snapshot import Room, Snapshot
 from kvatlas.index.sources import Source
 from kvatlas.index.stream import Stream
@@ -16,14 +18,6 @@ from kvatlas.keys.dynamo import SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
 MAX_RANKS = 1024
-
-# For each engine, why its events cannot be used, if they cannot.
-ENGINES: dict[str, str | None] = {
-    "vllm": None,
-    "kvatlas": None,
-    "sglang": None,
-    "trtllm": "TensorRT-LLM's events may leave out the adapter and the salt, so they are not used",
-}
 
 
 class Worker:
@@ -33,17 +27,20 @@ class Worker:
         scheme: SaltScheme,
         model: str,
         block_size: int,
-        engine: str,
+        match_unit: int | None,
+        engine: Engine,
         rank: int,
         sources: Collection[Source],
     ) -> None:
         self.model, self.scheme = model, scheme
-        self.filer = Filer(table, scheme, model, block_size, self._report)
+        self.filer = Filer(table, scheme, model, block_size, self._report, engine, match_unit)
+        self.layout = self.filer.layout
+        self._predictor, self._engine = Predictor(table, self.layout, engine), engine
         self.view = View.PARTIAL
         self.simple: tuple[int, int] | None = None
-        """With one visible rank and tier: its holder, and a number for all else in its matches."""
+        """With one rank, group and tier: its holder, and a number for all else in its matches."""
         self._default_rank, self._decoder = rank, VllmDecoder(model)
-        self._unusable = ENGINES[engine]
+        self._unusable = engine.unusable
         self._news = self._unusable
         self._visible: list[Stream] = []
         self.main = Stream(
@@ -92,13 +89,16 @@ class Worker:
 
     def match(self, lookup: Lookup) -> Match:
         hits: dict[int, Hit] = {}
-        cached = longest = 0
+        cached, longest, view = 0, 0, self.view
         for stream in self._visible:
-            if (hit := stream.rank.hit(lookup)) is not None:
+            hit, certain = self._predictor.hit(stream.rank, lookup)
+            if not certain and view is View.EXACT:
+                view = View.PARTIAL
+            if hit is not None:
                 hits[stream.rank.number] = hit
                 cached = hit.cached_tokens if hit.cached_tokens > cached else cached
                 longest = hit.disk if hit.disk > longest else longest
-        return Match(cached, longest, self.view, hits)
+        return Match(cached, longest, view, hits)
 
     def drops(self) -> int:
         return self.filer.counts.removed_blocks + self.filer.clears
@@ -109,15 +109,19 @@ class Worker:
         So a copy too many is all that is certain. If the stream has removed something since the
         prediction, that may explain the miss, and a single copy is believed.
         """
-        geometry, copies = self.filer.geometry, 1 if drops == self.drops() else 2
+        geometry, copies = self.layout.geometry, 1 if drops == self.drops() else 2
         chain = prompt_chain(prompt, geometry, self.scheme)
         start, end = reported // geometry.block_size, predicted // geometry.block_size
         for stream in self._visible:
             self.filer.disprove(stream.rank, chain, start, end, copies)
 
+    def drop_adapter(self, name: str) -> None:
+        for rank in self.filer.ranks:
+            self.filer.drop_adapter(rank, name)
+
     def status(self) -> Status:
         blocks = sum(stream.rank.size() for stream in self.streams if stream.blocked is None)
-        stream, size = self._newest, self.filer.geometry.block_size
+        stream, size = self._newest, self.layout.geometry.block_size
         last = (
             stream.seen.seq
             if stream.last is None and stream.seen and not stream.sources
@@ -141,14 +145,14 @@ class Worker:
         self.filer.ranks.clear()
 
     def _reason(self) -> str | None:
-        if self._unusable or self.filer.hybrid:
-            return self._unusable or HYBRID
+        if why := self._unusable or self.layout.obstacle:
+            return why
         for stream in self.streams:
             if stream.blocked is None and stream.last is None and stream.seen is None:
                 return "no batch has arrived yet"
             if why := stream.blocked or stream.rank.doubt:
                 return why
-        return OFFLOAD if self.filer.offloads else None
+        return self.layout.caveat
 
     def _report(self, news: str | None) -> None:
         """Every change to what `_reason` reads ends here."""
@@ -156,11 +160,12 @@ class Worker:
         self.view = View.PARTIAL if self._reason() else View.EXACT
         if any(stream.blocked is not None and stream.hopeful for stream in streams):
             self.view = View.RECOVERING
-        self._visible = [s for s in streams if s.blocked is None and not self.filer.hybrid]
+        self._visible = [s for s in streams if s.blocked is None]
         self.simple = None
-        if len(self._visible) == len(streams) == 1 and not self.filer.offloads:
+        if len(self._visible) == len(streams) == 1 and not self.layout.hybrid:
             rank = self._visible[0].rank
-            self.simple = rank.device, 2 * rank.number + (self.view is View.EXACT)
+            if len(rank.tiers) == 1 and self._engine is not KVATLAS:
+                self.simple = rank.device, 2 * rank.number + (self.view is View.EXACT)
 
     def _add_stream(self, number: int) -> Stream:
         if len(self._streams) >= MAX_RANKS:

@@ -68,6 +68,7 @@ def workers_answer(group: Group) -> list[dict[str, Any]]:
             "replay_endpoint": registered.replay_endpoint,
             "recover_endpoint": registered.recover_endpoint,
             "engine": registered.engine,
+            "match_unit": registered.match_unit,
             "bound": listener.subscriber.bound,
         }
         instance["listeners"][listener.rank] = {

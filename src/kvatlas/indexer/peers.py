@@ -21,6 +21,7 @@ class _Listener(Struct):
     replay_endpoint: str | None = None
     recover_endpoint: str | None = None
     engine: str | None = None
+    match_unit: int | None = None
     bound: bool = False
 
 

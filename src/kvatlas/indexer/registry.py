@@ -93,6 +93,7 @@ class Registry:
                 model=group.model,
                 block_size=request.block_size,
                 engine=request.engine or "vllm",
+                match_unit=request.match_unit,
                 rank=rank,
                 sources=remedies.sources,
             )
@@ -156,5 +157,5 @@ def _identity(request: Register) -> tuple[str, str, str]:
 
 
 def _essence(request: Register) -> Register:
-    """Without the fields that `_identity` has, or that a peer does not tell."""
-    return replace(request, dp_rank=None, routing_group=None, match_unit=None)
+    """Without the fields that `_identity` has."""
+    return replace(request, dp_rank=None, routing_group=None)

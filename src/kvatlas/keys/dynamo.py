@@ -39,6 +39,8 @@ class Geometry(Struct, frozen=True, gc=False):
     block_size: int
     bigram: bool = False
     """Each block also covers the first token of the next, as with EAGLE drafting."""
+    lookahead: bool = False
+    """That token may be the prompt's last, and media that begin at it count for the block."""
 
 
 def check_block_size(block_size: int) -> None:
@@ -54,6 +56,11 @@ def _text_hash(text: str, seed: int) -> int:
 def model_root(model: str) -> int:
     """What stands before a first block, and is XORed into every key."""
     return _text_hash(model, 0)
+
+
+def adapter_id(name: str) -> int:
+    """An adapter's term in the seed."""
+    return _text_hash(name, 0)
 
 
 def extra_id(identity: str | bytes | int) -> int:
@@ -99,7 +106,7 @@ def block_chain(
             extras.append((0, extra_id(scope.salt)))
     seed = _BASE_SEED + salt_seed
     if scope.adapter is not None and scope.adapter.name:
-        seed += _text_hash(scope.adapter.name, 0)
+        seed += adapter_id(scope.adapter.name)
     chain = Chain(
         tokens, geometry.block_size, geometry.bigram, seed & _U64, extras, parent_key, root
     )
@@ -109,7 +116,7 @@ def block_chain(
 def prompt_chain(prompt: Prompt, geometry: Geometry, scheme: SaltScheme) -> Chain:
     media: list[tuple[int, str | bytes]] = []
     for item in prompt.media:
-        first, last = item.offset, item.offset + item.length - 1
+        first, last = max(item.offset - geometry.lookahead, 0), item.offset + item.length - 1
         blocks = range(first // geometry.block_size, last // geometry.block_size + 1)
         media += [(block, item.id) for block in blocks]
     return block_chain(bytes(prompt), prompt.scope, media, geometry, scheme, None)[0]

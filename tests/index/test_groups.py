@@ -1,0 +1,170 @@
+"""Layer groups, tiers and adapters, one case at a time. test_captures.py has real traffic."""
+
+import pytest
+
+from tests.support.journals import journalled, recovered
+from tests.support.wire import CLEARED, Fed, removed, scope, stored, tokens
+
+T = tokens(6)
+LABELS = [1, 2, 3, 4, 5, 6]
+FULL = stored(LABELS, T, group_idx=0, kv_cache_spec_kind="full_attention")
+
+
+def state(*labels, group=1, **fields):
+    return stored([*labels], T, group_idx=group, kv_cache_spec_kind="mamba", **fields)
+
+
+def window(*labels, group=1, kind="sliding_window", size=9):
+    fields = {"kv_cache_spec_kind": kind, "kv_cache_spec_sliding_window": size}
+    return stored([*labels], T, group_idx=group, **fields)
+
+
+def offloaded(label, medium="CPU", group=0):
+    return stored([label], [], medium=medium, block_size=0, group_idx=group)
+
+
+def cached(worker, length=25, **owner):
+    return worker.match(tokens(7)[:length], scope(**owner)).cached_tokens
+
+
+def test_the_hit_is_where_all_groups_agree_and_not_the_least_of_their_longest():
+    worker = Fed()
+    worker.send(state(2, 4, 6), window(1, 2, 4, 5, group=2), FULL)
+    assert (cached(worker), worker.matched(T), worker.status.view) == (8, 24, "exact")
+    worker.send(window(3, group=2))
+    assert cached(worker) == 16
+
+
+@pytest.mark.parametrize("kind", ["sliding_window", "sliding_window_mla"])
+def test_a_short_run_of_a_window_counts_only_from_the_start(kind):
+    worker = Fed()
+    worker.send(FULL, window(1, 5, kind=kind))
+    assert cached(worker) == 4
+
+
+@pytest.mark.parametrize(
+    ("event", "hit", "says"),
+    [
+        (window(*LABELS, kind="new_kind"), 0, "new_kind"),
+        (removed(1, group_idx=1), 0, "has not said"),
+        (state(6, group=2), 0, "1 of the 3 layer groups"),
+        (window(1, 2, 5, 6, kind="chunked_local_attention", size=None), 8, "whole prefix"),
+        (window(1, 2, 5, 6, size=None), 8, "whole prefix"),
+    ],
+)
+def test_a_group_that_we_cannot_follow_lowers_the_hit_and_says_why(event, hit, says):
+    worker = Fed()
+    worker.send(FULL, event)
+    assert (cached(worker), worker.status.view) == (hit, "partial")
+    assert says in worker.status.reason
+
+
+def test_too_many_groups_end_predictions():
+    worker = Fed()
+    worker.send(FULL, *[state(6, group=n) for n in range(1, 70)])
+    assert (cached(worker), worker.status.view) == (0, "partial")
+
+
+def test_a_match_unit_that_the_events_contradict_is_reported():
+    worker = Fed(match_unit=1)
+    worker.send(FULL, state(6))
+    assert "is 2, not 1" in worker.send(stored([9], [7, 7], 8, block_size=2, group_idx=0))
+    with pytest.raises(ValueError, match="does not divide"):
+        Fed(match_unit=3)
+
+
+def test_slower_tiers_continue_the_device_and_are_told_apart():
+    worker = Fed()
+    remote = {**offloaded(5), "locality": "REMOTE"}
+    worker.send(FULL, offloaded(3), offloaded(4, "STORAGE"), remote, removed(6, 5, 4, 3))
+    hit = worker.match(T).ranks[0]
+    assert (hit.cached_tokens, hit.device, hit.host, hit.disk) == (20, 8, 12, 20)
+    assert (hit.loaded, worker.status.view) == ((4, 4, 4), "exact")
+
+
+def test_vllm_does_not_go_back_to_the_device_after_a_slower_tier():
+    for engine, hit in [("vllm", 8), ("kvatlas", 24)]:
+        worker = Fed(engine=engine)
+        worker.send(FULL, offloaded(2), removed(2))
+        assert cached(worker) == hit
+
+
+def test_a_slower_tier_may_cover_the_last_token():
+    worker = Fed()
+    worker.send(FULL)
+    assert cached(worker, 24) == 20
+    worker.send(offloaded(6))
+    assert cached(worker, 24) == 24
+
+
+def test_a_hybrid_loads_only_what_every_group_has_offloaded():
+    worker = Fed()
+    worker.send(FULL, state(4, 6), *map(offloaded, LABELS), offloaded(4, group=1))
+    worker.send(removed(*LABELS, group_idx=0), removed(4, 6, group_idx=1))
+    assert cached(worker) == 16
+
+
+def test_an_offloaded_block_keeps_its_salt_even_if_the_device_let_go_first():
+    worker = Fed()
+    worker.send(stored([1, 2], T[:8], extra_keys=[["s"], None]), offloaded(1))
+    worker.send(removed(2, 1))
+    worker.send(stored([2], T[4:8], 1, medium="CPU"))
+    assert (cached(worker, salt="s"), cached(worker)) == (8, 0)
+
+
+def test_offloaded_children_may_come_before_their_parents():
+    worker = Fed()
+    worker.send(stored([1], T[:4]))
+    worker.send(*[stored([n], T[4 * n - 4 : 4 * n], n - 1, medium="CPU") for n in (4, 6, 3, 5, 2)])
+    assert (cached(worker), worker.status.view) == (24, "exact")
+
+
+def test_only_vllms_connector_outlasts_a_clear_and_then_in_doubt():
+    connector, other = Fed(), Fed()
+    connector.send(FULL, offloaded(1), CLEARED)
+    other.send(FULL, offloaded(1, "CPU_PINNED"), CLEARED)
+    assert (cached(connector), connector.match(T).view, cached(other)) == (4, "partial", 0)
+
+
+def test_storing_a_kept_block_again_shows_that_the_clear_took_it():
+    worker = Fed()
+    worker.send(FULL, offloaded(1), offloaded(2), CLEARED)
+    worker.send(stored([1], T[:4]), offloaded(1), removed(1))
+    assert (cached(worker), worker.match(T).view) == (4, "exact")
+
+
+def test_a_drafters_block_depends_on_the_token_after_it():
+    worker = Fed()
+    worker.send(stored([1, 2], T[:8], lookahead_token_ids=[[5], [9]]))
+    assert [worker.match(ids).cached_tokens for ids in (T[:9], [*T[:8], 0], T[:8])] == [8, 4, 4]
+
+
+def adapted(labels, token_ids, parent=None, name="a", number=1):
+    return stored(labels, token_ids, parent, lora_name=name, lora_id=number)
+
+
+@pytest.mark.parametrize("through_a_dump", [False, True])
+def test_an_adapter_that_is_reloaded_loses_its_old_blocks(through_a_dump):
+    worker, journal = journalled() if through_a_dump else (Fed(), None)
+    worker.send(adapted(LABELS, T), adapted([11], T[:4], name="b"), stored([21], T[:4]))
+    if journal:
+        worker = recovered(journal.recover(None, None))
+        worker.seq = 1
+    worker.send(adapted([31, 32], T[:8]))
+    assert [cached(worker, adapter=name) for name in ("a", "b", None)] == [8, 4, 4]
+
+
+def test_a_new_number_shows_a_reload_unless_the_labels_are_the_same():
+    worker = Fed()
+    worker.send(adapted(LABELS[:5], T[:20]))
+    worker.send(adapted([6], T[20:], 5, number=2), adapted([40], tokens(1, 100), number=2))
+    assert cached(worker, adapter="a") == 24
+    worker.send(adapted([50], tokens(1, 200), number=3))
+    assert cached(worker, adapter="a") == 0
+
+
+def test_an_adapter_can_be_forgotten_on_every_tier():
+    worker = Fed()
+    worker.send(adapted(LABELS, T), adapted(LABELS, T), offloaded(1), stored([21], T[:4]))
+    worker.index.forget_adapter("w", "a")
+    assert (cached(worker, adapter="a"), cached(worker), worker.status.blocks) == (0, 4, 1)

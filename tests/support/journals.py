@@ -1,0 +1,22 @@
+"""Taking a worker's blocks through a journal, without I/O."""
+
+from kvatlas import Index
+from kvatlas.index.journal import StreamJournal
+from kvatlas.index.readers import RecoverReader
+from kvatlas.index.sources import Source
+from tests.support.wire import Fed
+
+
+def journalled(capacity=100, scheme="deepinfra", **options):
+    """A relay does not know the model's name."""
+    relay = Fed(Index(salt_scheme=scheme), model="", **options)
+    return relay, StreamJournal(relay.index.worker("w"), capacity)
+
+
+def recovered(text, scheme="deepinfra", **options):
+    follower = Fed(Index(salt_scheme=scheme), sources=[Source.RECOVER], **options)
+    worker = follower.index.worker("w")
+    reader = RecoverReader(worker, worker.main.poll(1))
+    reader.feed(b"".join(text))
+    reader.feed(b"")
+    return follower
