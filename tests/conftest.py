@@ -27,6 +27,8 @@ def pytest_addoption(parser):
         metavar="COMMAND",
         help="how tests/live/test_recovery.py starts vLLM; {port} in it is filled in",
     )
+    for kind in ("hybrid", "window", "vision"):
+        parser.addoption(f"--{kind}", metavar="URL", help=f"a real vLLM server with a {kind} model")
     parser.addoption(
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )

@@ -20,7 +20,9 @@ class Reply(NamedTuple):
 
     @property
     def cached(self):
-        return self.body["usage"]["prompt_tokens_details"]["cached_tokens"]
+        usage = self.body["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
 
 
 class Gateway:
@@ -41,9 +43,9 @@ class Gateway:
     def post(self, route="completions", **options):
         return self.session.post(f"{self.url}/v1/{route}", **options)
 
-    async def ask(self, route="completions", **body):
+    async def ask(self, route="completions", headers=None, **body):
         await until(self.caught_up)
-        async with self.post(route, json={"model": "m", **body}) as response:
+        async with self.post(route, json={"model": "m", **body}, headers=headers) as response:
             worker = response.headers.get("x-kvatlas-worker")
             predicted = worker and int(response.headers["x-kvatlas-predicted-tokens"])
             return Reply(response.status, worker, predicted, json.loads(await response.read()))

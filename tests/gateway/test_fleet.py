@@ -63,21 +63,29 @@ async def test_the_endpoint_can_be_named_for_a_worker_that_does_not_say(cluster)
     assert (await gateway.ask(prompt=PROMPT)).predicted == 64
 
 
-async def test_of_several_ranks_only_what_all_have_is_promised(cluster):
+async def test_ranks_are_targets_of_their_own(cluster):
     ranks = [await cluster.engine(), await cluster.engine()]
     front = cluster.stopped_engine(events=None)
+    endpoints = {n: {"endpoint": rank.publisher.address} for n, rank in enumerate(ranks)}
+    front.sources = lambda: web.json_response(endpoints)
 
-    def sources():
-        return web.json_response(
-            {n: {"endpoint": r.publisher.address} for n, r in enumerate(ranks)}
-        )
+    def answer(request, body):
+        steered.append(request.headers.get("x-data-parallel-rank"))
+        return ranks[int(steered[-1] or 0)]._generate(request, body)
 
-    front.sources = sources
+    front.answer, steered = answer, []
     gateway = await cluster.gateway(await front.start())
-    for rank, length, predicted in [(ranks[0], 70, 0), (ranks[1], 40, 32)]:
+    for rank in ranks:
         await rank.publisher.subscribed()
-        rank._prefill(PROMPT[:length], {})
-        assert (await gateway.ask(prompt=PROMPT)).predicted == predicted
+    replies = [await gateway.ask(prompt=PROMPT, cache_salt=salt) for salt in "abba"]
+    assert [(reply.predicted, reply.cached) for reply in replies] == [(0, 0)] * 2 + [(64, 64)] * 2
+    assert steered == ["0", "1", "1", "0"]
+
+    # The engine chooses the rank of an embedding, so only what every rank has is certain.
+    assert (await gateway.ask("embeddings", input=PROMPT, cache_salt="a")).predicted == 0
+    chosen = await gateway.ask(headers={"X-data-parallel-rank": "1"}, prompt=PROMPT, cache_salt="a")
+    assert (await gateway.ask("embeddings", input=PROMPT, cache_salt="a")).predicted == 64
+    assert (chosen.predicted, steered[4:]) == (0, [None, "1", None])
 
 
 async def test_a_named_endpoint_stands_for_every_rank(cluster):
@@ -85,7 +93,7 @@ async def test_a_named_endpoint_stands_for_every_rank(cluster):
     engine.ranks = 2
     gateway = await cluster.gateway(f"{engine.url},events=connect:{engine.publisher.address}")
     await engine.publisher.subscribed()
-    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 0]
+    assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 64]
     first, second = (await gateway.workers())[0]["listeners"]
     assert (first["blocks"], second["blocks"]) == (4, 0)
     assert int(second["endpoint"].split(":")[2]) == int(first["endpoint"].split(":")[2]) + 1

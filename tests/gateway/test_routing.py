@@ -12,6 +12,8 @@ BODIES = {
     "/v1/completions": {"prompt": TEXT},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}]},
     "/v1/embeddings": {"input": TEXT},
+    "/v1/responses": {"input": TEXT},
+    "/v1/messages": {"messages": [{"role": "user", "content": TEXT}]},
 }
 
 

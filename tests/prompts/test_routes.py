@@ -12,6 +12,8 @@ EXAMPLES = {
     "/v1/completions": {"prompt": "hello"},
     "/v1/chat/completions": {"messages": HELLO},
     "/v1/embeddings": {"input": "hello"},
+    "/v1/responses": {"input": "hello"},
+    "/v1/messages": {"messages": HELLO},
 }
 
 
@@ -57,7 +59,6 @@ def test_prompts_come_as_text_or_ids_alone_or_in_a_list(route, field, given, inp
 @pytest.mark.parametrize(
     "body",
     [
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         {"messages": [{"content": "no role"}]},
         {"messages": []},
         {"messages": "hello"},

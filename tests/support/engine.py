@@ -5,6 +5,7 @@ It shares no code with kvatlas. tests/live checks the same behaviour against the
 
 import asyncio
 import json
+import secrets
 
 import xxhash
 from aiohttp import web
@@ -14,6 +15,7 @@ from tests.support.tokenizer import encode
 from tests.support.wire import stored
 
 BLOCK_SIZE = 16
+IMAGE = "\1" + "\2" * 39  # the same tokens for every one
 
 
 class Engine:
@@ -25,6 +27,9 @@ class Engine:
         self.has_tokenize = self.has_sources = True
         self.received = []  # the body and headers of each request for inference
         self.tokenized = []
+        self.renders, self.rendered = True, []
+        self.responses = set()  # the ids of those that it has stored
+        self.max_model_len, self.paths = 100_000, {}  # the latter of adapters
         self.ranks = 1
         self.sources = None  # a function that answers /kv_event_sources in its place
         self.before_prefill = self.before_finish = None  # events to wait for
@@ -43,6 +48,9 @@ class Engine:
         app.router.add_get("/kv_event_sources", self._sources)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/{route:.*}/render", self._render)
+        app.router.add_get("/v1/responses/{id}", self._stored)
+        app.router.add_post("/v1/responses/{id}/cancel", self._stored)
         app.router.add_post("/v1/{route:.*}", self._infer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
@@ -58,8 +66,14 @@ class Engine:
 
     async def _models(self, _):
         self.polls += 1
-        data = [{"id": name, "root": self.root, "max_model_len": 100_000} for name in self.names]
-        data += [{"id": name, "root": name, "parent": self.names[0]} for name in self.adapters]
+        data = [
+            {"id": name, "root": self.root, "max_model_len": self.max_model_len}
+            for name in self.names
+        ]
+        data += [
+            {"id": name, "root": self.paths.get(name, name), "parent": self.names[0]}
+            for name in self.adapters
+        ]
         return web.json_response({"data": [{**entry, "object": "model"} for entry in data]})
 
     async def _sources(self, _):
@@ -85,6 +99,22 @@ class Engine:
         self.tokenized.append(body := await request.json())
         return web.json_response({"tokens": self._prompts(body)[0]})
 
+    async def _render(self, request):
+        if not self.renders:
+            raise web.HTTPForbidden
+        self.rendered.append(body := as_chat(request, await request.json()))
+        [tokens] = self._prompts(body)
+        found = images(body, tokens)
+        features = {
+            "mm_hashes": {"image": [name for name, _ in found]},
+            "mm_placeholders": {"image": [{"offset": at, "length": len(IMAGE)} for _, at in found]},
+        }
+        return web.json_response({"token_ids": tokens, "features": features if found else None})
+
+    async def _stored(self, request):
+        known = request.match_info["id"] in self.responses
+        return web.json_response({"id": request.match_info["id"]}, status=200 if known else 404)
+
     def _prompts(self, body):
         if "messages" in body:
             text = "<s>" + (
@@ -92,7 +122,7 @@ class Engine:
                 if self.prints_tools and "tools" in body and body.get("tool_choice") != "none"
                 else ""
             )
-            text += "".join(f"<{m['role']}>{m['content']}\n" for m in body["messages"])
+            text += "".join(f"<{m['role']}>{text_of(m['content'])}\n" for m in body["messages"])
             return [encode(text + "<assistant>")]
         given = body.get("prompt", body.get("input"))
         batch = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
@@ -103,11 +133,18 @@ class Engine:
         adapter = body.get("model") if body.get("model") in self.adapters else None
         salt = body.get("cache_salt")
         ends = range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE)
-        labels = [xxhash.xxh64_intdigest(repr((adapter, salt, tokens[:n])).encode()) for n in ends]
+        found, path = images(body, tokens), self.paths.get(adapter)
+        prefixes = ((adapter, path, salt, tokens[:n], [i for i in found if i[1] < n]) for n in ends)
+        labels = [xxhash.xxh64_intdigest(repr(prefix).encode()) for prefix in prefixes]
         hit = next((i for i, label in enumerate(labels) if label not in self._cache), len(labels))
         hit = 0 if "prompt_logprobs" in body else min(hit, (len(tokens) - 1) // BLOCK_SIZE)
         self._cache.update(labels)
-        keys = [[k for k in (adapter, i == 0 and salt) if k] or None for i in range(len(labels))]
+        keys = []
+        for start in range(0, len(labels) * BLOCK_SIZE, BLOCK_SIZE):
+            within = [
+                [name, at - start] for name, at in found if -len(IMAGE) < at - start < BLOCK_SIZE
+            ]
+            keys.append([key for key in (adapter, *within, not start and salt) if key] or None)
         if self.publisher and labels[hit:]:
             event = stored(
                 labels[hit:],
@@ -135,12 +172,27 @@ class Engine:
     async def _generate(self, request, body):
         if self.before_prefill:
             await self.before_prefill.wait()
-        prompts = self._prompts(body)
+        prompts = self._prompts(body := as_chat(request, body))
+        if request.path == "/v1/embeddings":
+            size = self.max_model_len
+            prompts = [one[at : at + size] for one in prompts for at in range(0, len(one), size)]
         cached = [self._prefill(tokens, body) for tokens in prompts][-1]
         usage = {
             "prompt_tokens": sum(map(len, prompts)),
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if request.path == "/v1/messages":
+            counts = {"input_tokens": len(prompts[0]) - cached, "cache_read_input_tokens": cached}
+            return web.json_response({"usage": counts})
+        if request.path == "/v1/responses":
+            if body.get("previous_response_id") not in {None, *self.responses}:
+                raise web.HTTPNotFound(text="{}")
+            self.responses.add(identity := body.get("request_id") or f"resp_{secrets.token_hex()}")
+            counts = {
+                "input_tokens": len(prompts[0]),
+                "input_tokens_details": {"cached_tokens": cached},
+            }
+            return web.json_response({"id": identity, "usage": counts})
         choices = [{"index": 0, "text": "usage", "delta": {"content": "usage"}}]
         if not body.get("stream"):
             if self.before_finish:
@@ -155,6 +207,28 @@ class Engine:
             await response.write(sse({"choices": [], "usage": usage}))
         await response.write(b"data: [DONE]\n\n")
         return response
+
+
+def as_chat(request, body):
+    if request.path.startswith("/v1/responses"):
+        return {**body, "messages": [{"role": "user", "content": body["input"]}]}
+    return body
+
+
+def text_of(content):
+    if not isinstance(content, list):
+        return content
+    return "".join(part.get("text", IMAGE) for part in content)
+
+
+def images(body, tokens):
+    """Each one's id and offset."""
+    contents = [m["content"] for m in body.get("messages", ()) if isinstance(m["content"], list)]
+    urls = [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
+    starts = [at for at, token in enumerate(tokens) if token == ord(IMAGE[0])]
+    return [
+        (xxhash.xxh64_hexdigest(url.encode()), at) for url, at in zip(urls, starts, strict=False)
+    ]
 
 
 def sse(chunk):

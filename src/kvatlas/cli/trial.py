@@ -19,7 +19,6 @@ from kvatlas.prompts.files import ModelFiles
 from kvatlas.prompts.tokenizer import load_tokenizer
 from kvatlas.web.server import StartupError
 from kvatlas.worker.model.checkpoint import Checkpoint, fetch
-from kvatlas.worker.model.config import Mixer
 
 _log = logging.getLogger(__name__)
 _STOP_SECONDS = 5
@@ -57,11 +56,8 @@ async def trial(
             _log.info("worker %d of %d is ready", number, count)
             specs.append(WorkerSpec(url))
         urls = await stack.enter_async_context(running(replace(settings, workers=specs)))
-        watch = "the x-kvatlas headers"
-        if set(checkpoint.config.mixers) != {Mixer.FULL}:
-            watch = "cached_tokens (the gateway does not predict it for window or Mamba layers)"
         line = _curl(urls.public, model, checkpoint.is_embedder)
-        typer.echo(f"\nSend this twice, and watch {watch}:\n\n{line}\n")
+        typer.echo(f"\nSend this twice, and watch the x-kvatlas headers:\n\n{line}\n")
         watcher = asyncio.create_task(_watch(workers, asyncio.current_task()))
         try:
             yield

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from kvatlas._native import tokens_from_json
 from kvatlas.engines.session import as_payload, describe
+from kvatlas.scope import Media, Prompt, Scope
 
 EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
@@ -20,9 +21,8 @@ GUESSED_BLOCK_SIZE = 16
 """For an engine that has not said. Its first store corrects it."""
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
+_RENDER_TIMEOUT = aiohttp.ClientTimeout(total=20)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
-_BLOCK_SIZE = re.compile(rb'\bblock_size="([0-9]{1,6})"')
-_EVENT_BLOCK_SIZE = re.compile(rb'\bkv_event_block_size="([0-9]{1,6})"')  # our own worker's
 _WILDCARD = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
 _ANY_ADDRESS = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
 _T = TypeVar("_T")
@@ -57,13 +57,14 @@ class EventSource(NamedTuple):
 class CacheConfig(NamedTuple):
     block_size: int | None
     ranks: int
+    match_unit: int | None
+    engine: str
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int | None
-    cached_tokens: int | None
-    alone: bool
-    """Whether it came without choices, as in the last chunk of a stream."""
+class Rendered(NamedTuple):
+    tokens: bytes
+    """u32 each."""
+    media: tuple[Media, ...] = ()
 
 
 class _Models(Struct):
@@ -83,33 +84,25 @@ class _Tokenized(Struct):
     tokens: Raw
 
 
-class _Details(Struct):
-    cached_tokens: int | None = None
+class _Placeholder(Struct):
+    offset: int
+    length: int
 
 
-class _Usage(Struct):
-    prompt_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+class _Features(Struct):
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[_Placeholder]]
 
 
-class _Answer(Struct):
-    usage: _Usage | None = None
-    choices: list[Raw] | None = None
+class _Rendered(Struct):
+    token_ids: Raw
+    features: _Features | None = None
 
 
-_ANSWER = msgspec.json.Decoder(_Answer)
-
-
-def read_usage(answer: bytes) -> Usage | None:
-    """From the JSON of an answer, or of one chunk of a stream."""
-    try:
-        parsed = _ANSWER.decode(answer)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
-    if parsed.usage is None:
-        return None
-    details = parsed.usage.prompt_tokens_details or _Details()
-    return Usage(parsed.usage.prompt_tokens, details.cached_tokens, not parsed.choices)
+def _label(series: bytes, *names: str) -> int | None:
+    """The first of these labels that has a number."""
+    found = (re.search(rb'\b%b="([1-9][0-9]{0,5})"' % name.encode(), series) for name in names)
+    return next((int(number[1]) for number in found if number), None)
 
 
 class VllmClient:
@@ -153,23 +146,48 @@ class VllmClient:
             series = _CACHE_CONFIG.findall(await self._call("/metrics"))
         except EngineError:
             series = []
-        found = (
-            (_EVENT_BLOCK_SIZE.search(series[0]) or _BLOCK_SIZE.search(series[0]))
-            if series
-            else None
-        )
-        return CacheConfig(int(found[1]) if found else None, max(1, len(series)))
+        first = series[0] if series else b""
+        ours = _label(first, "kv_event_block_size")  # only our own worker has it
+        size = ours or _label(first, "effective_attention_block_size", "block_size")
+        unit = _label(first, "hash_block_size", "prefix_match_unit")
+        unit = unit if size and unit and not size % unit else None
+        return CacheConfig(size, max(1, len(series)), unit, "kvatlas" if ours else "vllm")
 
     async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:
         """The tokens as u32."""
-        headers = {"content-type": "application/json"}
-        if authorization is not None:
-            headers["authorization"] = authorization
-        answer = await self._call("/tokenize", msgspec.json.encode(body), headers)
+        answer = await self._call("/tokenize", msgspec.json.encode(body), authorization)
         try:
             return tokens_from_json(msgspec.json.decode(answer, type=_Tokenized).tokens)[0]
         except (ValueError, msgspec.DecodeError) as error:
             raise EngineError(f"/tokenize gave an unexpected answer: {error}", 200) from None
+
+    async def render(self, route: str, body: bytes, authorization: str | None) -> Rendered:
+        """The prompt of a request. The worker fetches any media that it names."""
+        answer = await self._call(f"{route}/render", body, authorization, _RENDER_TIMEOUT)
+        try:
+            found = msgspec.json.decode(answer, type=_Rendered)
+            features, tokens = (
+                found.features or _Features({}, {}),
+                tokens_from_json(found.token_ids)[0],
+            )
+            media = [
+                Media(identity, at.offset, at.length)
+                for kind, places in features.mm_placeholders.items()
+                for identity, at in zip(features.mm_hashes[kind], places, strict=True)
+            ]
+            media.sort(key=lambda item: item.offset)
+            Prompt(memoryview(tokens).cast("I"), Scope("", None, None), media)  # do they fit?
+        except (ValueError, KeyError, msgspec.DecodeError) as error:
+            raise EngineError(f"{route}/render gave an unexpected answer: {error}", 200) from None
+        return Rendered(tokens, tuple(media))
+
+    async def has_response(self, identity: str, authorization: str | None) -> bool:
+        """It raises nothing."""
+        try:
+            await self._call(f"/v1/responses/{identity}", None, authorization)
+        except EngineError:
+            return False
+        return True
 
     async def _json(self, path: str, shape: type[_T]) -> _T:
         try:
@@ -178,21 +196,28 @@ class VllmClient:
             raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from None
 
     async def _call(
-        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+        self,
+        path: str,
+        body: bytes | None = None,
+        authorization: str | None = None,
+        timeout: aiohttp.ClientTimeout = _TIMEOUT,  # noqa: ASYNC109
     ) -> bytes:
+        headers = {} if body is None else {"content-type": "application/json"}
+        if authorization is not None:
+            headers["authorization"] = authorization
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 self._base_url + path,
                 data=None if body is None else as_payload(body),
                 headers=headers,
-                timeout=_TIMEOUT,
+                timeout=timeout,
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
                     raise EngineError(f"{path} answered {response.status}", response.status)
                 return await response.read()
         except TimeoutError:
-            raise EngineError(f"{path} gave no answer in {_TIMEOUT.total} s", slow=True) from None
+            raise EngineError(f"{path} gave no answer in {timeout.total} s", slow=True) from None
         except aiohttp.ClientError as error:
             raise EngineError(describe(error)) from None

@@ -37,15 +37,15 @@ class Admin:
         return json_response({"error": error.message}, error.status, error.headers)
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
-        load = self._planner.ledger.load(worker.url)
+        requests, queued = self._planner.in_flight(worker)
         return {
             "url": worker.url,
             "up": worker.up,
             "problem": worker.problem,
             "models": [model.id for model in worker.models],
             "local_tokenizer": bool(worker.base and self._planner.tokenizer(worker.base).is_local),
-            "requests_in_flight": load.requests,
-            "queued_tokens": load.queued_tokens,
+            "requests_in_flight": requests,
+            "queued_tokens": queued,
             "listeners": [
                 {"endpoint": subscriber.address, **subscriber.describe(), "blocks": status.blocks}
                 for subscriber, status in worker.streams().values()

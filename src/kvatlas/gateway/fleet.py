@@ -142,6 +142,7 @@ class Fleet:
         self._offers = {name: list(by_base.values()) for name, by_base in offers.items()}
 
 
-def unavailable() -> HttpError:
-    message = "no worker that serves this model is up; the gateway's log says why"
-    return HttpError(503, message, "no_worker", [("retry-after", "2")])
+def unavailable(what: str = "no worker that serves this model is up") -> HttpError:
+    return HttpError(
+        503, f"{what}; the gateway's log says why", "no_worker", [("retry-after", "2")]
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from kvatlas.engines.vllm import Usage
+from kvatlas.engines.usage import Usage
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.planner import Choice, Planner
 from kvatlas.gateway.worker import Worker
@@ -61,10 +61,10 @@ class GatewayMetrics:
         queued = gauge("queued_tokens", "Prompt tokens of ours that it has yet to compute")
         streams = []
         for worker in self._fleet.workers:
-            load = self._planner.ledger.load(worker.url)
+            running, waiting = self._planner.in_flight(worker)
             up.add_metric([worker.url], worker.up)
-            requests.add_metric([worker.url], load.requests)
-            queued.add_metric([worker.url], load.queued_tokens)
+            requests.add_metric([worker.url], running)
+            queued.add_metric([worker.url], waiting)
             streams += [([name], status) for name, (_, status) in worker.streams().items()]
         yield from (up, requests, queued)
         yield from index_metrics(["worker"], streams)

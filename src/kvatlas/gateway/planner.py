@@ -2,16 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvatlas.engines.vllm import ServedModel, Usage
+from kvatlas.engines.usage import Usage
+from kvatlas.engines.vllm import ServedModel
 from kvatlas.gateway.fleet import Offer
 from kvatlas.gateway.settings import ANY_MODEL, Settings
+from kvatlas.gateway.target import Target
 from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized
 from kvatlas.gateway.worker import Worker
-from kvatlas.index import Index
-from kvatlas.prompts.inputs import Input
+from kvatlas.index import Index, Match, View
+from kvatlas.prompts.inputs import Input, Opaque
 from kvatlas.prompts.routes import Inference
+from kvatlas.routing.credit import credit
 from kvatlas.routing.ledger import Booking, Ledger
 from kvatlas.routing.lmetric import Candidate, route
 from kvatlas.routing.recollection import Recollection
@@ -19,6 +23,7 @@ from kvatlas.scope import Prompt
 
 _WATCHED_PREFILLS = 16
 _BYTES_PER_TOKEN = 4
+_MAX_PIECES = 1024
 _UNKNOWN_TOKENS_CAP = 8192  # an image is large in bytes, and small in tokens
 
 
@@ -32,16 +37,28 @@ class Reading:
     """Empty if they are not known; `tokens` is then a guess."""
     predictable: bool = True
     tokenized: list[Tokenized] = field(default_factory=list)
+    pooled: bool = False
+    """An embedding. Engines take no rank header for those, and count all their prompts' hits."""
 
 
 @dataclass
 class Choice:
-    worker: Worker
+    target: Target
     booking: Booking
     reading: Reading
     predicted: int
-    """What the engine will report. Of several prompts, vLLM reports the last."""
-    drops: dict[str, int]
+    """What the engine will report. Of a completion's several prompts, vLLM reports the last."""
+    certain: bool
+    """Whether the index knows all that it has of them."""
+    drops: int
+
+    @property
+    def worker(self) -> Worker:
+        return self.target.worker
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.reading.pooled else self.target.rank
 
 
 class Planner:
@@ -51,29 +68,40 @@ class Planner:
         self._settings, self._index = settings, index
 
     def worker_joined(self, worker: Worker) -> None:
-        self._recollection.forget(worker.url)
+        for target in worker.targets:
+            self._recollection.forget(target.name)
         if worker.base is not None:
             self.tokenizer(worker.base).start_over()
 
     def events_arrived(self, worker: Worker) -> None:
         """An answer that is not streamed shows no first token, but the events show its prefill."""
-        for booking in self.ledger.prefilling(worker.url, _WATCHED_PREFILLS):
-            prompt = booking.prompt
-            if prompt is not None and worker.has_computed(self._index.match(prompt), len(prompt)):
-                booking.prefilled()
+        for target in worker.targets:
+            for booking in self.ledger.prefilling(target.name, _WATCHED_PREFILLS):
+                if booking.prompt is not None and target.stream is not None:
+                    held = target.match(self._index.match(booking.prompt)).longest_matched
+                    if (
+                        len(booking.prompt) - held
+                        <= target.stream.worker.layout.geometry.block_size
+                    ):
+                        booking.prefilled()
+
+    def in_flight(self, worker: Worker) -> tuple[int, int]:
+        """Its requests, and the prompt tokens that it has yet to compute."""
+        loads = [self.ledger.load(target.name) for target in worker.targets]
+        return sum(load.requests for load in loads), sum(load.queued_tokens for load in loads)
 
     def answered(self, choice: Choice, usage: Usage | None) -> None:
         """Of a request that the worker has served."""
-        reading, worker = choice.reading, choice.worker
+        reading, target = choice.reading, choice.target
         counted, cached, _ = usage or (None, None, None)
         # What was reported is about the tokens that we have only if there are as many.
         reported = cached if counted == reading.tokens and len(reading.prompts) == 1 else None
         if reported is not None and 0 <= reported < choice.predicted:
-            worker.correct(reading.prompts[0], reported, choice.predicted, choice.drops)
-        if not worker.is_transparent():
+            target.correct(reading.prompts[0], reported, choice.predicted, choice.drops)
+        if not choice.certain:
             for prompt in reading.prompts:
                 hit = reported if reading.predictable else None
-                self._recollection.served(worker.url, prompt, hit, time.monotonic())
+                self._recollection.served(target.name, prompt, hit, time.monotonic())
         if counted is None:
             return
         for tokenized in reading.tokenized:
@@ -95,37 +123,46 @@ class Planner:
         self, inference: Inference, offer: Offer, size: int, authorization: str | None
     ) -> Reading:
         """`size` is that of the request's body."""
-        longest = offer.base.max_model_len
-        unknown = Reading(
-            offer, min(size // _BYTES_PER_TOKEN, longest or size, _UNKNOWN_TOKENS_CAP)
-        )
+        longest, scope = offer.base.max_model_len, offer.scope(inference.salt)
+        guess = min(size // _BYTES_PER_TOKEN, longest or size, _UNKNOWN_TOKENS_CAP)
+        unknown = Reading(offer, guess, pooled=inference.pooled)
+        if not inference.inputs:
+            return unknown
         # Text that cannot possibly fit is not worth tokenizing.
-        if not inference.inputs or (longest and size > (1 << 20) + 64 * longest):
+        if longest and size > (1 << 20) + 64 * longest and not _has_media(inference.inputs[0]):
             return unknown
 
         async def tokenize(item: Input) -> Tokenized | None:
             if isinstance(item, bytes):
                 return Tokenized(item)
-            return await self.tokenizer(offer.base).tokenize(item, size, offer.up(), authorization)
+            tokenizer = self.tokenizer(offer.base)
+            return await tokenizer.tokenize(item, scope, size, offer.up(), authorization)
 
         if len(inference.inputs) == 1:
             results = [await tokenize(inference.inputs[0])]
         else:
             results = await asyncio.gather(*map(tokenize, inference.inputs))
-        reading, scope = Reading(offer, 0, [], inference.reads_cache), offer.scope(inference.salt)
+        reading = Reading(offer, 0, [], inference.reads_cache, pooled=inference.pooled)
         for result in results:
             tokens = None if result is None else _truncate(result.tokens, inference, longest)
             if result is None or tokens is None:
                 return unknown
+            if longest and len(tokens) > longest * (_MAX_PIECES if inference.pooled else 1):
+                return unknown  # the engine will refuse it
+            if result.media and 4 * len(tokens) < len(result.tokens):
+                return unknown
             reading.tokens += len(tokens)
-            # A longer input is refused, or embedded in pieces of which only the first is predicted.
-            reading.prompts.append(Prompt(tokens[:longest], scope))
+            prompt = Prompt(tokens, scope, result.media)
+            # A longer input is embedded in pieces, each a request of its own.
+            reading.prompts += (
+                prompt.pieces(longest) if longest and len(prompt) > longest else [prompt]
+            )
             reading.tokenized.append(result)
             if result.trust is not None and result.trust.probation:
                 reading.predictable = False
         return reading
 
-    def choose(self, readings: list[Reading], tried: set[Worker]) -> Choice | None:
+    def choose(self, readings: list[Reading], allowed: Callable[[Target], bool]) -> Choice | None:
         """Does not wait, so no other request can choose between this choice and its booking."""
         candidates, options = [], {}
         for reading in readings:
@@ -133,22 +170,34 @@ class Planner:
             matches = [self._index.match(prompt) for prompt in prompts]
             longest = max(prompts, key=len, default=None)
             sent = self._recollection.tokens(longest, time.monotonic()) if longest else {}
-            for worker in reading.offer.up():
-                if worker not in tried:
-                    cached = [worker.cached_tokens(found) for found in matches]
-                    hint = sent.get(worker.url, 0)
-                    likely = (
-                        sum(cached)
-                        if not hint or worker.is_transparent()
-                        else max(sum(cached), hint)
-                    )
-                    candidates.append(Candidate(worker.url, reading.tokens, likely, longest))
-                    options[worker.url] = worker, reading, cached[-1] if cached else 0
+            for target in (t for w in reading.offer.up() for t in w.targets if allowed(t)):
+                # Where the engine chooses the rank, only what every rank has is certain.
+                ranks = target.worker.targets if reading.pooled else [target]
+                found = [min((r.match(one) for r in ranks), key=_cached) for one in matches]
+                likely = sum(map(_worth, found))
+                certain = bool(found) and all(match.view is View.EXACT for match in found)
+                if not (certain := certain and len(ranks) == 1):
+                    likely = max(likely, sent.get(target.name, 0))
+                candidates.append(Candidate(target.name, reading.tokens, likely, longest))
+                options[target.name] = target, reading, found, certain
         if not candidates:
             return None
         booking = route(self.ledger, candidates)
-        worker, reading, predicted = options[booking.worker]
-        return Choice(worker, booking, reading, predicted, worker.drops())
+        target, reading, found, certain = options[booking.worker]
+        predicted = sum(map(_cached, found if reading.pooled else found[-1:]))
+        return Choice(target, booking, reading, predicted, certain, target.drops())
+
+
+def _has_media(item: Input) -> bool:
+    return isinstance(item, Opaque) and (item.chat is None or bool(item.chat.media()))
+
+
+def _cached(match: Match) -> int:
+    return match.cached_tokens
+
+
+def _worth(match: Match) -> int:
+    return max((credit(hit.cached_tokens, hit.loaded) for hit in match.ranks.values()), default=0)
 
 
 def _truncate(packed: bytes, inference: Inference, longest: int | None) -> memoryview | None:

@@ -6,8 +6,8 @@ import aiohttp
 import msgspec
 
 from kvatlas.engines.session import describe
-from kvatlas.engines.vllm import Usage, read_usage
-from kvatlas.web.http import HttpError, Write
+from kvatlas.engines.usage import Usage, read_usage
+from kvatlas.web.http import HttpError, Request, Response, Write
 from kvatlas.web.openai import error_body
 from kvatlas.web.sse import EventBuffer, event_data, split_events
 
@@ -24,7 +24,12 @@ _ONE_HOP = {
     "upgrade",
 }
 _NOT_UPSTREAM = _ONE_HOP | {"accept-encoding", "expect", "host", "http2-settings"}
-_NOT_DOWNSTREAM = _ONE_HOP | {"x-kvatlas-predicted-tokens", "x-kvatlas-worker", "x-request-id"}
+_NOT_DOWNSTREAM = _ONE_HOP | {
+    "x-kvatlas-predicted-tokens",
+    "x-kvatlas-rank",
+    "x-kvatlas-worker",
+    "x-request-id",
+}
 
 
 def upstream_headers(headers: dict[str, str], request_id: str) -> dict[str, str]:
@@ -39,22 +44,38 @@ def downstream_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, st
     return [(name, value) for name, value in headers if name.lower() not in _NOT_DOWNSTREAM]
 
 
-def ask_for_usage(body: bytes) -> bytes:
-    """Add `stream_options` to a JSON object that has other keys, but not that one."""
-    end = body.rindex(b"}")
-    return body[:end] + b',"stream_options":{"include_usage":true}' + body[end:]
-
-
 def broken(error: Exception) -> HttpError:
     return HttpError(502, f"the worker's connection failed: {describe(error)}", "worker_failed")
 
 
-async def relay_stream(
+async def relay(
+    request: Request,
+    upstream: aiohttp.ClientResponse,
+    ours: list[tuple[str, str]],
+    on_data: Callable[[], None] = lambda: None,
+    withhold_usage: bool = False,
+) -> tuple[Response | None, Usage | None]:
+    """A stream is written here, and any other answer returned."""
+    headers = [*downstream_headers(upstream.headers.items()), *ours]
+    if upstream.content_type != "text/event-stream":
+        response = Response(upstream.status, await upstream.read(), headers)
+        return response, read_usage(response.body)
+    write, named = (
+        request.start_stream(upstream.status, headers),
+        not request.path.endswith("completions"),
+    )
+    return None, await _relay_stream(
+        upstream, write, on_data, withhold_usage=withhold_usage, named_events=named
+    )
+
+
+async def _relay_stream(
     upstream: aiohttp.ClientResponse,
     write: Write,
     on_data: Callable[[], None],
     *,
     withhold_usage: bool,
+    named_events: bool,
 ) -> Usage | None:
     """Pass whole events on as they come. If the worker breaks off, end with an error event."""
     buffer, usage = EventBuffer(), None
@@ -73,7 +94,8 @@ async def relay_stream(
                 events = b"".join(kept)
             await write(events)
     except aiohttp.ClientError as error:
-        await write(b"data: %s\n\n" % msgspec.json.encode(error_body(broken(error))))
+        name, kind = (b"event: error\n", {"type": "error"}) if named_events else (b"", {})
+        await write(name + b"data: %s\n\n" % msgspec.json.encode(kind | error_body(broken(error))))
     else:
         await write(buffer.rest())
     return usage

@@ -2,9 +2,9 @@
 
 A worker's flags can change its template in ways that it does not report, and often only for some
 requests, such as those with tools. So each shape of request earns trust on its own. A shape's first
-few requests, and a sample of the later ones, are also sent to a worker's /tokenize. One
-disagreement, there or in the token count of an answer, hands the shape to the workers. If their
-answers contradict /tokenize too, nothing is predicted for that shape while they do.
+few requests, and a sample of the later ones, are also sent to a worker's /tokenize or render route.
+One disagreement, there or in the token count of an answer, hands the shape to the workers. If their
+answers contradict them too, nothing is predicted for that shape while they do.
 """
 
 import asyncio
@@ -15,11 +15,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvatlas.engines.vllm import EngineError, ServedModel
+from kvatlas.engines.vllm import EngineError, Rendered, ServedModel
+from kvatlas.gateway.images import Illustrated, Images
 from kvatlas.gateway.worker import Worker
-from kvatlas.prompts.inputs import Chat, Text
+from kvatlas.prompts.inputs import Chat, Opaque, Text
+from kvatlas.prompts.members import with_members
 from kvatlas.prompts.template import ChatTemplate
 from kvatlas.prompts.tokenizer import LocalTokenizer, load_tokenizer
+from kvatlas.scope import Media, Scope
 
 PROOFS = 3
 SAMPLE_EVERY = 64
@@ -27,6 +30,8 @@ MAX_SHAPES = 1024
 
 _log = logging.getLogger(__name__)
 _INLINE_BYTES = 8 << 10
+_NO_TENSORS = {"mm_payload": "none"}
+_NOT_OFFERED = (403, 404, 405, 501)
 
 
 @dataclass(slots=True)
@@ -44,6 +49,13 @@ class Tokenized(NamedTuple):
     trust: Trust | None = None
     """None for tokens that the client sent."""
     local: bool = False
+    media: tuple[Media, ...] = ()
+
+
+class _Attempt(NamedTuple):
+    ours: Rendered | None
+    illustrated: Illustrated | None = None
+    repeated: Rendered | None = None
 
 
 class ModelTokenizer:
@@ -54,7 +66,7 @@ class ModelTokenizer:
         self._name = model.id
         self._local: LocalTokenizer | None = None
         self._trust: dict[Hashable, Trust] = {}
-        self._turn = 0
+        self._images, self._turn = Images(), 0
         self._warned: set[str] = set()
         if source:
             # A daemon, so that a slow download cannot keep the process from ending.
@@ -77,30 +89,51 @@ class ModelTokenizer:
     def start_over(self) -> None:
         """A worker has joined, perhaps with other flags."""
         self._trust.clear()
+        self._images.clear()
 
     async def tokenize(
-        self, item: Text | Chat, size: int, workers: list[Worker], authorization: str | None
+        self,
+        item: Text | Chat | Opaque,
+        scope: Scope,
+        size: int,
+        workers: list[Worker],
+        authorization: str | None,
     ) -> Tokenized | None:
         """`size` is that of the request's body. None if nobody could do it."""
         trust = self._trust_in(item.shape())
-        ours = None
-        if self._local is not None and not trust.lost:
-            tokenize = self._local.tokenize
-            ours = (
-                tokenize(item) if size <= _INLINE_BYTES else await asyncio.to_thread(tokenize, item)
-            )
+        if size <= _INLINE_BYTES:
+            ours, illustrated, repeated = self._attempt(item, scope, trust)
+        else:
+            ours, illustrated, repeated = await asyncio.to_thread(self._attempt, item, scope, trust)
         trust.uses += 1
-        if ours is None or trust.proofs < PROOFS or trust.uses % SAMPLE_EVERY == 0:
+        sampled = trust.uses % SAMPLE_EVERY == 0
+        if repeated is not None and not sampled:
+            self.sources["memory"] += 1
+            return Tokenized(repeated.tokens, trust, media=repeated.media)
+        if ours is None or trust.proofs < PROOFS or sampled:
             theirs = await self._ask(item, workers, authorization, trust)
             if theirs is not None:
+                if illustrated is not None:
+                    illustrated.learn(theirs)
+                    ours = ours or illustrated.assembled()
                 if ours == theirs:
                     trust.proofs += 1
                 elif ours is not None:
                     self._distrust(trust)
                 self.sources["worker"] += 1
-                return Tokenized(theirs, trust)
+                return Tokenized(theirs.tokens, trust, media=theirs.media)
         self.sources["none" if ours is None else "local"] += 1
-        return None if ours is None else Tokenized(ours, trust, local=True)
+        return None if ours is None else Tokenized(ours.tokens, trust, True, ours.media)
+
+    def _attempt(self, item: Text | Chat | Opaque, scope: Scope, trust: Trust) -> _Attempt:
+        """What can be done without a worker. It may run in a thread."""
+        plain, text = item.chat if isinstance(item, Opaque) else item, None
+        if plain is not None and self._local is not None and not trust.lost:
+            text = self._local.tokenize(plain)
+        if isinstance(item, Opaque) and item.chat is not None and item.chat.media():
+            illustrated = Illustrated(self._images, item, item.chat, scope, text)
+            return _Attempt(illustrated.assembled(), illustrated, illustrated.repeated())
+        return _Attempt(None if text is None else Rendered(text))
 
     def check(self, tokenized: Tokenized, *, count_agrees: bool, over_predicted: bool) -> None:
         """Learn from the usage in an answer."""
@@ -113,7 +146,7 @@ class ModelTokenizer:
         elif over_predicted or trust.probation:
             trust.probation = PROOFS
             self._warn_once(
-                "for some requests its workers see other tokens than their /tokenize gives, "
+                "for some requests its workers see other tokens than they have told us, "
                 "so those are routed by load"
             )
 
@@ -132,22 +165,48 @@ class ModelTokenizer:
         return self._trust[shape]
 
     async def _ask(
-        self, item: Text | Chat, workers: list[Worker], authorization: str | None, trust: Trust
-    ) -> bytes | None:
-        body = {"model": self._name, **item.tokenize_body()}
+        self,
+        item: Text | Chat | Opaque,
+        workers: list[Worker],
+        authorization: str | None,
+        trust: Trust,
+    ) -> Rendered | None:
         self._turn += 1
-        for attempt in range(min(2, len(workers))):
-            worker = workers[(self._turn + attempt) % len(workers)]
+        plain = item.chat if isinstance(item, Opaque) else item
+        if isinstance(item, Opaque):
+            able = [worker for worker in workers if item.route not in worker.unrendered]
+            for worker in self._take_turns(able):
+                try:
+                    body = with_members(item.body, _NO_TENSORS)
+                    return await worker.client.render(item.route, body, authorization)
+                except EngineError as error:
+                    if error.status in _NOT_OFFERED:
+                        worker.unrendered.add(item.route)
+                    elif error.status is not None or error.slow:
+                        return None  # the request's own fault, which the engine will explain
+            if item.chat is None or item.chat.media():
+                if all(item.route in worker.unrendered for worker in workers):
+                    self._warn_once(
+                        f"its workers do not offer {item.route}/render, so requests there with "
+                        "images or unusual parts are routed by load; --enable-scale-out opens it"
+                    )
+                return None
+        assert plain is not None
+        request = {"model": self._name, **plain.tokenize_body()}
+        for worker in self._take_turns(workers):
             try:
-                return await worker.client.tokenize(body, authorization)
+                return Rendered(await worker.client.tokenize(request, authorization))
             except EngineError as error:
                 if error.status in (404, 405):
                     # There will be no proof, so the token counts in answers have to do.
                     trust.proofs += 1
                     self._warn_once(f"worker {worker.url} has no /tokenize")
                 elif error.status is not None:
-                    break  # the request's own fault, which the engine will explain to the client
+                    break
         return None
+
+    def _take_turns(self, workers: list[Worker]) -> list[Worker]:
+        return [workers[(self._turn + n) % len(workers)] for n in range(min(2, len(workers)))]
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -18,8 +18,8 @@ from kvatlas.engines.vllm import (
 from kvatlas.feeds.recovery import Feed, Remedies, recover_url
 from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.gateway.settings import WorkerSpec
-from kvatlas.index import Index, Match, Status, View
-from kvatlas.scope import Prompt
+from kvatlas.gateway.target import Target
+from kvatlas.index import Index, Status, View
 
 _log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 1.5
@@ -44,6 +44,9 @@ class Worker:
         """The model that its events are about."""
         self.shares_events = False
         """Another worker names the same endpoint, so the events may be that one's."""
+        self.targets = [Target(self, self.url)]
+        self.unrendered: set[str] = set()
+        """The routes for which it has no render route."""
         self._spec, self._index, self._on_batches = spec, index, on_batches
         self._streams: dict[str, Subscriber] = {}
         self._following: tuple[str, dict[int, Feed]] | None = None
@@ -66,7 +69,9 @@ class Worker:
                 self.mark_down(str(error))
             return False
         self.models, self.base, self._slow_polls = models, base, 0
+        self._watch_adapters()
         if restarted:
+            self.unrendered.clear()
             self.up, self.problem = True, None
             _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in models))
             self._warn_about_events()
@@ -76,32 +81,6 @@ class Worker:
         if self.up or problem != self.problem:
             _log.warning("worker %s is down: %s", self.url, problem)
         self.up, self.problem = False, problem
-
-    def cached_tokens(self, matches: Mapping[str, Match]) -> int:
-        """The engine chooses the rank, so only what every rank has is certain."""
-        if self.shares_events:
-            return 0
-        return min((matches[stream].cached_tokens for stream in self._streams), default=0)
-
-    def has_computed(self, matches: Mapping[str, Match], tokens: int) -> bool:
-        """Whether some rank has all of a prompt but its last block."""
-        return any(
-            tokens - matches[stream].cached_tokens <= self._index.status(stream).block_size
-            for stream in self._streams
-        )
-
-    def is_transparent(self) -> bool:
-        """Whether the index knows all that it has cached."""
-        views = [subscriber.worker.view for subscriber in self._streams.values()]
-        return views == [View.EXACT] and not self.shares_events
-
-    def drops(self) -> dict[str, int]:
-        return {name: subscriber.worker.drops() for name, subscriber in self._streams.items()}
-
-    def correct(self, prompt: Prompt, reported: int, predicted: int, drops: dict[str, int]) -> None:
-        """It has missed where we predicted a hit; `drops` are from the time of the prediction."""
-        for name in self._streams.keys() & drops.keys():
-            self._streams[name].worker.correct(prompt, reported, predicted, drops[name])
 
     def addresses(self) -> list[str]:
         return [subscriber.address for subscriber in self._streams.values()]
@@ -113,13 +92,20 @@ class Worker:
         for name, subscriber in self._streams.items():
             subscriber.close()
             self._index.remove_worker(name)
-        self._streams, self._following = {}, None
+        self._streams, self._following, self.targets = {}, None, [Target(self, self.url)]
 
     def _connected(self) -> bool:
         return all(subscriber.connected.is_set() for subscriber in self._streams.values())
 
     def _is_recovering(self) -> bool:
         return any(one.worker.view is View.RECOVERING for one in self._streams.values())
+
+    def _watch_adapters(self) -> None:
+        """An adapter from another path cannot use the blocks of the one that had its name."""
+        for model in self.models:
+            if model.parent is not None:
+                for subscriber in self._streams.values():
+                    subscriber.worker.adapter_has(model.id, model.root)
 
     async def _follow(self, model: str) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
@@ -131,12 +117,18 @@ class Worker:
             return self._follow_later(str(error))
         changed = (model, endpoints) != self._following
         if changed:
-            block_size = (await self.client.cache_config()).block_size or GUESSED_BLOCK_SIZE
+            config, targets = await self.client.cache_config(), []
             self.close()
             for rank, (endpoint, remedies) in endpoints.items():
                 name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"
                 self._index.add_worker(
-                    name, model=model, block_size=block_size, rank=rank, sources=remedies.sources
+                    name,
+                    model=model,
+                    block_size=config.block_size or GUESSED_BLOCK_SIZE,
+                    engine=config.engine,
+                    match_unit=config.match_unit,
+                    rank=rank,
+                    sources=remedies.sources,
                 )
                 try:
                     self._streams[name] = Subscriber(
@@ -145,7 +137,10 @@ class Worker:
                 except OSError as error:
                     self._index.remove_worker(name)
                     return self._follow_later(str(error))
+                steered = rank if len(endpoints) > 1 else None
+                targets.append(Target(self, name, steered, self._streams[name]))
             self._following, self._obstacle = (model, endpoints), None
+            self.targets = targets or self.targets
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that,
             # and for its history.

@@ -42,6 +42,7 @@ class Worker:
         self._default_rank, self._decoder = rank, VllmDecoder(model)
         self._unusable = engine.unusable
         self._news = self._unusable
+        self._adapters: dict[str, tuple[str | None, int]] = {}
         self._visible: list[Stream] = []
         self.main = Stream(
             self.filer.add_rank(rank), self.filer, () if self._unusable else sources, self._report
@@ -118,6 +119,13 @@ class Worker:
     def drop_adapter(self, name: str) -> None:
         for rank in self.filer.ranks:
             self.filer.drop_adapter(rank, name)
+
+    def adapter_has(self, name: str, path: str | None) -> None:
+        """Call it regularly. Events may show a reload sooner, and then its blocks are new."""
+        before, drops = self._adapters.get(name, (path, 0))
+        if path != before and drops == self.filer.reloads[name]:
+            self.drop_adapter(name)
+        self._adapters[name] = path, self.filer.reloads[name]
 
     def status(self) -> Status:
         blocks = sum(stream.rank.size() for stream in self.streams if stream.blocked is None)

@@ -18,8 +18,6 @@ class Text(Struct):
 
 
 class Chat(Struct):
-    """Messages with nothing but text in them."""
-
     messages: list[dict[str, Any]]
     tools: list[Any] | None
     may_call_tools: bool
@@ -31,6 +29,12 @@ class Chat(Struct):
     continue_final_message: bool
     template: str | None
     """The client's own, which only an engine may run."""
+
+    def media(self) -> list[Any]:
+        """The parts that are not text."""
+        contents = (message.get("content") for message in self.messages)
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return [part for part in parts if not is_text(part)]
 
     def shape(self) -> Hashable:
         """Chats of one shape take the same branches through a template, as near as we can tell."""
@@ -64,5 +68,24 @@ class Chat(Struct):
         return {name: value for name, value in body.items() if value is not None}
 
 
-Input = Text | Chat | bytes
+class Opaque(Struct):
+    """A prompt that only the engine's render route is sure to know."""
+
+    route: str
+    body: bytes
+    chat: Chat | None
+    """What it should amount to, if we can tell."""
+    options: Any = None
+    """What else shapes its media."""
+
+    def shape(self) -> Hashable:
+        return self.route, self.chat and (self.chat.shape(), min(len(self.chat.media()), 2))
+
+
+def is_text(part: Any) -> bool:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return isinstance(part, str) or kind in ("text", "refusal", "thinking")
+
+
+Input = Text | Chat | Opaque | bytes
 """Bytes are token ids, as u32."""

@@ -13,12 +13,14 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 
 from kvatlas._native import tokens_from_json
-from kvatlas.prompts.inputs import Chat, Input, Text
+from kvatlas.prompts import dialects
+from kvatlas.prompts.inputs import Chat, Input, Opaque, Text
 
 MAX_INPUTS = 64
 """A larger batch is routed by load."""
 
 _ABSENT = Raw(b"null")
+_ONLY_TEXT = "a message can have only text; images, audio and files are not supported"
 
 
 class BodyError(ValueError):
@@ -38,6 +40,10 @@ class Inference(Struct):
     truncate: int | None = None
     truncate_side: Literal["left", "right"] | None = None
     stream_without_options: bool = False
+    previous_response: str | None = None
+    names_response: bool = False
+    """The client has chosen the id of its response."""
+    pooled: bool = False
 
 
 class _Body(Struct):
@@ -65,6 +71,16 @@ class _Body(Struct):
     echo: bool | None = None
     logprobs: int | bool | None = None
     top_logprobs: int | None = 0
+    mm_processor_kwargs: Any = None
+    media_io_kwargs: Any = None
+    # Of the Responses API, and then of the Messages API.
+    instructions: Any = None
+    previous_response_id: str | None = None
+    request_id: Any = None
+    reasoning: Any = None
+    system: Any = None
+    thinking: Any = None
+    output_config: Any = None
 
 
 def _completion(body: _Body, limit: int) -> tuple[list[Input], bool]:
@@ -75,13 +91,41 @@ def _completion(body: _Body, limit: int) -> tuple[list[Input], bool]:
 
 
 def _chat(body: _Body, _: int) -> tuple[list[Input], bool]:
-    return _messages(body, generates=True), not (body.echo and body.top_logprobs is not None)
+    reads_cache = not (body.echo and body.top_logprobs is not None)
+    return [_messages(body, generates=True)], reads_cache
 
 
 def _embedding(body: _Body, limit: int) -> tuple[list[Input], bool]:
     if body.messages is not None:
-        return _messages(body, generates=False), True
+        if (chat := _messages(body, generates=False)).media():
+            raise UnreadableError(_ONLY_TEXT)
+        return [chat], True
     return _prompts("input", body.input, body, limit), True
+
+
+def _response(body: _Body, _: int) -> tuple[list[Input], bool]:
+    if body.previous_response_id is not None:
+        raise UnreadableError("only the worker knows the earlier turns")
+    try:
+        body.messages = dialects.from_responses(body.instructions, msgspec.json.decode(body.input))
+        body.tools = dialects.responses_tools(body.tools) if body.tools else None
+        body.reasoning_effort = (body.reasoning or {}).get("effort")
+        return [_messages(body, generates=True)], True
+    except (*dialects.UNFOLLOWABLE, msgspec.DecodeError):
+        return [], True
+
+
+def _message(body: _Body, _: int) -> tuple[list[Input], bool]:
+    try:
+        body.messages = dialects.from_messages(body.system, body.messages or [])
+        body.tools = None if body.tools is None else dialects.messages_tools(body.tools)
+        body.tool_choice = (body.tool_choice or {}).get("type")
+        body.reasoning_effort = (body.output_config or {}).get("effort")
+        if (body.thinking or {}).get("type") == "disabled":
+            body.reasoning_effort = "none"
+        return [_messages(body, generates=True)], True
+    except dialects.UNFOLLOWABLE:
+        return [], True
 
 
 # Each reader gives the inputs, and whether the engine will look for them in its cache. It does not
@@ -90,7 +134,10 @@ ROUTES: dict[str, Callable[[_Body, int], tuple[list[Input], bool]]] = {
     "/v1/completions": _completion,
     "/v1/chat/completions": _chat,
     "/v1/embeddings": _embedding,
+    "/v1/responses": _response,
+    "/v1/messages": _message,
 }
+_DIALECTS = ("/v1/responses", "/v1/messages")
 
 _BODY = msgspec.json.Decoder(_Body)
 _BATCH = msgspec.json.Decoder(list[Raw])
@@ -103,9 +150,13 @@ def read_inference(route: str, data: bytes) -> Inference:
     except _UNDECODABLE:
         return Inference(_model_alone(data), None, [])
     try:
-        return _inference(route, body, *_inputs(route, body, MAX_INPUTS))
+        inputs, reads_cache = _inputs(route, body, MAX_INPUTS)
     except UnreadableError:
         return _inference(route, body, [], reads_cache=False)
+    chat = inputs[0] if inputs and isinstance(inputs[0], Chat) else None
+    if route in _DIALECTS or (chat and chat.media()):
+        inputs = [Opaque(route, data, chat, [body.mm_processor_kwargs, body.media_io_kwargs])]
+    return _inference(route, body, inputs, reads_cache)
 
 
 def require_inference(route: str, data: bytes, limit: int) -> Inference:
@@ -114,7 +165,10 @@ def require_inference(route: str, data: bytes, limit: int) -> Inference:
         body = _BODY.decode(data)
     except _UNDECODABLE as error:
         raise UnreadableError(str(error)) from None
-    return _inference(route, body, *_inputs(route, body, limit))
+    inputs, reads_cache = _inputs(route, body, limit)
+    if any(isinstance(one, Chat) and one.media() for one in inputs):
+        raise UnreadableError(_ONLY_TEXT)
+    return _inference(route, body, inputs, reads_cache)
 
 
 def _inputs(route: str, body: _Body, limit: int) -> tuple[list[Input], bool]:
@@ -131,7 +185,10 @@ def _inference(route: str, body: _Body, inputs: list[Input], reads_cache: bool) 
         reads_cache and body.prompt_logprobs is None,
         body.truncate_prompt_tokens,
         body.truncation_side,
-        bool(body.stream) and body.stream_options is UNSET and route != "/v1/embeddings",
+        bool(body.stream) and body.stream_options is UNSET and route.endswith("completions"),
+        body.previous_response_id if route == "/v1/responses" else None,
+        body.request_id is not None,
+        route == "/v1/embeddings",
     )
 
 
@@ -177,14 +234,13 @@ def _prompts(name: str, raw: Raw, body: _Body, limit: int) -> list[Input]:
     )
 
 
-def _messages(body: _Body, *, generates: bool) -> list[Input]:
+def _messages(body: _Body, *, generates: bool) -> Chat:
     if not body.messages:
         raise UnreadableError("messages must be a list with at least one message")
-    if not all(map(_is_text, body.messages)):
-        raise UnreadableError(
-            "each message needs a role, and only text as its content; "
-            "images, audio and files are not supported"
-        )
+    for message in body.messages:
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or not isinstance(content, str | list | None):
+            raise UnreadableError("each message needs a role, and text or a list as its content")
     # The chat route makes these changes, and /tokenize does not.
     variables = dict(body.chat_template_kwargs or {})
     if generates:
@@ -197,7 +253,7 @@ def _messages(body: _Body, *, generates: bool) -> list[Input]:
         if body.reasoning_effort is not None:
             variables["reasoning_effort"] = body.reasoning_effort
             variables.setdefault("enable_thinking", body.reasoning_effort != "none")
-    chat = Chat(
+    return Chat(
         body.messages,
         body.tools,
         body.tool_choice != "none",
@@ -207,17 +263,3 @@ def _messages(body: _Body, *, generates: bool) -> list[Input]:
         body.continue_final_message,
         body.chat_template,
     )
-    return [chat]
-
-
-def _is_text(message: dict[str, Any]) -> bool:
-    content = message.get("content")
-    if not isinstance(message.get("role"), str):
-        return False
-    if isinstance(content, list):
-        return all(
-            isinstance(part, str)
-            or (isinstance(part, dict) and part.get("type") in ("text", "refusal", "thinking"))
-            for part in content
-        )
-    return content is None or isinstance(content, str)

@@ -15,7 +15,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvatlas.prompts.inputs import Chat
+from kvatlas.prompts.inputs import Chat, is_text
 
 
 class _Generation(Extension):
@@ -68,10 +68,15 @@ class ChatTemplate:
     def _message(self, sent: dict[str, Any]) -> dict[str, Any]:
         role, content = sent["role"], sent.get("content")
         parts = [] if content is None else content if isinstance(content, list) else [content]
-        texts = [part if isinstance(part, str) else part[part["type"]] for part in parts]
+        texts = [_text(part) for part in parts]
         message: dict[str, Any] = {"role": role, "content": "\n".join(filter(None, texts))}
         if self._takes_parts and role != "tool":
-            message["content"] = [{"type": "text", "text": text} for text in texts]
+            message["content"] = [
+                {"type": "image"} if text is None else {"type": "text", "text": text}
+                for text in texts
+            ]
+        elif None in texts:
+            raise ValueError("the template has no place for images")
         if role == "assistant":
             if sent.get("tool_calls"):
                 message["tool_calls"] = [_call(call) for call in sent["tool_calls"]]
@@ -82,6 +87,15 @@ class ChatTemplate:
         if isinstance(sent.get("name"), str):
             message["name"] = sent["name"]
         return message
+
+
+def _text(part: Any) -> str | None:
+    """None for an image."""
+    if isinstance(part, str):
+        return part
+    if not is_text(part) and part["type"] != "image_url":
+        raise ValueError("only text and images are supported")
+    return str(part[part["type"]] or "") if is_text(part) else None
 
 
 def _is_content(node: nodes.Node) -> bool:

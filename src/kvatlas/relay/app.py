@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvatlas.engines.session import new_session
-from kvatlas.engines.vllm import EVENTS_FLAG, GUESSED_BLOCK_SIZE, EngineError, VllmClient
+from kvatlas.engines.vllm import (
+    EVENTS_FLAG,
+    GUESSED_BLOCK_SIZE,
+    CacheConfig,
+    EngineError,
+    VllmClient,
+)
 from kvatlas.events.model import Batch
 from kvatlas.feeds.endpoint import Endpoint
 from kvatlas.feeds.recovery import Feed, Remedies
@@ -25,6 +31,7 @@ from kvatlas.web.server import StartupError, listening
 _log = logging.getLogger(__name__)
 _NAME = "engine"
 _POLL_SECONDS = 0.5
+_UNKNOWN = CacheConfig(None, 1, None, "vllm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,14 +77,16 @@ class Relay:
     def refuse(self, error: HttpError) -> Response:
         return json_response({"error": error.message}, error.status, error.headers)
 
-    def follow(self, feed: Feed) -> None:
+    def follow(self, feed: Feed, config: CacheConfig = _UNKNOWN) -> None:
         """Raises OSError if the endpoint cannot be opened."""
         self.close()
         settings, index = self._settings, self._index
         index.add_worker(
             _NAME,
             model="",
-            block_size=GUESSED_BLOCK_SIZE,
+            block_size=config.block_size or GUESSED_BLOCK_SIZE,
+            engine=config.engine,
+            match_unit=config.match_unit,
             rank=settings.rank,
             sources=feed.remedies.sources,
         )
@@ -121,7 +130,7 @@ class Relay:
         found = Feed.parse(*sources[settings.rank][1:])
         feed = Feed(found.endpoint, Remedies(settings.replay or found.remedies.replay))
         if self._following is None or feed != self._following.feed:
-            self.follow(feed)
+            self.follow(feed, await client.cache_config())
 
     def _republish(self, batch: Batch) -> None:
         if self._republisher is not None:

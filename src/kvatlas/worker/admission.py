@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvatlas.prompts.inputs import Input, Text
+from kvatlas.prompts.inputs import Input, Opaque, Text
 from kvatlas.prompts.routes import UnreadableError, require_inference
 from kvatlas.scope import Prompt, Scope
 from kvatlas.web.http import HttpError
@@ -73,6 +73,7 @@ def require_known(served: Served, name: str, tokens: list[int]) -> None:
 
 
 def _tokens(served: Served, item: Input) -> np.ndarray:
+    assert not isinstance(item, Opaque)
     try:
         packed = item if isinstance(item, bytes) else served.tokenizer.encode(item)
     except ValueError as error:
