@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from tests.support.models import FOLDER
 from tests.support.tokenizer import write_tokenizer
 
 settings.register_profile(
@@ -43,3 +46,11 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def tokenizer_folder(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def adaptable_model(tmp_path_factory):
+    """A checkpoint with a tokenizer, which the adapter `llama-lora` fits."""
+    return write_tokenizer(
+        shutil.copytree(FOLDER / "llama", tmp_path_factory.mktemp("model") / "llama")
+    )

@@ -65,10 +65,10 @@ def test_the_whole_range_of_token_ids_survives():
     ("tokens", "error", "says"),
     [
         ([1, 2, 3, 4, 5, -1, 7, 8], ValueError, "token 5 is not from 0"),
-        ([2**32], ValueError, "token 0 is not from 0"),
+        ([2**64], ValueError, "token 0 is not from 0"),
         ([2**80], ValueError, "token 0 is not from 0"),
         (np.array([1, -1], np.int8), ValueError, "token 1 is not from 0"),
-        (np.array([2**32], np.uint64), ValueError, "token 0 is not from 0"),
+        ([2**32, -1], ValueError, "token 1 is not from 0"),
         (np.zeros((2, 2), np.int32), ValueError, "one dimension"),
         ([1, 2.0], TypeError, "token 1 is a float"),
         ([True], TypeError, "token 0 is a bool"),

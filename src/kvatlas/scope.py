@@ -1,5 +1,6 @@
 """What a cached block belongs to, beyond its tokens."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 
 MAX_MEDIA_DEPTH = 4
 """Media may overlap, as a video and its sound do, but not cover a prompt more often than this."""
+
+WIDE_TOKEN = (1 << 32) - 1
+"""Stands for an id beyond 32 bits, such as SGLang gives to media. A run of one is kept as Media."""
 
 
 def _require(name: str, value: object, kinds: tuple[type, ...], expected: str) -> None:
@@ -83,12 +87,35 @@ class Media:
                 f"not {self.offset} and {self.length}"
             )
 
+    def blocks(self, size: int, overlap: bool = False) -> range:
+        """The numbers of those that it is in. With `overlap`, each covers one more token."""
+        return range(
+            max(self.offset - overlap, 0) // size, (self.offset + self.length - 1) // size + 1
+        )
+
+
+def _pack_wide(tokens: Any, error: ValueError) -> tuple[bytes, list[Media]]:
+    """Raises `error` unless the tokens' only fault is that some are wide."""
+    values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if not isinstance(values, list | tuple) or not all(isinstance(one, int) for one in values):
+        raise error
+    packed = pack_tokens([WIDE_TOKEN if WIDE_TOKEN < one < 1 << 64 else one for one in values])
+    media, offset = [], 0
+    for value, run in itertools.groupby(values):
+        length = sum(1 for _ in run)
+        if value > WIDE_TOKEN:
+            media.append(Media(value.to_bytes(8), offset, length))
+        offset += length
+    if not media:
+        raise error
+    return packed, media
+
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Prompt:
     """Token ids with everything else that shapes their KV values.
 
-    `tokens` is a list or any buffer of integers from 0 to 2**32 - 1, and is copied.
+    `tokens` is a list or any buffer of integers from 0 to 2**64 - 1, and is copied.
     """
 
     _packed: bytes
@@ -100,7 +127,12 @@ class Prompt:
     ) -> None:
         if not isinstance(scope, Scope):
             raise _wrong_type("scope", "a Scope", scope)
-        _set(self, "_packed", pack_tokens(tokens))
+        try:
+            _set(self, "_packed", pack_tokens(tokens))
+        except ValueError as error:
+            packed, wide = _pack_wide(tokens, error)
+            _set(self, "_packed", packed)
+            media = (*media, *wide)
         _set(self, "scope", scope)
         _set(self, "media", tuple(media))
         if self.media:
@@ -121,6 +153,20 @@ class Prompt:
     def tokens(self) -> memoryview:
         """The token ids, as a read-only sequence of 32-bit integers."""
         return memoryview(self._packed).cast("I")
+
+    def wide_tokens(self) -> list[int]:
+        """The token ids, with those beyond 32 bits as they were given."""
+        tokens: list[int] = self.tokens.tolist()
+        for item in self.media:
+            if (
+                isinstance(item.id, bytes)
+                and len(item.id) == 8
+                and tokens[item.offset] == WIDE_TOKEN
+            ):
+                tokens[item.offset : item.offset + item.length] = [
+                    int.from_bytes(item.id)
+                ] * item.length
+        return tokens
 
     def pieces(self, length: int) -> list["Prompt"]:
         """Consecutive slices of at most `length` tokens, each under the same scope."""

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from kvatlas.feeds import subscriber
+from kvatlas.feeds import listener, subscriber
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.subscriber import Subscriber
 from tests.support.net import Publisher, free_port, until
@@ -99,7 +99,7 @@ async def test_two_engines_on_one_socket_are_not_mixed_up():
 
 
 async def test_the_stream_resumes_after_an_oversized_message(monkeypatch):
-    monkeypatch.setattr(subscriber, "MAX_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr(listener, "MAX_MESSAGE_BYTES", 1000)
     monkeypatch.setattr(subscriber, "_REDIAL_SECONDS", 0.05)
     worker = Fed()
     with Publisher() as publisher, following(worker, publisher.address, Side.CONNECT):

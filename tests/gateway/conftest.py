@@ -10,6 +10,7 @@ from kvatlas.gateway.app import running
 from kvatlas.gateway.settings import Settings, WorkerSpec
 from tests.support.engine import Engine
 from tests.support.net import until
+from tests.support.workers import own_worker
 
 
 class Reply(NamedTuple):
@@ -22,7 +23,7 @@ class Reply(NamedTuple):
     def cached(self):
         usage = self.body["usage"]
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+        return details["cached_tokens"] if details else usage.get("cache_read_input_tokens", 0)
 
 
 class Gateway:
@@ -71,14 +72,17 @@ class Cluster:
     def __init__(self, stack, root):
         self._stack, self._root, self._engines = stack, root, []
 
-    def stopped_engine(self, root=None, **options):
-        engine = Engine(root or self._root, **options)
+    def stopped_engine(self, root=None, kind=Engine, **options):
+        engine = kind(root or self._root, **options)
         self._stack.push_async_callback(engine.stop)
         self._engines.append(engine)
         return engine
 
     async def engine(self, **options):
         return await self.stopped_engine(**options).start()
+
+    async def own_worker(self, **settings):
+        return await own_worker(self._stack, **settings)
 
     async def gateway(self, *workers, **settings):
         specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]

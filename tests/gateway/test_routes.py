@@ -1,6 +1,9 @@
 """Responses, Messages and long embeddings; and what else changes a prediction."""
 
+import asyncio
+
 import pytest
+from aiohttp import web
 
 from kvatlas.engines.usage import read_usage
 from tests.support.net import until
@@ -103,3 +106,25 @@ async def test_a_slower_tier_earns_less(cluster, medium, winner):
     engines[1].publisher.send(stored(labels[:5], prompt[:80], block_size=16))
     reply = await gateway.ask(prompt=prompt)
     assert (reply.worker, reply.predicted) == (engines[winner].url, [160, 80][winner])
+
+
+@pytest.mark.parametrize("route", ["responses", "messages", "chat/completions"])
+async def test_odd_bodies_are_left_to_the_engine(cluster, route):
+    engine = await cluster.engine()
+    gateway, image = (
+        await cluster.gateway(engine),
+        b'{"type":"image_url","image_url":{"url":"data:"},"x":%b}',
+    )
+    engine.renders, engine.answer = False, lambda *_: asyncio.sleep(0, web.Response(status=418))
+    messages = b'{"input":%b,"messages":[{"role":"user","content":[%b]}]}'
+    nested = (b"[" * depth + b"]" * depth for depth in range(900, 1000, 3))
+    for body in [b'{"stream":true,"\xff":1}', *(messages % (one, image % one) for one in nested)]:
+        async with gateway.post(route, data=body) as response:
+            assert response.status == 400 or "x-kvatlas-worker" in response.headers
+
+
+async def test_a_follow_up_with_half_a_surrogate_pair_still_finds_its_response(cluster):
+    gateway = await cluster.gateway(*[await cluster.engine() for _ in range(2)])
+    first = await gateway.ask("responses", input="a")
+    reply = await gateway.ask("responses", input="\ud83d", previous_response_id=first.body["id"])
+    assert (reply.status, reply.worker) == (200, first.worker)

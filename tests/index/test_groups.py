@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvatlas.index.readers import RecoverReader
 from tests.support.journals import journalled, recovered
 from tests.support.wire import CLEARED, Fed, removed, scope, stored, tokens
 
@@ -168,3 +169,56 @@ def test_an_adapter_can_be_forgotten_on_every_tier():
     worker.send(adapted(LABELS, T), adapted(LABELS, T), offloaded(1), stored([21], T[:4]))
     worker.index.forget_adapter("w", "a")
     assert (cached(worker, adapter="a"), cached(worker), worker.status.blocks) == (0, 4, 1)
+
+
+def test_a_reload_shows_even_if_the_old_blocks_are_only_offloaded():
+    worker = Fed()
+    worker.send(adapted(LABELS, T), *map(offloaded, LABELS), removed(*LABELS))
+    worker.send(adapted([31], T[:4]))
+    worker.send(*map(offloaded, LABELS))  # announced late
+    assert cached(worker, adapter="a") == 4
+
+
+@pytest.mark.parametrize("start", [0, None], ids=["replay", "dump"])
+def test_an_adapters_number_survives_a_recovery(start):
+    relay, journal = journalled()
+    relay.send(adapted(LABELS, T))
+    worker = recovered(journal.recover(start, None))
+    worker.seq = 1
+    worker.send(adapted([50], tokens(1, 200), number=2))
+    assert cached(worker, adapter="a") == 0
+
+
+def test_a_recovery_does_not_bring_a_forgotten_adapter_back():
+    relay, journal = journalled()
+    relay.send(adapted(LABELS, T), stored([21], T[:4]))
+    follower = recovered(journal.recover(None, None))
+    follower.index.forget_adapter("w", "a")
+    relay.send()
+    worker = follower.index.worker("w")
+    worker.disconnected("a break")
+    worker.main.connected()
+    reader = RecoverReader(worker, worker.main.poll(2))
+    reader.feed(b"".join(journal.recover(None, None)))
+    reader.feed(b"")
+    assert (cached(follower, adapter="a"), cached(follower)) == (0, 4)
+
+
+def test_a_chunk_of_offloaded_blocks_loads_only_as_a_whole():
+    relay, journal = journalled()
+    relay.send(FULL, stored(LABELS[:4], T[:16], medium="CPU", group_idx=0), removed(*LABELS))
+    worker = recovered(journal.recover(None, None))
+    assert [worker.match([*T[:n], 0]).cached_tokens for n in (12, 16, 20)] == [0, 16, 16]
+
+
+def test_an_offload_cannot_strip_a_block_of_its_image():
+    worker = Fed()
+    worker.send(stored([1, 2], T[:8], extra_keys=[None, [["cat", 0]]]), removed(2))
+    worker.send(stored([2], T[4:8], 1, medium="CPU"))
+    assert cached(worker) == 4
+
+
+def test_states_whose_labels_never_come_out_are_in_doubt():
+    worker = Fed()
+    worker.send(state(6, group=0))
+    assert (cached(worker), worker.match(T).view) == (0, "partial")

@@ -153,7 +153,7 @@ def test_the_view_is_partial_before_the_first_batch_and_after_a_late_join():
         (stored([11], tokens(1, 100), medium="NEW"), "salt"),
         (stored([11], tokens(1, 100), locality="REMOTE"), "salt"),
         (stored([11], tokens(2, 100), block_size=8), "another shape"),
-        (stored([11], [], block_size=0), "another shape"),
+        (stored([11], [], block_size=0), "left out"),
     ],
 )
 def test_a_block_of_uncertain_identity_is_not_filed(worker, event, says):
@@ -189,13 +189,6 @@ def test_bigram_blocks_need_the_token_after_them():
     worker.send(stored([1, 2], [[n, n + 1] for n in range(1, 9)]))
     assert (worker.matched(T[:9]), worker.matched([*T[:8], 0])) == (8, 4)
     assert (worker.match(T[:9]).cached_tokens, worker.match(T[:10]).cached_tokens) == (4, 8)
-
-
-def test_tensorrt_llm_events_are_not_trusted():
-    worker = Fed(engine="trtllm")
-    worker.send(CHAIN)
-    assert (worker.matched(T), worker.status.last_seq) == (0, 0)
-    assert "salt" in worker.status.reason
 
 
 def test_a_removed_worker_leaves_nothing_behind(worker):

@@ -133,3 +133,35 @@ def test_responses_and_messages(request):
                 messages.append({"role": "assistant", "content": text(rng, 2, 5)})
             assert anthropic.messages.count_tokens(**asked).input_tokens > results[-1][1]
         judge(results, admin)
+
+
+def test_a_mixed_fleet(request):
+    if not (urls := request.config.getoption("--worker")):
+        pytest.skip("needs a real vLLM server whose model is named m: --worker=URL")
+    rng, run, results, homes = random.Random(0), secrets.token_hex(4), [], {}
+    with contextlib.ExitStack() as stack:
+        for flags in ([], ["--trtllm-events=v1_block_key"]):
+            ours = kvatlas_process("worker", "--model=tiny", "--served-model-name=m", *flags)
+            urls = [*urls, stack.enter_context(ours)[1][0]]
+        serve = kvatlas_process("serve", "--admin-port=0", *[f"--worker={url}" for url in urls])
+        public, admin = stack.enter_context(serve)[1]
+        client = stack.enter_context(OpenAI(base_url=f"{public}/v1", api_key="-", max_retries=0))
+        prompt, lengths = [rng.randrange(200) for _ in range(900)], dict.fromkeys(range(6), 100)
+        for _ in range(120):
+            tenant = rng.randrange(6)
+            lengths[tenant] += rng.randint(0, 30)
+            raw = client.completions.with_raw_response.create(
+                model="m",
+                prompt=prompt[: lengths[tenant]],
+                max_tokens=2,
+                extra_body={"cache_salt": f"{run}-{tenant}"},
+            )
+            cached = raw.parse().usage.prompt_tokens_details.cached_tokens
+            results.append((int(raw.headers["x-kvatlas-predicted-tokens"]), cached))
+            assert (cached > 0) == (tenant in homes)
+            assert (
+                homes.setdefault(tenant, raw.headers["x-kvatlas-worker"])
+                == raw.headers["x-kvatlas-worker"]
+            )
+        assert set(homes.values()) == set(urls)
+        judge(results, admin)

@@ -52,10 +52,17 @@ class Engine:
         app.router.add_get("/v1/responses/{id}", self._stored)
         app.router.add_post("/v1/responses/{id}/cancel", self._stored)
         app.router.add_post("/v1/{route:.*}", self._infer)
+        self.add_routes(app.router)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
         return self
+
+    def add_routes(self, router):
+        pass
+
+    def _details(self, cached):
+        return {"cached_tokens": cached}
 
     async def stop(self):
         if self._runner:
@@ -179,7 +186,7 @@ class Engine:
         cached = [self._prefill(tokens, body) for tokens in prompts][-1]
         usage = {
             "prompt_tokens": sum(map(len, prompts)),
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": self._details(cached),
         }
         if request.path == "/v1/messages":
             counts = {"input_tokens": len(prompts[0]) - cached, "cache_read_input_tokens": cached}

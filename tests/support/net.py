@@ -38,8 +38,8 @@ async def until(condition, seconds=10):
 class Publisher:
     """A ZMQ publisher that can tell when someone has subscribed."""
 
-    def __init__(self, address=None, *, connect=False):
-        self._context = zmq.Context()
+    def __init__(self, address=None, *, connect=False, topic="kv"):
+        self._context, self.topic = zmq.Context(), topic.encode()
         self.socket = self._context.socket(zmq.XPUB)
         self.socket.sndhwm = 0
         self.socket.xpub_verbose = 1
@@ -55,7 +55,7 @@ class Publisher:
 
     def send(self, *events, rank=0):
         self.socket.poll(0)  # takes in new subscriptions
-        self.socket.send_multipart(message(self.seq, *events, rank=rank))
+        self.socket.send_multipart([self.topic, *message(self.seq, *events, rank=rank)[1:]])
         self.seq += 1
 
     def close(self):

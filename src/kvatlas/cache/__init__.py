@@ -5,6 +5,7 @@ from kvatlas.cache.groups import FullAttention, Group, RecurrentState, SlidingWi
 from kvatlas.cache.lease import Lease, LeaseError
 from kvatlas.cache.steps import NO_PAGE, Copy, Save, Step
 from kvatlas.events.model import Tier
+from kvatlas.events.trtllm_encoder import TrtllmEvents
 
 __all__ = [
     "NO_PAGE",
@@ -19,5 +20,6 @@ __all__ = [
     "SlidingWindow",
     "Step",
     "Tier",
+    "TrtllmEvents",
     "Usage",
 ]

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, peer_urls, run_server, set_up_log, split_commas
+from kvatlas.cli.common import (
+    EngineName,
+    Host,
+    Port,
+    peer_urls,
+    run_server,
+    set_up_log,
+    split_commas,
+)
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
 from kvatlas.indexer.settings import Settings
 from kvatlas.keys import SaltScheme
@@ -25,6 +33,16 @@ def index(
             show_default=False,
         ),
     ] = "",
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ENDPOINT",
+            help="Bind this, and follow every engine that connects with a topic kv@POD@MODEL.",
+        ),
+    ] = None,
+    engine: Annotated[
+        EngineName, typer.Option(case_sensitive=False, help="Of --workers and --listen.")
+    ] = EngineName.VLLM,
     block_size: Annotated[int | None, typer.Option(min=1, help="Of --workers, in tokens.")] = None,
     model_name: Annotated[str, typer.Option(help="Of --workers.")] = "default",
     routing_group: Annotated[str, typer.Option(help="Of --workers.")] = DEFAULT_GROUP,
@@ -56,7 +74,7 @@ def index(
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
     from kvatlas.indexer.app import running  # so that other commands load no HTTP client
 
-    initial = []
+    initial, named = [], None if engine is EngineName.VLLM else engine.value
     for entry in split_commas(workers):
         if not (parts := _WORKER.fullmatch(entry)) or int(parts[1]) >> 64:
             message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
@@ -65,13 +83,20 @@ def index(
             raise typer.BadParameter("it needs --block-size too", param_hint="--workers")
         rank = int(parts[2] or 0)
         initial.append(
-            Register(int(parts[1]), parts[3], model_name, block_size, rank, routing_group)
+            Register(
+                int(parts[1]), parts[3], model_name, block_size, rank, routing_group, engine=named
+            )
         )
+    pods = None
+    if listen is not None:
+        bound = f"bind:{listen.strip().removeprefix('bind:')}"
+        pods = Register(0, bound, "", block_size or 16, None, routing_group, engine=named)
     settings = Settings(
         host=host,
         port=port,
         salt_scheme=salt_scheme,
         workers=initial,
+        pods=pods,
         peers=peer_urls(peers),
         access_log=access_log,
         access_log_local_time=access_log_local_time,

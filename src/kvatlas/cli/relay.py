@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import Host, Port, run_server, set_up_log
+from kvatlas.cli.common import EngineName, Host, Port, run_server, set_up_log
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
 from kvatlas.index.journal import DEFAULT_EVENTS
 from kvatlas.keys import SaltScheme
@@ -25,6 +25,10 @@ def relay(
         typer.Option(metavar="ENDPOINT", help="The engine's replay endpoint, unless it says so."),
     ] = None,
     rank: Annotated[int, typer.Option(min=0, help="The data-parallel rank to follow.")] = 0,
+    engine: Annotated[
+        EngineName | None,
+        typer.Option(case_sensitive=False, help="Its kind.  [default: ask it, or else vllm]"),
+    ] = None,
     publish: Annotated[
         str | None,
         typer.Option(
@@ -46,6 +50,8 @@ def relay(
         is_url = source.strip().lower().startswith("http")
         url = base_url(check_url(source.strip())) if is_url else None
         followed = url or Endpoint.parse(source, Side.CONNECT)
+        if url and url.endswith("/kv_cache_events"):
+            followed, engine = url.removesuffix("/kv_cache_events"), EngineName.TRTLLM
         flag = "--replay"
         replayed = None if replay is None else Endpoint.parse(replay, Side.CONNECT)
     except ValueError as error:
@@ -56,6 +62,7 @@ def relay(
         port=port,
         replay=replayed,
         rank=rank,
+        engine=engine and engine.value,
         publish=publish,
         buffer_size=buffer_size,
         salt_scheme=salt_scheme,

@@ -21,9 +21,10 @@ def serve(
     worker: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="URL[,events=EP][,replay=EP][,recover=URL]",
-            help="A vLLM server; repeat it for each. It is asked where its KV events are, "
-            "unless the options say so. Without any, kvatlas starts workers of its own.",
+            metavar="URL[,OPTION=VALUE]...",
+            help="A vLLM, SGLang or TensorRT-LLM server; repeat it for each. It is asked for its "
+            "KV events, unless events=, replay=, recover=, engine= or pod= tell. "
+            "Without any, kvatlas starts workers of its own.",
         ),
     ] = None,
     model: Annotated[

@@ -23,6 +23,7 @@ from kvatlas.cli.common import (
     run_server,
     set_up_log,
 )
+from kvatlas.events.trtllm_encoder import HashAlgorithm
 
 _T = TypeVar("_T")
 _ORPHAN_SECONDS = 3
@@ -85,6 +86,12 @@ def worker(
         str,
         typer.Option(metavar="JSON", help="As vLLM's, but events and replay are on by default."),
     ] = "{}",
+    trtllm_events: Annotated[
+        HashAlgorithm | None,
+        typer.Option(
+            case_sensitive=False, help="Queue TensorRT-LLM's events instead, with these hashes."
+        ),
+    ] = None,
     # vLLM needs these for what is always on here.
     enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
     enable_prompt_tokens_details: Annotated[
@@ -124,6 +131,7 @@ def worker(
         loras=_adapters(lora_modules or []),
         chat_template=None if chat_template is None else read_template(chat_template),
         events=_json(kv_events_config, EventsConfig, "--kv-events-config"),
+        trtllm_events=trtllm_events,
     )
     set_up_log(quiet=supervised)
     try:

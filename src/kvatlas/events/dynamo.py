@@ -61,7 +61,11 @@ def _stored(run: Run) -> bytes:
         text += b',"block_size":%d%b' % (run.block_size, b',"bigram":true' * run.bigram)
     if run.adapter:
         text += b',"adapter":%d' % run.adapter
-    for flag in ("lookahead", "loose", "lasting", "outlasted"):
+    if run.loaded_as:
+        text += b',"loaded_as":' + msgspec.json.encode(run.loaded_as)
+    if run.lasting:
+        text += b',"lasting":%d' % run.lasting
+    for flag in ("lookahead", "loose", "outlasted"):
         text += b',"%b":true' % flag.encode() if getattr(run, flag) else b""
     if run.layers != Layers():
         text += b',"layers":' + msgspec.json.encode(_stated(run.layers))

@@ -51,7 +51,8 @@ class _Stored(Struct):
     lookahead: bool = False
     adapter: int = 0
     loose: bool = False
-    lasting: bool = False
+    loaded_as: tuple[int, ...] = ()
+    lasting: _Count = 0
     outlasted: bool = False
 
 
@@ -248,6 +249,7 @@ def _run(stored: _Stored, tier: Tier) -> Run:
         (),
         stored.lookahead,
         stored.adapter & _U64,
+        stored.loaded_as,
         stored.loose,
         stored.lasting,
         stored.outlasted,

@@ -109,9 +109,12 @@ class Run(Struct, gc=False):
     lookahead: bool = False
     adapter: int = 0
     """The id of the adapter's name, if there is one."""
+    loaded_as: Sequence[int] = ()
+    """The numbers that the engine has given that adapter."""
     loose: bool = False
     """Only their labels identify them. Each hash is that of the block's last tokens, or 0."""
-    lasting: bool = False
+    lasting: int = 0
+    """If a clear need not take them: how many blocks their tier loads at a time."""
     outlasted: bool = False
     """Their tier has been kept through a clear, which may in truth have emptied it."""
 
@@ -139,6 +142,10 @@ class Batch(Struct, gc=False):
     """A journal has left out stores that it could not place."""
     lost: bool = False
     """It has a number, but cannot be read."""
+    unconfirmed: bool = False
+    """Some of its hashes show a scope that it does not state."""
+    interleaved: bool = False
+    """Its source has every rank's batches."""
 
 
 class Watermark(Struct, frozen=True):

@@ -212,6 +212,11 @@ class VllmDecoder:
         self._plain = Scope(model, None, None)
         self._shape = _MAPS  # the one that fitted last
 
+    @property
+    def reads_arrays(self) -> bool:
+        """Whether the last event was one."""
+        return self._shape is _ARRAYS
+
     def decode(self, frames: Sequence[bytes]) -> Batch:
         """Raises MalformedError unless every event of a known type can be read."""
         if len(frames) != 3:

@@ -17,12 +17,25 @@ class Side(Enum):
     vLLM reports an address that it connects to just like one that it has bound. This is only safe
     while the engine runs, or we could take the port that it is about to bind.
     """
+    POLL = auto()
+    """It is the URL of TensorRT-LLM's `/kv_cache_events`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     address: str
     side: Side
+    pod: str | None = None
+    """Its name in the topic, on a socket that several engines connect to."""
+
+    @classmethod
+    def of_events(cls, text: str, default: Side, pod: str | None = None) -> "Endpoint":
+        """Like `parse`, but it may also be a URL. A pod counts only where we bind."""
+        if text.strip().lower().startswith(("http://", "https://")):
+            base = base_url(check_url(text.strip())).removesuffix("/kv_cache_events")
+            return cls(f"{base}/kv_cache_events", Side.POLL)
+        found = cls.parse(text, Side.BIND if pod and default is Side.EITHER else default)
+        return cls(found.address, found.side, pod if pod and found.side is Side.BIND else None)
 
     @classmethod
     def parse(cls, text: str, default: Side) -> "Endpoint":
@@ -56,7 +69,7 @@ class Endpoint:
         start, _, port = self.address.rpartition(":")
         if not self.address.startswith("tcp://"):
             return self
-        return Endpoint(f"{start}:{int(port) + rank}", self.side)
+        return Endpoint(f"{start}:{int(port) + rank}", self.side, self.pod)
 
 
 def check_url(url: str) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 import aiohttp
 
 from kvatlas.events.model import MalformedError
+from kvatlas.feeds.follower import Follower
 from kvatlas.feeds.recovery import chunks
-from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.feeds.turns import turn
 from kvatlas.index.readers import PeerReader
 from kvatlas.index.worker import Worker
@@ -21,7 +21,7 @@ _HANDSHAKE_SECONDS, _LAG_SECONDS = 1.5, 0.1
 
 async def copy_from_peers(
     peers: Sequence[str],
-    subscribers: Collection[Subscriber],
+    subscribers: Collection[Follower],
     find: Callable[[str, int, int], Worker | None],
 ) -> None:
     """Each peer is asked for what those before it lacked. One that fails costs only a warning.

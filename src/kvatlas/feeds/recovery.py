@@ -46,9 +46,10 @@ class Feed(NamedTuple):
     @classmethod
     def parse(cls, endpoint: str, listens: bool, replay: str | None, recover: str | None) -> "Feed":
         """From what an engine says of itself. Raises ValueError."""
-        live = Endpoint.parse(endpoint, Side.EITHER)
+        live = Endpoint.of_events(endpoint, Side.EITHER)
         remedies = Remedies(Endpoint.parse(replay, Side.CONNECT) if replay else None, recover)
-        return cls(Endpoint(live.address, Side.CONNECT) if listens else live, remedies)
+        connects = listens and live.side is not Side.POLL
+        return cls(Endpoint(live.address, Side.CONNECT) if connects else live, remedies)
 
 
 def recover_url(base: str, rank: int = 0) -> str:

@@ -126,6 +126,10 @@ class Api:
             with choice.booking:
                 if request.path == responses.ROUTE and not inference.names_response:
                     changes["request_id"] = responses.new_id(choice.target)
+                renamed = choice.reading.offer.name_on(choice.worker)
+                changes["model"] = renamed or inference.model
+                if changes["model"] == inference.model:
+                    del changes["model"]
                 body = with_members(request.body, changes) if changes else request.body
                 steered = {} if choice.rank is None else {RANK_HEADER: str(choice.rank)}
                 try:
@@ -167,6 +171,13 @@ class Api:
         response, usage = await proxy.relay(
             request, upstream, ours, choice.booking.prefilled, withhold_usage
         )
+        if (
+            usage
+            and usage.cached_tokens is None
+            and choice.worker.facts.omits_misses
+            and not choice.reading.pooled
+        ):
+            usage = usage._replace(cached_tokens=0)
         if upstream.status == 200:
             self._planner.answered(choice, usage)
         self._metrics.answered(choice, request.path, upstream.status, usage)

@@ -35,7 +35,7 @@ async def running(settings: Settings) -> AsyncIterator[Urls]:
         workers = [
             Worker(spec, session, index, planner.events_arrived) for spec in settings.workers
         ]
-        fleet = Fleet(workers, planner.worker_joined)
+        fleet = Fleet(workers, planner.worker_joined, planner.read_load)
         await enter(fleet.watching(settings.poll_seconds))
         await start_from_peers(fleet, settings.peers)
         metrics = GatewayMetrics(fleet, planner)

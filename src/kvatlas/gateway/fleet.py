@@ -5,11 +5,11 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvatlas.engines.vllm import ServedModel
+from kvatlas.engines.client import ServedModel
 from kvatlas.gateway.worker import Worker
 from kvatlas.scope import Adapter, Scope
 from kvatlas.web.http import HttpError
@@ -30,14 +30,25 @@ class Offer:
     def scope(self, salt: str | None) -> Scope:
         return Scope(self.base.id, self.adapter, salt)
 
+    def name_on(self, worker: Worker) -> str | None:
+        """For an adapter. Under its plain name, SGLang would silently serve the base model."""
+        if self.adapter is None:
+            return None
+        return f"{self.base.id}:" * (worker.facts.engine == "sglang") + self.adapter.name
+
     def up(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.up]
 
 
 class Fleet:
-    def __init__(self, workers: Sequence[Worker], on_join: Callable[[Worker], None]) -> None:
+    def __init__(
+        self,
+        workers: Sequence[Worker],
+        on_join: Callable[[Worker], None],
+        on_poll: Callable[[Worker], Awaitable[None]],
+    ) -> None:
         self.workers = workers
-        self._on_join = on_join
+        self._on_join, self._on_poll = on_join, on_poll
         self._offers: dict[str, list[Offer]] = {}
         self._refreshes: dict[Worker, asyncio.Task[None]] = {}
         self._asked = 0.0
@@ -92,6 +103,11 @@ class Fleet:
         if not name:  # as with vLLM itself, it may be left out where there is no choice
             bases = {worker.base.id for worker in self.workers if worker.base}
             name = bases.pop() if len(bases) == 1 else ""
+        if name not in self._offers:  # SGLang's way to name an adapter
+            base, _, adapter = name.partition(":")
+            offers = self._offers.get(adapter, ())
+            found = (offer for offer in offers if offer.adapter and offer.base.id == base)
+            return [offer for offer in found if offer.up()]
         return [offer for offer in self._offers.get(name, ()) if offer.up()]
 
     async def _poll(self, seconds: float) -> None:
@@ -114,6 +130,8 @@ class Fleet:
             self._list_offers()
         if joined or worker.shares_events:
             self._find_shared_events()
+        if worker.up:
+            await self._on_poll(worker)
 
     def _find_shared_events(self) -> None:
         """Containers on one host may all report `tcp://*:5557`, though one has that port."""
@@ -130,14 +148,18 @@ class Fleet:
             worker.shares_events = shared
 
     def _list_offers(self) -> None:
-        offers: dict[str, dict[ServedModel, Offer]] = {}
+        offers: dict[str, dict[tuple[ServedModel, Adapter | None], Offer]] = {}
         for worker in self.workers:
             for model in worker.models:
                 assert worker.base is not None
-                adapter = None if model.parent is None else Adapter(model.id)
+                adapter = (
+                    None if model.parent is None else Adapter(model.id, None, model.lora_int_id)
+                )
                 # Further names for the same weights share the cache of the first.
                 base = worker.base if adapter or model.root == worker.base.root else model
-                offer = offers.setdefault(model.id, {}).setdefault(base, Offer(base, adapter))
+                offer = offers.setdefault(model.id, {}).setdefault(
+                    (base, adapter), Offer(base, adapter)
+                )
                 offer.workers.append(worker)
         self._offers = {name: list(by_base.values()) for name, by_base in offers.items()}
 

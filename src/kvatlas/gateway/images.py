@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvatlas.engines.vllm import Rendered
+from kvatlas.engines.client import Rendered
 from kvatlas.keys.own import scope_digest
 from kvatlas.prompts.inputs import Chat, Opaque
 from kvatlas.scope import Media, Scope

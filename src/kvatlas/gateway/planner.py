@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvatlas.engines.client import ServedModel
+from kvatlas.engines.load import requests_by_rank
 from kvatlas.engines.usage import Usage
-from kvatlas.engines.vllm import ServedModel
 from kvatlas.gateway.fleet import Offer
 from kvatlas.gateway.settings import ANY_MODEL, Settings
 from kvatlas.gateway.target import Target
@@ -71,7 +72,7 @@ class Planner:
         for target in worker.targets:
             self._recollection.forget(target.name)
         if worker.base is not None:
-            self.tokenizer(worker.base).start_over()
+            self.tokenizer(worker.base, worker.facts.tokenizer).start_over()
 
     def events_arrived(self, worker: Worker) -> None:
         """An answer that is not streamed shows no first token, but the events show its prefill."""
@@ -85,6 +86,13 @@ class Planner:
                     ):
                         booking.prefilled()
 
+    async def read_load(self, worker: Worker) -> None:
+        reported = requests_by_rank(await worker.client.metrics())
+        for target in worker.targets:
+            self.ledger.reported(
+                target.name, reported.total() if target.rank is None else reported[target.rank]
+            )
+
     def in_flight(self, worker: Worker) -> tuple[int, int]:
         """Its requests, and the prompt tokens that it has yet to compute."""
         loads = [self.ledger.load(target.name) for target in worker.targets]
@@ -94,6 +102,8 @@ class Planner:
         """Of a request that the worker has served."""
         reading, target = choice.reading, choice.target
         counted, cached, _ = usage or (None, None, None)
+        if target.stream is not None:
+            target.stream.hurry()
         # What was reported is about the tokens that we have only if there are as many.
         reported = cached if counted == reading.tokens and len(reading.prompts) == 1 else None
         if reported is not None and 0 <= reported < choice.predicted:
@@ -111,10 +121,10 @@ class Planner:
                 over_predicted=cached is not None and choice.predicted > cached,
             )
 
-    def tokenizer(self, model: ServedModel) -> ModelTokenizer:
+    def tokenizer(self, model: ServedModel, stated: str | None = None) -> ModelTokenizer:
         if model not in self.tokenizers:
             sources, templates = self._settings.tokenizers, self._settings.chat_templates
-            source = sources.get(model.id) or sources.get(ANY_MODEL) or model.root
+            source = sources.get(model.id) or sources.get(ANY_MODEL) or stated or model.root
             template = templates.get(model.id) or templates.get(ANY_MODEL)
             self.tokenizers[model] = ModelTokenizer(model, source, template)
         return self.tokenizers[model]
@@ -129,7 +139,7 @@ class Planner:
         if not inference.inputs:
             return unknown
         # Text that cannot possibly fit is not worth tokenizing.
-        if longest and size > (1 << 20) + 64 * longest and not _has_media(inference.inputs[0]):
+        if longest and size - _media_bytes(inference.inputs[0]) > (1 << 20) + 64 * longest:
             return unknown
 
         async def tokenize(item: Input) -> Tokenized | None:
@@ -188,8 +198,15 @@ class Planner:
         return Choice(target, booking, reading, predicted, certain, target.drops())
 
 
-def _has_media(item: Input) -> bool:
-    return isinstance(item, Opaque) and (item.chat is None or bool(item.chat.media()))
+def _media_bytes(item: Input) -> int:
+    """Roughly. A worker is left to judge a body that we cannot follow."""
+    if not isinstance(item, Opaque):
+        return 0
+    if item.chat is None:
+        return len(item.body)
+    sources = (one for part in item.chat.media() if isinstance(part, dict) for one in part.values())
+    texts = (text for one in sources for text in (one.values() if isinstance(one, dict) else [one]))
+    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _cached(match: Match) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
+from kvatlas.index.engines import ENGINES
 from kvatlas.prompts.template import ChatTemplate
 
 DEFAULT_ADMIN_PORT = 9180
@@ -16,27 +17,36 @@ class WorkerSpec:
     events: Endpoint | None = None
     replay: Endpoint | None = None
     recover: str | None = None
+    engine: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "WorkerSpec":
-        """Read `URL[,events=ENDPOINT][,replay=ENDPOINT][,recover=URL]`, or raise ValueError."""
+        """Read `URL[,OPTION=VALUE]...`, or raise ValueError."""
         url, *rest = (part.strip() for part in text.split(","))
         options: dict[str, str] = {}
         for option in filter(None, rest):
             name, _, value = (piece.strip() for piece in option.partition("="))
-            if name.lower() not in ("events", "replay", "recover") or not value:
+            if name.lower() not in ("events", "replay", "recover", "engine", "pod") or not value:
                 raise ValueError(
-                    f"expected events=, replay= or recover= after the URL, not {option!r}; "
-                    "for several workers, repeat --worker"
+                    "expected events=, replay=, recover=, engine= or pod= after the URL, "
+                    f"not {option!r}; for several workers, repeat --worker"
                 )
             if name.lower() in options:
                 raise ValueError(f"{name}= is given twice")
             options[name.lower()] = value
+        engine, events, pod = options.get("engine", "").lower(), None, options.get("pod")
+        if engine and engine not in ENGINES:
+            raise ValueError(f"engine= must be one of {', '.join(ENGINES)}, not {engine!r}")
+        if "events" in options:
+            events = Endpoint.of_events(options["events"], Side.EITHER, pod)
+        if pod and not (events and events.pod):
+            raise ValueError("pod= needs events= with the address that its engine connects to")
         return cls(
             check_url(url),
-            Endpoint.parse(options["events"], Side.EITHER) if "events" in options else None,
+            events,
             Endpoint.parse(options["replay"], Side.CONNECT) if "replay" in options else None,
             check_url(options["recover"]) if "recover" in options else None,
+            engine or ("trtllm" if events and events.side is Side.POLL else None),
         )
 
     @property

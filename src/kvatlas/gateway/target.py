@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvatlas.feeds.subscriber import Subscriber
+from kvatlas.feeds.follower import Follower
 from kvatlas.index import Match, View
 from kvatlas.scope import Prompt
 
@@ -21,10 +21,19 @@ class Target:
     """In the index and the ledger."""
     rank: int | None = None
     """For the rank header, if the worker has several."""
-    stream: Subscriber | None = None
+    stream: Follower | None = None
 
     def match(self, matches: Mapping[str, Match]) -> Match:
-        return _NOTHING if self.stream is None or self.worker.shares_events else matches[self.name]
+        if self.stream is None or self.worker.shares_events:
+            return _NOTHING
+        match, ranks = matches[self.name], len(self.stream.worker.streams)
+        if ranks == 1:
+            return match
+        # These cannot be steered, so only what every one has is certain.
+        if len(match.ranks) < ranks:
+            return _NOTHING
+        number, hit = min(match.ranks.items(), key=lambda pair: pair[1].cached_tokens)
+        return Match(hit.cached_tokens, hit.disk, View.PARTIAL, {number: hit})
 
     def drops(self) -> int:
         return self.stream.worker.drops() if self.stream else 0

@@ -10,12 +10,13 @@ answers contradict them too, nothing is predicted for that shape while they do.
 import asyncio
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvatlas.engines.vllm import EngineError, Rendered, ServedModel
+from kvatlas.engines.client import EngineError, Rendered, ServedModel
 from kvatlas.gateway.images import Illustrated, Images
 from kvatlas.gateway.worker import Worker
 from kvatlas.prompts.inputs import Chat, Opaque, Text
@@ -31,7 +32,7 @@ MAX_SHAPES = 1024
 _log = logging.getLogger(__name__)
 _INLINE_BYTES = 8 << 10
 _NO_TENSORS = {"mm_payload": "none"}
-_NOT_OFFERED = (403, 404, 405, 501)
+_NOT_OFFERED = (403, 404, 405)
 
 
 @dataclass(slots=True)
@@ -131,7 +132,10 @@ class ModelTokenizer:
         if plain is not None and self._local is not None and not trust.lost:
             text = self._local.tokenize(plain)
         if isinstance(item, Opaque) and item.chat is not None and item.chat.media():
-            illustrated = Illustrated(self._images, item, item.chat, scope, text)
+            try:
+                illustrated = Illustrated(self._images, item, item.chat, scope, text)
+            except RecursionError:
+                return _Attempt(None)
             return _Attempt(illustrated.assembled(), illustrated, illustrated.repeated())
         return _Attempt(None if text is None else Rendered(text))
 
@@ -174,18 +178,18 @@ class ModelTokenizer:
         self._turn += 1
         plain = item.chat if isinstance(item, Opaque) else item
         if isinstance(item, Opaque):
-            able = [worker for worker in workers if item.route not in worker.unrendered]
+            able = [worker for worker in workers if worker.may_render(item.route)]
             for worker in self._take_turns(able):
                 try:
                     body = with_members(item.body, _NO_TENSORS)
                     return await worker.client.render(item.route, body, authorization)
                 except EngineError as error:
                     if error.status in _NOT_OFFERED:
-                        worker.unrendered.add(item.route)
+                        worker.unrendered[item.route] = time.monotonic()
                     elif error.status is not None or error.slow:
                         return None  # the request's own fault, which the engine will explain
             if item.chat is None or item.chat.media():
-                if all(item.route in worker.unrendered for worker in workers):
+                if not any(worker.may_render(item.route) for worker in workers):
                     self._warn_once(
                         f"its workers do not offer {item.route}/render, so requests there with "
                         "images or unusual parts are routed by load; --enable-scale-out opens it"
@@ -197,10 +201,13 @@ class ModelTokenizer:
             try:
                 return Rendered(await worker.client.tokenize(request, authorization))
             except EngineError as error:
-                if error.status in (404, 405):
+                textual = worker.facts.engine == "sglang" and error.status in (400, 422)
+                if error.status in (404, 405) or (textual and isinstance(plain, Chat)):
                     # There will be no proof, so the token counts in answers have to do.
                     trust.proofs += 1
-                    self._warn_once(f"worker {worker.url} has no /tokenize")
+                    self._warn_once(
+                        f"worker {worker.url} has no /tokenize" + " for chats" * textual
+                    )
                 elif error.status is not None:
                     break
         return None

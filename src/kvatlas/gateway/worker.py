@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 
-from kvatlas.engines.vllm import (
-    EVENTS_FLAG,
-    GUESSED_BLOCK_SIZE,
-    EngineError,
-    ServedModel,
-    VllmClient,
-)
+from kvatlas.engines.client import Client, EngineError, ServedModel, engine_of
+from kvatlas.engines.discovery import EVENTS_FLAGS, discover
+from kvatlas.engines.facts import Facts
+from kvatlas.feeds.endpoint import Side
+from kvatlas.feeds.follower import Follower
+from kvatlas.feeds.opening import follow
 from kvatlas.feeds.recovery import Feed, Remedies, recover_url
-from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.gateway.settings import WorkerSpec
 from kvatlas.gateway.target import Target
 from kvatlas.index import Index, Status, View
@@ -24,6 +24,7 @@ from kvatlas.index import Index, Status, View
 _log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 1.5
 _SLOW_POLLS = 3
+_RENDER_RETRY_SECONDS = 30
 
 
 class Worker:
@@ -35,7 +36,8 @@ class Worker:
         on_batches: Callable[["Worker"], None],
     ) -> None:
         self.url, self.base_url = spec.url, spec.base_url
-        self.client = VllmClient(session, spec.base_url)
+        self.client = Client(session, spec.base_url)
+        self.facts = Facts()
         self.up = False
         self.problem: str | None = None
         self.models: dict[ServedModel, dict[str, Any]] = {}
@@ -45,10 +47,10 @@ class Worker:
         self.shares_events = False
         """Another worker names the same endpoint, so the events may be that one's."""
         self.targets = [Target(self, self.url)]
-        self.unrendered: set[str] = set()
-        """The routes for which it has no render route."""
+        self.unrendered: dict[str, float] = {}
+        """When it last refused to render for each route."""
         self._spec, self._index, self._on_batches = spec, index, on_batches
-        self._streams: dict[str, Subscriber] = {}
+        self._streams: dict[str, Follower] = {}
         self._following: tuple[str, dict[int, Feed]] | None = None
         self._obstacle: str | None = None
         self._slow_polls = 0
@@ -62,7 +64,9 @@ class Worker:
                 raise EngineError("/v1/models lists no model")
             restarted = not self.up or base != self.base
             if restarted or self._following is None or not self._connected():
-                restarted |= await self._follow(base.id)
+                restarted |= await self._follow(
+                    base, self._spec.engine or engine_of(models.values())
+                )
         except EngineError as error:
             self._slow_polls += 1
             if not (self.up and error.slow and self._slow_polls < _SLOW_POLLS):
@@ -82,10 +86,13 @@ class Worker:
             _log.warning("worker %s is down: %s", self.url, problem)
         self.up, self.problem = False, problem
 
+    def may_render(self, route: str) -> bool:
+        return time.monotonic() - self.unrendered.get(route, -math.inf) > _RENDER_RETRY_SECONDS
+
     def addresses(self) -> list[str]:
         return [subscriber.address for subscriber in self._streams.values()]
 
-    def streams(self) -> dict[str, tuple[Subscriber, Status]]:
+    def streams(self) -> dict[str, tuple[Follower, Status]]:
         return {name: (one, self._index.status(name)) for name, one in self._streams.items()}
 
     def close(self) -> None:
@@ -107,39 +114,38 @@ class Worker:
                 for subscriber in self._streams.values():
                     subscriber.worker.adapter_has(model.id, model.root)
 
-    async def _follow(self, model: str) -> bool:
+    async def _follow(self, base: ServedModel, engine: str | None) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
         try:
-            endpoints = await self._endpoints()
+            facts = await discover(self.client, engine, with_sources=self._spec.events is None)
         except EngineError as error:
             if error.status is None:
                 raise
             return self._follow_later(str(error))
-        changed = (model, endpoints) != self._following
+        feeds = self._feeds(facts)
+        changed = (base.id, feeds) != self._following
         if changed:
-            config, targets = await self.client.cache_config(), []
             self.close()
-            for rank, (endpoint, remedies) in endpoints.items():
-                name = self.url if len(endpoints) == 1 else f"{self.url} rank {rank}"
-                self._index.add_worker(
-                    name,
-                    model=model,
-                    block_size=config.block_size or GUESSED_BLOCK_SIZE,
-                    engine=config.engine,
-                    match_unit=config.match_unit,
-                    rank=rank,
-                    sources=remedies.sources,
-                )
+            self.facts, targets = facts, []
+            for rank, feed in feeds.items():
+                name = self.url if len(feeds) == 1 else f"{self.url} rank {rank}"
                 try:
-                    self._streams[name] = Subscriber(
-                        self._index, name, endpoint, lambda: self._on_batches(self), remedies
+                    self._streams[name] = follow(
+                        self._index,
+                        name,
+                        feed,
+                        facts,
+                        model=base.id,
+                        rank=rank,
+                        topics={base.id, base.root or base.id},
+                        on_batches=lambda: self._on_batches(self),
                     )
-                except OSError as error:
-                    self._index.remove_worker(name)
+                except (OSError, ValueError) as error:
                     return self._follow_later(str(error))
-                steered = rank if len(endpoints) > 1 else None
-                targets.append(Target(self, name, steered, self._streams[name]))
-            self._following, self._obstacle = (model, endpoints), None
+                targets.append(
+                    Target(self, name, rank if len(feeds) > 1 else None, self._streams[name])
+                )
+            self._following, self._obstacle = (base.id, feeds), None
             self.targets = targets or self.targets
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that,
@@ -160,15 +166,15 @@ class Worker:
         self._obstacle = obstacle
         return False
 
-    async def _endpoints(self) -> dict[int, Feed]:
+    def _feeds(self, facts: Facts) -> dict[int, Feed]:
         """What the operator has named overrides what the worker says."""
         spec, feeds = self._spec, {}
         if spec.events is not None:
-            for rank in range((await self.client.cache_config()).ranks):
+            for rank in range(1 if spec.events.side is Side.POLL else facts.ranks):
                 feeds[rank] = Feed(spec.events.of_rank(rank), Remedies())
         else:
             try:
-                feeds = {s.rank: Feed.parse(*s[1:]) for s in await self.client.event_sources()}
+                feeds = {source.rank: Feed.parse(*source[1:]) for source in facts.sources}
             except ValueError as error:
                 _log.warning("worker %s names an %s", self.url, error)
         for rank, (endpoint, (replay, recover)) in feeds.items():
@@ -184,7 +190,7 @@ class Worker:
                 "start it with %s, or if it has that, name the endpoint: "
                 "--worker %s,events=tcp://HOST:PORT",
                 self.url,
-                EVENTS_FLAG,
+                EVENTS_FLAGS[self.facts.engine],
                 self.url,
             )
         for name, subscriber in self._streams.items():

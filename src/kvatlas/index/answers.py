@@ -53,6 +53,8 @@ class Counts(Struct, gc=False):
     skipped_blocks: int = 0
     """Stored by the engine, but not filed: their parent or their scope was unknown."""
     unknown_events: int = 0
+    unconfirmed_batches: int = 0
+    """With hashes that show a scope which the events do not state."""
     malformed_messages: int = 0
     gaps: int = 0
     restarts: int = 0

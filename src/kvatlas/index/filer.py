@@ -62,7 +62,7 @@ class Filer:
         engine: Engine = VLLM,
         match_unit: int | None = None,
     ) -> None:
-        self.layout, self.counts = Layout(block_size, match_unit, report), Counts()
+        self.layout, self.counts = Layout(block_size, match_unit, engine, report), Counts()
         self.ranks: list[Rank] = []
         self.clears = 0
         self.reloads: Counter[str] = Counter()
@@ -80,7 +80,8 @@ class Filer:
         for event in events:
             if type(event) is Stored:
                 if (
-                    not (layout.hybrid or event.group or event.tier or event.groups)
+                    layout.plain
+                    and not (event.group or event.tier or event.groups)
                     and event.kind is FULL_ATTENTION
                     and event.block_size == layout.geometry.block_size
                 ):
@@ -133,12 +134,15 @@ class Filer:
                 self.counts.corrected_blocks += removed
                 self.doubt(rank, "the engine reported a miss where its events promised a hit")
 
-    def drop_adapter(self, rank: Rank, name: str) -> None:
+    def drop_adapter(self, rank: Rank, name: str) -> list[Removed]:
         """It has other weights now, so the engine cannot use its blocks, though it keeps them."""
         self.reloads[name] += 1
-        for (group, tier), holder in rank.holders.items():
-            if labels := self._table.tagged(holder, adapter_id(name)):
-                self._remove(rank, Removed(labels, tier, group))
+        held = ((at, self._table.tagged(h, adapter_id(name))) for at, h in rank.holders.items())
+        removals = [Removed(labels, tier, group) for (group, tier), labels in held if labels]
+        for removal in removals:
+            self._remove(rank, removal)
+        rank.forget_departed()
+        return removals
 
     def anticipate(self, rank: Rank, *, growing: bool) -> None:
         """Call it between the pieces of a recovery, to shorten the pauses as its tables grow."""
@@ -155,7 +159,7 @@ class Filer:
         """What one store means depends on the kinds of groups in the rest of its batch."""
         self._admit_plain()
         for event in events:
-            if type(event) is Stored and event.tier is _DEVICE:
+            if type(event) is Stored and (event.tier is _DEVICE or self._engine.only_windows):
                 self.layout.learn_kind(event)
 
     def _admit_plain(self) -> None:
@@ -200,8 +204,16 @@ class Filer:
             layout.learn_size(event, partial=True)
             self._store_loose(rank, event, event.labels, _tail(event))
             return True
-        holder = self._holder(rank, event.group, event.tier, event.labels, lasting=event.lasting)
-        if on_device and size != layout.geometry.block_size and layout.dense in (None, event.group):
+        holder = self._holder(
+            rank, event.group, event.tier, event.labels, lasting=layout.chunk_of(event)
+        )
+        short = self._engine.short_blocks and count == 1 and 0 < size < layout.geometry.block_size
+        if (
+            on_device
+            and not short
+            and size not in (0, layout.geometry.block_size)
+            and layout.dense in (None, event.group)
+        ):
             try:
                 self._adopt(Geometry(size, event.bigram, event.lookahead))
             except _UnplacedError as unplaced:
@@ -209,7 +221,8 @@ class Filer:
                 return True
         known = self._table.has_labels(rank.sources(), event.labels)
         complete = len(event.tokens) // 4 - event.bigram == count * size
-        fits = size == layout.geometry.block_size
+        fits = short or size == layout.geometry.block_size
+        held = b"" if self._engine.counts_copies else self._table.has_labels([holder], event.labels)
         placed = event.parent is None or rank.lineage(event.parent)
         if (
             0 in known
@@ -223,11 +236,13 @@ class Filer:
             return False
         else:
             self._store_by_label(rank, holder, event, known)
+        if 1 in held:
+            self._remove(rank, Removed(selected(event.labels, held, 1), event.tier, event.group))
         return True
 
     def _store_by_label(self, rank: Rank, holder: int, event: Stored, known: bytes) -> None:
         layout, labels = self.layout, event.labels
-        if event.tier is _DEVICE and event.block_size > 0:
+        if event.tier is _DEVICE and event.block_size > 0 and not self._engine.short_blocks:
             layout.learn_size(event, partial=False)
         if 0 in known:
             labels = selected(event.labels, known, 1)
@@ -277,6 +292,10 @@ class Filer:
         if event.hidden:
             raise _UnplacedError(f"the worker's blocks depend on {event.hidden}")
         scope, after, geometry = event.scope, None, self.layout.geometry
+        if event.media:
+            rank.has_media = True
+        elif event.tier and rank.has_media and not self._engine.scoped_offloads:
+            raise _UnplacedError("blocks were offloaded without their images")
         if event.parent is not None:
             # Only a sequence's first block shows its salt, so an unknown parent hides the tenant.
             if (after := rank.lineage(event.parent)) is None:
@@ -287,13 +306,15 @@ class Filer:
             scope = published_scope(scope, self._scheme)
         if event.bigram != geometry.bigram or event.lookahead != geometry.lookahead:
             self._adopt(geometry := Geometry(event.block_size, event.bigram, event.lookahead))
+        if event.block_size != geometry.block_size:
+            geometry = Geometry(event.block_size)  # a short block
         chain, seed = block_chain(event.tokens, scope, event.media, geometry, self._scheme, after)
         if 8 * len(chain) > len(event.labels):
             raise _UnplacedError(_LEFT_OUT)
         adapter = 0
         if scope.adapter is not None:
             adapter = adapter_id(scope.adapter.name)
-            if self._is_reloaded(rank, holder, event, chain, scope.adapter):
+            if self._is_reloaded(rank, event, chain, scope.adapter):
                 self.drop_adapter(rank, scope.adapter.name)
         if self._recorder is not None and len(chain):
             self._recorder.chained(event, chain, seed, adapter)
@@ -302,22 +323,19 @@ class Filer:
             self._table.tag(holder, event.labels, adapter)
         return filed
 
-    def _is_reloaded(
-        self, rank: Rank, holder: int, event: Stored, chain: Chain, adapter: Adapter
-    ) -> bool:
+    def _is_reloaded(self, rank: Rank, event: Stored, chain: Chain, adapter: Adapter) -> bool:
         """No event says so, but the engine gives it a new number, and its blocks new labels."""
         if self._engine.adapter_versions:
             return False
         if len(rank.adapter_ids) > _MAX_ADAPTERS:
             rank.adapter_ids.clear()
-        numbers = rank.adapter_ids.setdefault(adapter.name, set())
+        numbers = rank.adapter_ids.setdefault(adapter_id(adapter.name), set())
         renumbered = bool(numbers and adapter.engine_id) and adapter.engine_id not in numbers
         numbers.update([adapter.engine_id] if adapter.engine_id else ())
-        if event.parent is not None or 1 in self._table.has_labels(
-            rank.sources(), event.labels[:8]
-        ):
+        holders = [*rank.holders.values()]
+        if event.parent is not None or 1 in self._table.has_labels(holders, event.labels[:8]):
             return False
-        return renumbered or 1 in self._table.has_keys([holder], chain, 1)
+        return renumbered or 1 in self._table.has_keys(holders, chain, 1)
 
     def _store_run(self, rank: Rank, run: Run) -> None:
         if self._recorder is not None:
@@ -357,12 +375,14 @@ class Filer:
             self._table.multiply(holder, run.labels, run.copies)
         if run.adapter:
             self._table.tag(holder, run.labels, run.adapter)
+            rank.adapter_ids.setdefault(run.adapter, set()).update(run.loaded_as)
 
-    def _holder(self, rank: Rank, group: int, tier: Tier, labels: bytes, *, lasting: bool) -> int:
+    def _holder(self, rank: Rank, group: int, tier: Tier, labels: bytes, *, lasting: int) -> int:
         """For a store of `labels`."""
         tiers, holder = len(rank.tiers), rank.holder(group, tier)
         if lasting:
             rank.lasting.add(tier)
+            rank.chunk = max(rank.chunk, lasting)
             # The connector never stores what it has, so the clear did empty it.
             if rank.outlasted and 1 in self._table.has_labels([holder], labels[-8:]):
                 rank.clear(rank.lasting)
@@ -383,8 +403,10 @@ class Filer:
         sizes = f"{size} tokens, not {before}"
         filled = [rank for rank in self.ranks if any(map(self._table.size, rank.holders.values()))]
         # What passed for a hybrid's whole blocks can turn out to have been partial ones.
-        grown = layout.hybrid and size > before and not size % before
-        if (filled and not grown) or not 0 < size <= MAX_BLOCK_SIZE:
+        grown = (
+            self._engine.partial_blocks and layout.hybrid and size > before and not size % before
+        )
+        if (filled and not (grown or self._engine.short_blocks)) or not 0 < size <= MAX_BLOCK_SIZE:
             raise _UnplacedError(
                 f"a store had blocks of another shape: {sizes if size != before else _OVERLAP}"
             )

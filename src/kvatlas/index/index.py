@@ -79,7 +79,7 @@ class Index:
             del self._by_model[state.model]
 
     def feed(self, worker: str, frames: Sequence[bytes]) -> str | None:
-        """Apply one ZMQ message, as received.
+        """Apply one ZMQ message, as received. For TensorRT-LLM's JSON, an answer is the one frame.
 
         A malformed message raises nothing: it counts as a lost batch. Returns a sentence for the
         log if the message showed a problem, and otherwise None.
@@ -145,4 +145,6 @@ class Index:
             limit = max(len(query) - 1 - (geometry.bigram and not geometry.lookahead), 0)
         else:
             chain, limit = query, max(len(query) - 1, 0) * size
-        return Lookup(chain, self._table.leading(chain), size, limit, prompt, {}, self._digests)
+        return Lookup(
+            chain, self._table.leading(chain), size, limit, prompt, self._scheme, {}, self._digests
+        )

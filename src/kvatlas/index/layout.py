@@ -18,6 +18,7 @@ from kvatlas.events.model import (
     Stored,
     Tier,
 )
+from kvatlas.index.engines import Engine
 from kvatlas.keys.dynamo import MAX_BLOCK_SIZE, Geometry
 
 MAX_GROUPS = 64
@@ -31,12 +32,18 @@ class Layout:
     """`report` is called after each change, with any news for an operator."""
 
     def __init__(
-        self, block_size: int, unit: int | None, report: Callable[[str | None], None]
+        self,
+        block_size: int,
+        unit: int | None,
+        engine: Engine,
+        report: Callable[[str | None], None],
     ) -> None:
         self.geometry = Geometry(block_size)
         self.groups: dict[int, Layers] = {}
         self.hybrid = False
         """Whether it has anything else than one group of full attention."""
+        self.plain = engine.counts_copies
+        """Whether stores may take the short cut."""
         self.dense: int | None = 0
         self.has_state = False
         self.obstacle: str | None = None
@@ -45,10 +52,15 @@ class Layout:
         """Why predictions may be too low."""
         self.unit = self.step = block_size
         """The engine hashes in steps of `unit` tokens, and hits are multiples of `step`."""
-        self._stated_unit, self._report = unit, report
+        self._stated_unit, self._report, self._engine = unit, report, engine
 
     def size_of(self, layers: Layers) -> int:
         return layers.block_size or self.geometry.block_size
+
+    def chunk_of(self, event: Stored) -> int:
+        """How many blocks vLLM's connector keeps as one, or 0 if the store is not of that."""
+        whole = event.block_size == self.geometry.block_size
+        return (max(len(event.labels) // 8, 1) if whole else 1) if event.lasting else 0
 
     def is_partial(self, event: Stored) -> bool:
         """Whether a store is of a prompt's tail, within a block."""
@@ -108,9 +120,12 @@ class Layout:
     def _derive(self, news: str | None) -> None:
         groups, before = self.groups.values(), self.obstacle
         self.hybrid = any(layers != PLAIN for layers in groups)
+        self.plain = self._engine.counts_copies and not self.hybrid
         self.has_state = any(layers.kind == MAMBA for layers in groups)
         if groups:
             self.dense = next((one.group for one in groups if one.kind in DENSE_KINDS), None)
+        if groups and self.dense is None and self._engine.only_windows:
+            self.dense = max(groups, key=lambda layers: layers.window or 0).group
         sizes = [self.geometry.block_size, *map(self.size_of, groups)]
         units = [layers.unit for layers in groups if layers.unit] or [self._stated_unit or 0]
         self.unit = math.gcd(*sizes, *units)
@@ -130,7 +145,9 @@ class Layout:
                 self.obstacle = f"{name} has not said what kind of layers it has"
             elif layers.kind not in (*DENSE_KINDS, MAMBA, SLIDING_WINDOW):
                 self.obstacle = f"{name} is of a kind that we cannot predict: {layers.kind[:40]}"
-        count = max((max(layers.group + 1, layers.groups) for layers in groups), default=0)
+        count = max((layers.groups for layers in groups), default=0)
+        if not self._engine.only_windows:
+            count = max(count, max(self.groups, default=-1) + 1)
         if len(groups) < count:
             self.obstacle = f"{count - len(groups)} of the {count} layer groups have stored nothing"
         changed = self.obstacle != before and len(groups) >= count

@@ -7,8 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from kvatlas._native import Chain
-from kvatlas.index.answers import Match
-from kvatlas.keys import own, vllm
+from kvatlas.keys import SaltScheme, own, vllm
 from kvatlas.scope import Prompt
 
 UNKNOWN_TAIL = bytes(8)
@@ -35,7 +34,8 @@ class Lookup(Struct, gc=False):
     """How many tokens an engine may take from its cache."""
     prompt: Prompt | None
     """None for a query by hash."""
-    shared: dict[Any, Match]
+    scheme: SaltScheme
+    shared: dict[Any, Any]
     digests: Digests
     _labels: dict[Any, bytes] | None = None
 

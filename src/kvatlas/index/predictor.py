@@ -19,6 +19,8 @@ _Evidence = Callable[[list[int]], bytes | bytearray]
 class Predictor:
     def __init__(self, table: Table, layout: Layout, engine: Engine) -> None:
         self._table, self._layout, self._engine = table, layout, engine
+        self._recomputable = False
+        """Whether a recomputed label has ever been one of the worker's."""
 
     def hit(self, rank: Rank, lookup: Lookup) -> tuple[Hit | None, bool]:
         """Also returns whether it is certain."""
@@ -92,7 +94,7 @@ class Predictor:
                 # It then reports even the last token as cached, though it computes that again.
                 if not layout.hybrid and lookup.prompt is not None:
                     limit = lookup.limit + 1
-                hit = longest_hit(layout, masks, grid, limit)
+                hit = longest_hit(layout, masks, grid, limit, rank.chunk)
             else:
                 hit = longest_hit(
                     layout, self._masks(rank, evidence, Tier.DEVICE, tier), grid, limit
@@ -136,8 +138,9 @@ class Predictor:
         labels = None
         for labels in self._candidates(rank, lookup, reach, first, end):
             if 1 in table.has_labels(loose, labels):
+                self._recomputable = True
                 break
-        if labels is None:
+        if labels is None or not self._recomputable:
             return None
 
         def evidence(holders: list[int]) -> bytearray:
@@ -160,6 +163,7 @@ class Predictor:
             if layout.dense is not None and reach:
                 whole = lookup.vllm_labels(algorithm, layout.unit, 0, lookup.block_size)[-8:]
                 if 1 in self._table.has_labels(rank.sources(), whole):
+                    self._recomputable = True
                     yield lookup.vllm_labels(algorithm, layout.unit, first, end)
                     return
             else:

@@ -27,9 +27,11 @@ class Rank:
         self.tiers = [Tier.DEVICE]
         self.lasting: set[Tier] = set()
         """The tiers that a clear need not empty."""
-        self.outlasted = False
-        """They have been kept through one."""
-        self.adapter_ids: dict[str, set[int]] = {}
+        self.chunk = 1
+        """How many blocks they load at a time."""
+        self.has_media = self.outlasted = False
+        """Some block has had media; the lasting tiers have been kept through a clear."""
+        self.adapter_ids: dict[int, set[int]] = {}
         """The numbers under which the engine has had each adapter loaded."""
         self.doubt: str | None = "the worker stored blocks before the index began to follow it"
         """Why the engine may hold blocks that are not here."""
@@ -79,10 +81,12 @@ class Rank:
         for (_, tier), holder in self.shelves():
             if tier in wanted:
                 self._table.clear(holder)
-        if Tier.DEVICE in wanted:
-            while self._departed:
-                self._table.drop_holder(self._departed.pop())
+        self.forget_departed()
         self.outlasted = not self.lasting <= wanted
+
+    def forget_departed(self) -> None:
+        while self._departed:
+            self._table.drop_holder(self._departed.pop())
 
     def close(self) -> None:
         self.clear()

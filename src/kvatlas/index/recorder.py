@@ -19,21 +19,25 @@ class Recorder:
         run = self._run(event)
         run.labels, run.hashes = event.labels[: 8 * len(chain)], chain.hashes()
         self._anchor(run, event.parent, int.from_bytes(chain.keys()[:8], "little"), seed, adapter)
+        if event.scope.adapter is not None and event.scope.adapter.engine_id:
+            run.loaded_as = [event.scope.adapter.engine_id]
         run.extras = [(block, extra_id(identity)) for block, identity in event.media]
 
     def copied(self, event: Stored, holder: int, labels: bytes) -> None:
-        run, previous = self._run(event), None
         if not labels:
-            self.events.append(run)  # that the group exists matters too
+            self.events.append(self._run(event))  # that the group exists matters too
+        runs, previous = list[tuple[Run, list[int], list[int]]](), None
         for label in array("Q", labels):
             found = self._table.describe(holder, label)
             assert found is not None
             parent, block_hash, key, seed, adapter = found
             if previous is None or parent != previous:
                 self._anchor(run := self._run(event), parent, key, seed, adapter)
-            run.labels += label.to_bytes(8, "little")
-            run.hashes += block_hash.to_bytes(8, "little")
-            previous = label
+                runs.append((run, [], []))
+            runs[-1][1].append(previous := label)
+            runs[-1][2].append(block_hash)
+        for run, *columns in runs:
+            run.labels, run.hashes = (array("Q", column).tobytes() for column in columns)
 
     def loose(self, event: Stored, labels: bytes, tails: bytes) -> None:
         self.events.append(replace(self._run(event), labels=labels, hashes=tails, loose=True))
@@ -46,5 +50,5 @@ class Recorder:
     def _run(self, event: Stored) -> Run:
         geometry, layers = self._layout.geometry, self._layout.groups.get(event.group, PLAIN)
         run = Run(b"", b"", None, event.tier, layers, geometry.block_size, geometry.bigram)
-        run.lookahead, run.lasting = geometry.lookahead, event.lasting
+        run.lookahead, run.lasting = geometry.lookahead, self._layout.chunk_of(event)
         return run

@@ -14,9 +14,9 @@ Masks = Mapping[int, bytes | bytearray]
 """For each group, a byte for each step of a grid: 1 if it holds an entry that ends there."""
 
 
-def longest_hit(layout: Layout, masks: Masks, grid: int, limit: int) -> int:
-    """In tokens, up to `limit`."""
-    step = math.lcm(layout.step, grid)
+def longest_hit(layout: Layout, masks: Masks, grid: int, limit: int, chunk: int = 1) -> int:
+    """In tokens, up to `limit`. With a `chunk` above 1, it is a multiple of so many blocks."""
+    step = math.lcm(layout.step, grid, chunk * layout.geometry.block_size if chunk > 1 else 1)
     groups = [(layout.groups.get(number, PLAIN), held) for number, held in masks.items()]
     # Full attention can resume anywhere before its longest hit, so it is asked once.
     full = (_lower(layout, *one, grid, limit) for one in groups if one[0].kind == FULL_ATTENTION)

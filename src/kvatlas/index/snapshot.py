@@ -35,6 +35,9 @@ class Snapshot:
         self._groups = [*layout.groups.values()] if layout.hybrid else []
         self._blank = Run(b"", b"", None, Tier.DEVICE, PLAIN, geometry.block_size, geometry.bigram)
         self._blank.lookahead = geometry.lookahead
+        self._loaded_as = {
+            adapter: sorted(numbers) for adapter, numbers in rank.adapter_ids.items()
+        }
         self._parts: list[tuple[Run, _native.Snapshot]] = []
         for (group, tier), holder in rank.shelves():
             part = room.pop(holder) if holder in room else _native.Snapshot(0)
@@ -43,9 +46,9 @@ class Snapshot:
             shared = replace(self._blank, tier=tier, layers=layers)
             shared.loose, shared.lasting = (
                 rank.loose.get((group, tier)) == holder,
-                tier in rank.lasting,
+                rank.chunk * (tier in rank.lasting),
             )
-            shared.outlasted = shared.lasting and rank.outlasted
+            shared.outlasted = tier in rank.lasting and rank.outlasted
             self._parts.append((shared, part))
 
     def runs(self) -> Iterator[Run]:
@@ -59,4 +62,5 @@ class Snapshot:
                 run.labels, run.hashes, parent, key, run.salt_seed, run.adapter, run.copies = found
                 if parent is not None and not run.loose:
                     run.parent, run.key = parent, key ^ self._root
+                run.loaded_as = self._loaded_as.pop(run.adapter, ())
                 yield run

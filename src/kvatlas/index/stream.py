@@ -29,6 +29,10 @@ PATIENCE_SECONDS = 3.0
 _SLICE_BYTES = 256 << 10
 _REMEMBERED_BATCHES = 256
 _NEVER = 1 << 64
+_UNCONFIRMED = (
+    "some blocks have other hashes than their tokens and salt give, so they are kept apart. "
+    "That is right for an adapter, a hidden salt or an extra_key; else the hash is new to us"
+)
 
 
 class Observer(Protocol):
@@ -441,10 +445,16 @@ class Stream:
         filer.counts.batches += 1
         if self._recent is not None:
             self._recent.append(stub_of(batch))
-        if self.observer is None and not (batch.unknown or batch.lost or batch.incomplete):
+        if self.observer is None and not (
+            batch.unknown or batch.lost or batch.incomplete or batch.unconfirmed
+        ):
             filer.apply(self.rank, batch.events)
             return
         filer.counts.unknown_events += batch.unknown
+        if batch.unconfirmed:
+            filer.counts.unconfirmed_batches += 1
+            if filer.counts.unconfirmed_batches == 1:
+                self._report(_UNCONFIRMED)
         if batch.lost:
             self._clear(f"batch {batch.seq} is malformed, and may have held removals")
             self._since = batch.seq + 1

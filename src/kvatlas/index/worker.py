@@ -1,19 +1,22 @@
 """One worker in the index: its ranks, each with a stream, and what they add up to."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from copy import copy
 
 from kvatlas._native import Table
-from kvatlas.events.model import Batch, MalformedError
-from kvatlas.events.vllm import VllmDecoder
+from kvatlas.events.model import Batch, MalformedError, Removed
+from kvatlas.events.trtllm import split_events
 from kvatlas.index.answers import Hit, Match, Status, View
-from kvatlas.index.engines import KVATLAS, Engine
+from kvatlas.index.engines import KVATLAS, TRTLLM, Engine
 from kvatlas.index.filer import Filer
 from kvatlas.index.lookup import Lookup
 from kvatlas.index.predictor import Predictor
+from kvatlas.index.rank import Rank
 from kvatlas.index.snapshot import Room, Snapshot
 from kvatlas.index.sources import Source
 from kvatlas.index.stream import Stream
+from kvatlas.index.trtllm import TrtllmPredictor
 from kvatlas.keys.dynamo import SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
@@ -35,18 +38,17 @@ class Worker:
         self.model, self.scheme = model, scheme
         self.filer = Filer(table, scheme, model, block_size, self._report, engine, match_unit)
         self.layout = self.filer.layout
-        self._predictor, self._engine = Predictor(table, self.layout, engine), engine
+        predictor = TrtllmPredictor if engine is TRTLLM else Predictor
+        self._predictor, self._engine = predictor(table, self.layout, engine), engine
         self.view = View.PARTIAL
         self.simple: tuple[int, int] | None = None
         """With one rank, group and tier: its holder, and a number for all else in its matches."""
-        self._default_rank, self._decoder = rank, VllmDecoder(model)
-        self._unusable = engine.unusable
-        self._news = self._unusable
+        self._default_rank, self._decoder = rank, engine.decoder(model)
+        self._news: str | None = None
         self._adapters: dict[str, tuple[str | None, int]] = {}
+        self._dropped: dict[tuple[Rank, str], list[Removed]] = {}
         self._visible: list[Stream] = []
-        self.main = Stream(
-            self.filer.add_rank(rank), self.filer, () if self._unusable else sources, self._report
-        )
+        self.main = Stream(self.filer.add_rank(rank), self.filer, sources, self._report)
         """The one that sources and peers speak of. The first live batch gives its number."""
         self._streams: dict[int, Stream] = {}
         self._newest = self.main
@@ -61,15 +63,17 @@ class Worker:
         try:
             batch = self._decoder.decode(frames)
             number = self._default_rank if batch.rank is None else batch.rank
-            stream = self._newest = self._streams.get(number) or self._add_stream(number)
+            stream = self._newest = self._streams.get(number) or self._add_stream(number, batch)
         except MalformedError as error:
+            if len(frames) == 1 and self._engine is TRTLLM:
+                with contextlib.suppress(MalformedError):
+                    news = [self.feed(message) for message in [*split_events(frames[0])]]
+                    return next(filter(None, news), None)
             self.filer.counts.malformed_messages += 1
             seq = int.from_bytes(frames[1]) if len(frames) == 3 and len(frames[1]) == 8 else None
             for stream in self.streams:
                 stream.unreadable(f"a malformed message may have held removals ({error})", seq)
         else:
-            if self._unusable:
-                batch.events = ()
             stream.live(batch)
         return self._news and self.take_news()
 
@@ -115,10 +119,14 @@ class Worker:
         start, end = reported // geometry.block_size, predicted // geometry.block_size
         for stream in self._visible:
             self.filer.disprove(stream.rank, chain, start, end, copies)
+        # It may have been reloaded, and the block by which events would show that has just gone.
+        if prompt.scope.adapter is not None and not reported and copies == 1:
+            self.drop_adapter(prompt.scope.adapter.name)
 
     def drop_adapter(self, name: str) -> None:
+        """For a reload that no event has shown, and that a journal therefore does not know of."""
         for rank in self.filer.ranks:
-            self.filer.drop_adapter(rank, name)
+            self._dropped[rank, name] = self.filer.drop_adapter(rank, name)
 
     def adapter_has(self, name: str, path: str | None) -> None:
         """Call it regularly. Events may show a reload sooner, and then its blocks are new."""
@@ -143,7 +151,7 @@ class Worker:
         return [
             self.filer.snapshot(stream.rank, stream.watermark(), room)
             for stream in self.streams
-            if stream.blocked is None and not self._unusable
+            if stream.blocked is None
         ]
 
     def close(self) -> None:
@@ -153,7 +161,7 @@ class Worker:
         self.filer.ranks.clear()
 
     def _reason(self) -> str | None:
-        if why := self._unusable or self.layout.obstacle:
+        if why := self.layout.obstacle:
             return why
         for stream in self.streams:
             if stream.blocked is None and stream.last is None and stream.seen is None:
@@ -168,14 +176,20 @@ class Worker:
         self.view = View.PARTIAL if self._reason() else View.EXACT
         if any(stream.blocked is not None and stream.hopeful for stream in streams):
             self.view = View.RECOVERING
-        self._visible = [s for s in streams if s.blocked is None]
+        before, self._visible = self._visible, [s for s in streams if s.blocked is None]
+        for (rank, _), removals in self._dropped.items():
+            if any(stream.rank is rank and stream not in before for stream in self._visible):
+                self.filer.apply(rank, removals)  # a recovery may have brought them back
+                rank.forget_departed()
         self.simple = None
         if len(self._visible) == len(streams) == 1 and not self.layout.hybrid:
             rank = self._visible[0].rank
-            if len(rank.tiers) == 1 and self._engine is not KVATLAS:
+            if len(rank.tiers) == 1 and self._engine not in (KVATLAS, TRTLLM):
                 self.simple = rank.device, 2 * rank.number + (self.view is View.EXACT)
 
-    def _add_stream(self, number: int) -> Stream:
+    def _add_stream(self, number: int, batch: Batch) -> Stream:
+        if batch.interleaved and not self._streams and number != self._default_rank:
+            self._add_stream(self._default_rank, batch)  # the sources speak of that one
         if len(self._streams) >= MAX_RANKS:
             raise MalformedError(f"a worker may have at most {MAX_RANKS} ranks")
         stream = self.main

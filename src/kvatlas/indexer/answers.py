@@ -70,6 +70,7 @@ def workers_answer(group: Group) -> list[dict[str, Any]]:
             "engine": registered.engine,
             "match_unit": registered.match_unit,
             "bound": listener.subscriber.bound,
+            "drained": listener.subscriber.drains,
         }
         instance["listeners"][listener.rank] = {
             **{name: value for name, value in for_peers.items() if value},

@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
+from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.index.dump import dump_pieces
 from kvatlas.indexer import schema
 from kvatlas.indexer.access_log import AccessLog
 from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.peers import start_from_peers
+from kvatlas.indexer.pods import admitting_pods
 from kvatlas.indexer.registry import Registry
 from kvatlas.indexer.settings import Settings
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
@@ -81,7 +83,7 @@ class Indexer:
         return body
 
     def _query(self, request: Request) -> Response:
-        query, prompt = schema.read_query(request)
+        query, prompt = schema.read_query(request, self._registry.takes_wide_tokens)
         self._model = query.model_name
         group = self._registry.group(query.model_name, query.routing_group)
         return json_response(query_answer(group, group.index.match(prompt)))
@@ -152,6 +154,12 @@ async def running(settings: Settings) -> AsyncIterator[str]:
                 registry.register(worker)
             except HttpError as error:
                 raise StartupError(f"worker {worker.instance_id}: {error.message}") from None
+        if settings.pods is not None:
+            try:
+                endpoint = Endpoint.parse(settings.pods.endpoint, Side.BIND)
+                stack.enter_context(admitting_pods(registry, endpoint, settings.pods))
+            except (OSError, ValueError) as error:
+                raise StartupError(str(error)) from None
         if settings.peers:
             await start_from_peers(registry, settings.peers)
         indexer = Indexer(registry, settings.peers, access_log)

@@ -23,6 +23,7 @@ class _Listener(Struct):
     engine: str | None = None
     match_unit: int | None = None
     bound: bool = False
+    drained: bool = False
 
 
 class _Instance(Struct):
@@ -63,6 +64,9 @@ async def start_from_peers(registry: Registry, peers: Sequence[str]) -> None:
 
 def _inherit(registry: Registry, instance: _Instance) -> None:
     for rank, listener in instance.listeners.items():
+        if listener.drained:
+            _log.warning("only one indexer can poll %s; put a relay before it", listener.endpoint)
+            continue
         if listener.bound:
             continue  # the engine connects to the peer, and will not to us
         fields = {**msgspec.structs.asdict(instance), **msgspec.structs.asdict(listener)}

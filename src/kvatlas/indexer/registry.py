@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from kvatlas.engines.facts import Facts
 from kvatlas.feeds.endpoint import Endpoint, Side, check_url
-from kvatlas.feeds.recovery import Remedies, recover_url
-from kvatlas.feeds.subscriber import Subscriber
+from kvatlas.feeds.follower import Follower
+from kvatlas.feeds.opening import follow
+from kvatlas.feeds.recovery import Feed, Remedies, recover_url
 from kvatlas.index import Index
 from kvatlas.index.worker import Worker
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register, Unregister
@@ -26,7 +28,7 @@ class Listener:
     instance_id: int
     rank: int
     registered: Register
-    subscriber: Subscriber
+    subscriber: Follower
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,16 +66,22 @@ class Registry:
             raise HttpError(404, f"no indexer for model={model} routing_group={name}")
         return group
 
+    def takes_wide_tokens(self, model: str) -> bool:
+        listeners = (
+            one for group in self if group.model == model for one in group.listeners.values()
+        )
+        return any(listener.registered.engine == "sglang" for listener in listeners)
+
     def inherit(self, request: Register) -> None:
         if self._find(request) is None:
             self.register(request)
             self._inherited.add(_identity(request))
 
-    def register(self, request: Register) -> None:
+    def register(self, request: Register) -> Listener:
         if _identity(request) in self._inherited and (found := self._find(request)):
             self._inherited.remove(_identity(request))
             if _essence(found[1].registered) == _essence(request):
-                return
+                return found[1]
             self._remove(*found)
         *_, name = _identity(request)
         key, rank = _identity(request)[:2], request.dp_rank or 0
@@ -81,45 +89,42 @@ class Registry:
             *key, request.block_size, Index(salt_scheme=self.salt_scheme), {}
         )
         try:
-            endpoint = Endpoint.parse(request.endpoint, Side.CONNECT)
+            endpoint = Endpoint.of_events(request.endpoint, Side.CONNECT, request.pod_name)
             replay, recover = request.replay_endpoint, request.recover_endpoint
             remedies = Remedies(
                 Endpoint.parse(replay, Side.CONNECT) if replay else None,
                 recover_url(check_url(recover)) if recover else None,
             )
-            self._check_conflicts(group, name, request)
-            group.index.add_worker(
-                name,
-                model=group.model,
-                block_size=request.block_size,
-                engine=request.engine or "vllm",
-                match_unit=request.match_unit,
-                rank=rank,
-                sources=remedies.sources,
+            self._check_conflicts(group, name, request, endpoint)
+            facts = Facts(request.engine or "vllm", (), request.block_size, request.match_unit)
+            feed, model = Feed(endpoint, remedies), group.model
+            subscriber = follow(
+                group.index, name, feed, facts, model=model, rank=rank, topics=[model]
             )
-        except ValueError as error:
-            raise HttpError(400, str(error)) from None
-        try:
-            subscriber = Subscriber(group.index, name, endpoint, None, remedies)
-        except OSError as error:
-            group.index.remove_worker(name)
+        except (ValueError, OSError) as error:
             raise HttpError(400, str(error)) from None
         group.listeners[name] = Listener(name, request.instance_id, rank, request, subscriber)
         self._groups[key] = group
+        return group.listeners[name]
 
     def _find(self, request: Register) -> tuple[Group, Listener] | None:
         model, routing_group, name = _identity(request)
         group = self._groups.get((model, routing_group))
         return (group, group.listeners[name]) if group and name in group.listeners else None
 
-    @staticmethod
-    def _check_conflicts(group: Group, name: str, request: Register) -> None:
+    def _check_conflicts(
+        self, group: Group, name: str, request: Register, endpoint: Endpoint
+    ) -> None:
         if name in group.listeners:
             listener = f"instance {request.instance_id} dp_rank {request.dp_rank or 0}"
             raise HttpError(409, f"{listener} already registered")
         if request.block_size != group.block_size:
             sizes = f"existing={group.block_size}, requested={request.block_size}"
             raise HttpError(409, f"block_size mismatch for {group}: {sizes}")
+        if endpoint.side is Side.POLL:
+            polled = (one.subscriber.address for other in self for one in other.listeners.values())
+            if endpoint.address in polled:
+                raise HttpError(409, f"{endpoint.address} is already polled, for all its ranks")
 
     def unregister(self, request: Unregister) -> None:
         """As with Dynamo, the rank counts only together with a routing group."""

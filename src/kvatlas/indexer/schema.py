@@ -68,6 +68,7 @@ class Query(Struct):
     lora_name: str | None = None
     cache_salt: str | None = None
     media: list[_Media] | None = None
+    lora_id: _Unsigned | None = None
 
 
 _QUERY = msgspec.json.Decoder(Query)
@@ -100,16 +101,22 @@ def read(request: Request, shape: type[_T]) -> _T:
         raise UnreadableError(400, f"Failed to parse the request body as JSON: {error}") from None
 
 
-def read_query(request: Request) -> tuple[Query, Prompt]:
+def read_query(request: Request, takes_wide_tokens: Callable[[str], bool]) -> tuple[Query, Prompt]:
     query, tokens = _read_query_in_one_pass(_json_body(request))
     if query is None:
         query = read(request, Query)
-        tokens = _read_array("token_ids", tokens_from_json, query.token_ids)
-    adapter = Adapter(query.lora_name) if query.lora_name else None
+        wide = takes_wide_tokens(query.model_name) and b"-" not in bytes(query.token_ids)
+        reader, width = (hashes_from_json, "Q") if wide else (tokens_from_json, "I")
+        ids = memoryview(_read_array("token_ids", reader, query.token_ids)).cast(width)  # type: ignore[call-overload]
+    else:
+        ids = memoryview(tokens).cast("I")
+    adapter = None
+    if query.lora_name or query.lora_id is not None:
+        adapter = Adapter(query.lora_name or f"#{query.lora_id}", None, query.lora_id)
     scope = Scope(query.model_name, adapter, query.cache_salt)
     try:
         media = [Media(m.id, m.offset, m.length) for m in query.media] if query.media else ()
-        return query, Prompt(memoryview(tokens).cast("I"), scope, media)
+        return query, Prompt(ids, scope, media)
     except ValueError as error:
         raise _wrong_shape(str(error)) from None
 

@@ -18,3 +18,5 @@ class Settings:
     access_log: Path | None = None
     access_log_local_time: bool = False
     trace_id_header: str = "x-trace-id"
+    pods: schema.Register | None = None
+    """With the endpoint to bind: how to register the engines that connect to it."""

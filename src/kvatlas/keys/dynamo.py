@@ -14,7 +14,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from kvatlas._native import Chain, xxh3
-from kvatlas.scope import Prompt, Scope
+from kvatlas.scope import WIDE_TOKEN, Prompt, Scope
 
 MAX_BLOCK_SIZE = 1 << 20
 
@@ -116,9 +116,10 @@ def block_chain(
 def prompt_chain(prompt: Prompt, geometry: Geometry, scheme: SaltScheme) -> Chain:
     media: list[tuple[int, str | bytes]] = []
     for item in prompt.media:
-        first, last = max(item.offset - geometry.lookahead, 0), item.offset + item.length - 1
-        blocks = range(first // geometry.block_size, last // geometry.block_size + 1)
-        media += [(block, item.id) for block in blocks]
+        overlap = geometry.lookahead or (
+            geometry.bigram and prompt.tokens[item.offset] == WIDE_TOKEN
+        )
+        media += [(block, item.id) for block in item.blocks(geometry.block_size, overlap)]
     return block_chain(bytes(prompt), prompt.scope, media, geometry, scheme, None)[0]
 
 

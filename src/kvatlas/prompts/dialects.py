@@ -7,7 +7,7 @@ render route can say what the prompt is.
 import json
 from typing import Any
 
-UNFOLLOWABLE = (ValueError, LookupError, TypeError, AttributeError)
+UNFOLLOWABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 Message = dict[str, Any]
 
 

@@ -27,7 +27,12 @@ def members(body: bytes) -> Iterator[Member]:
     while body[at] == ord('"'):
         name_end = json_end(body, at)
         value = _skip(body, name_end)
-        yield Member(json.loads(body[at:name_end]), at, value, end := json_end(body, value))
+        yield Member(
+            json.loads(body[at:name_end].decode(errors="replace"), strict=False),
+            at,
+            value,
+            end := json_end(body, value),
+        )
         at = _skip(body, end)
 
 

@@ -73,11 +73,16 @@ class _Body(Struct):
     top_logprobs: int | None = 0
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
+    # Parts of the scope in SGLang and TensorRT-LLM.
+    extra_key: Any = None
+    lora_path: Any = None
+    lora_request: Any = None
     # Of the Responses API, and then of the Messages API.
     instructions: Any = None
     previous_response_id: str | None = None
     request_id: Any = None
     reasoning: Any = None
+    truncation: Any = None
     system: Any = None
     thinking: Any = None
     output_config: Any = None
@@ -148,14 +153,15 @@ def read_inference(route: str, data: bytes) -> Inference:
     try:
         body = _BODY.decode(data)
     except _UNDECODABLE:
-        return Inference(_model_alone(data), None, [])
+        return _barely(route, data)
     try:
         inputs, reads_cache = _inputs(route, body, MAX_INPUTS)
     except UnreadableError:
         return _inference(route, body, [], reads_cache=False)
     chat = inputs[0] if inputs and isinstance(inputs[0], Chat) else None
     if route in _DIALECTS or (chat and chat.media()):
-        inputs = [Opaque(route, data, chat, [body.mm_processor_kwargs, body.media_io_kwargs])]
+        cut = body.truncate_prompt_tokens, body.truncation_side, body.truncation
+        inputs = [Opaque(route, data, chat, [body.mm_processor_kwargs, body.media_io_kwargs, *cut])]
     return _inference(route, body, inputs, reads_cache)
 
 
@@ -174,6 +180,8 @@ def require_inference(route: str, data: bytes, limit: int) -> Inference:
 def _inputs(route: str, body: _Body, limit: int) -> tuple[list[Input], bool]:
     if "prompt_token_ids" in (body.kv_transfer_params or ()):  # these replace the prompt
         raise UnreadableError("kv_transfer_params are not supported")
+    if (body.extra_key, body.lora_path, body.lora_request) != (None, None, None):
+        raise UnreadableError("extra_key, lora_path and lora_request are not supported")
     return ROUTES[route](body, limit)
 
 
@@ -192,7 +200,7 @@ def _inference(route: str, body: _Body, inputs: list[Input], reads_cache: bool) 
     )
 
 
-def _model_alone(data: bytes) -> str | None:
+def _barely(route: str, data: bytes) -> Inference:
     """Read as the engine reads, which also takes half of a surrogate pair."""
 
     def refuse(constant: str) -> NoReturn:
@@ -206,7 +214,12 @@ def _model_alone(data: bytes) -> str | None:
         raise BodyError("the body's JSON is nested too deeply") from None
     if not isinstance(body, dict) or not isinstance(model := body.get("model"), str | None):
         raise BodyError("the body must be a JSON object whose model is a string")
-    return model and model.encode("utf-8", "replace").decode()
+    inference = Inference(model and model.encode("utf-8", "replace").decode(), None, [])
+    if route == "/v1/responses" and isinstance(body.get("previous_response_id"), str):
+        inference.previous_response = body["previous_response_id"]
+    inference.names_response = body.get("request_id") is not None
+    inference.pooled = route == "/v1/embeddings"
+    return inference
 
 
 def _prompts(name: str, raw: Raw, body: _Body, limit: int) -> list[Input]:

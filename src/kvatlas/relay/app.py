@@ -6,24 +6,24 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import parse_qsl
 
+from kvatlas.engines.client import Client, EngineError
+from kvatlas.engines.discovery import EVENTS_FLAGS, discover
+from kvatlas.engines.facts import Facts
 from kvatlas.engines.session import new_session
-from kvatlas.engines.vllm import (
-    EVENTS_FLAG,
-    GUESSED_BLOCK_SIZE,
-    CacheConfig,
-    EngineError,
-    VllmClient,
-)
 from kvatlas.events.model import Batch
 from kvatlas.feeds.endpoint import Endpoint
+from kvatlas.feeds.follower import Follower
+from kvatlas.feeds.opening import follow
+from kvatlas.feeds.poller import CURSOR_HEADER, Poller
 from kvatlas.feeds.recovery import Feed, Remedies
 from kvatlas.feeds.republisher import Republisher
-from kvatlas.feeds.subscriber import Subscriber
 from kvatlas.index import Index
 from kvatlas.index.journal import StreamJournal
 from kvatlas.keys import SaltScheme
-from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.relay.backlog import Backlog
+from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import index_metrics, metrics_response, new_registry
 from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
@@ -31,7 +31,6 @@ from kvatlas.web.server import StartupError, listening
 _log = logging.getLogger(__name__)
 _NAME = "engine"
 _POLL_SECONDS = 0.5
-_UNKNOWN = CacheConfig(None, 1, None, "vllm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +41,8 @@ class Settings:
     port: int
     replay: Endpoint | None = None
     rank: int = 0
+    engine: str | None = None
+    """None asks the engine at a URL, and takes one at an endpoint for vLLM."""
     publish: str | None = None
     buffer_size: int
     salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
@@ -49,7 +50,7 @@ class Settings:
 
 class _Following(NamedTuple):
     feed: Feed
-    subscriber: Subscriber
+    subscriber: Follower
     journal: StreamJournal
 
 
@@ -60,12 +61,14 @@ class Relay:
         self._settings, self._republisher = settings, republisher
         self._index, self._dumper = Index(salt_scheme=settings.salt_scheme), Dumper()
         self._following: _Following | None = None
+        self._backlog = Backlog()
         self._problem = "the engine has not been asked yet"
         registry = new_registry(
             lambda: index_metrics([], [([], self._index.status(_NAME))] if self._following else [])
         )
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/kv_recover": ("GET", self._recover),
+            "/kv_cache_events": ("POST", self._events),
             "/status": ("GET", self._status),
             "/metrics": ("GET", lambda _: metrics_response(registry)),
             "/health": ("GET", lambda _: Response()),
@@ -77,32 +80,23 @@ class Relay:
     def refuse(self, error: HttpError) -> Response:
         return json_response({"error": error.message}, error.status, error.headers)
 
-    def follow(self, feed: Feed, config: CacheConfig = _UNKNOWN) -> None:
-        """Raises OSError if the endpoint cannot be opened."""
+    def follow(self, feed: Feed, facts: Facts) -> None:
+        """Raises OSError or ValueError if the endpoint cannot be opened."""
         self.close()
         settings, index = self._settings, self._index
-        index.add_worker(
-            _NAME,
-            model="",
-            block_size=config.block_size or GUESSED_BLOCK_SIZE,
-            engine=config.engine,
-            match_unit=config.match_unit,
-            rank=settings.rank,
-            sources=feed.remedies.sources,
+        subscriber = follow(
+            index, _NAME, feed, facts, model="", rank=settings.rank, on_batches=self._changed
         )
+        if isinstance(subscriber, Poller):
+            subscriber.on_event = self._backlog.append
         journal = StreamJournal(index.worker(_NAME), settings.buffer_size, self._republish)
-        try:
-            subscriber = Subscriber(index, _NAME, feed.endpoint, self._changed, feed.remedies)
-        except OSError:
-            index.remove_worker(_NAME)
-            raise
         self._following = _Following(feed, subscriber, journal)
         _log.info("following the events at %s", feed.endpoint.address)
 
     async def discover(self, url: str) -> None:
         """A restarted engine may publish at other ports, so it is asked while we are cut off."""
         async with new_session() as session:
-            client = VllmClient(session, url)
+            client = Client(session, url)
             while True:
                 if self._following is None or not self._following.subscriber.connected.is_set():
                     try:
@@ -119,24 +113,28 @@ class Relay:
             self._index.remove_worker(_NAME)
             self._following = None
 
-    async def _ask(self, client: VllmClient) -> None:
+    async def _ask(self, client: Client) -> None:
         settings = self._settings
-        sources = {source.rank: source for source in await client.event_sources()}
-        if settings.rank not in sources:
+        facts = await discover(client, settings.engine or await client.owner())
+        sources = {source.rank: source for source in facts.sources}
+        source = sources.get(0 if facts.engine == "trtllm" else settings.rank)  # that has all ranks
+        if source is None:
             raise EngineError(
-                f"it names no KV events for rank {settings.rank}; start it with {EVENTS_FLAG}, "
-                "or give the endpoint as --source"
+                f"it names no KV events for rank {settings.rank}; start it with "
+                f"{EVENTS_FLAGS[facts.engine]}, or give the endpoint as --source"
             )
-        found = Feed.parse(*sources[settings.rank][1:])
+        found = Feed.parse(*source[1:])
         feed = Feed(found.endpoint, Remedies(settings.replay or found.remedies.replay))
         if self._following is None or feed != self._following.feed:
-            self.follow(feed, await client.cache_config())
+            self.follow(feed, facts)
 
     def _republish(self, batch: Batch) -> None:
         if self._republisher is not None:
             self._republisher.send(batch)
 
     def _changed(self) -> None:
+        if self._following is not None and not self._following.subscriber.connected.is_set():
+            self._backlog.clear()
         if self._republisher is not None and self._following is not None:
             self._republisher.mirror(self._following.subscriber.connected.is_set())
 
@@ -146,6 +144,15 @@ class Relay:
         if not self._following.subscriber.connected.is_set():
             return json_response({"Error": "the journal is not up to date: no engine is connected"})
         return self._dumper.recover(self._following.journal, request)
+
+    def _events(self, request: Request) -> Response:
+        if self._following is not None and not isinstance(self._following.subscriber, Poller):
+            raise HttpError(404, "only a relay that polls TensorRT-LLM has this route")
+        if self._following is None or not self._following.subscriber.connected.is_set():
+            raise HttpError(503, "no engine is connected")
+        cursor = dict(parse_qsl(request.query, keep_blank_values=True)).get("after")
+        answer, end = self._backlog.after(cursor)
+        return Response(200, answer, [*JSON, (CURSOR_HEADER, end)])
 
     def _status(self, _: Request) -> Response:
         found = {"publishes": self._republisher and self._republisher.address}
@@ -169,8 +176,9 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             relay = Relay(settings, republisher)
             stack.callback(relay.close)
             if isinstance(settings.source, Endpoint):
-                relay.follow(Feed(settings.source, Remedies(settings.replay)))
-        except OSError as error:
+                feed = Feed(settings.source, Remedies(settings.replay))
+                relay.follow(feed, Facts(settings.engine or "vllm"))
+        except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
         if isinstance(settings.source, str):
             task = asyncio.create_task(relay.discover(settings.source))

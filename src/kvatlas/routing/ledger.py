@@ -1,8 +1,8 @@
 """The work in flight on each worker.
 
-Only the start and the end of a request change it. It also remembers the prompts in flight, since a
-worker is about to hold those although its events cannot say so yet. That is a hint for routing: it
-ends with the request, and never enters the index.
+The start and the end of a request change it, and the workers' own reports add what others send.
+It also remembers the prompts in flight, since a worker is about to hold those although its events
+cannot say so yet. That is a hint for routing: it ends with the request, and never enters the index.
 """
 
 import itertools
@@ -25,6 +25,10 @@ class Load:
     requests: int = 0
     queued_tokens: int = 0
     """Prompt tokens that the worker has yet to compute."""
+    foreign: int = 0
+    """Requests from others, as far as the worker's last report shows."""
+    recent: int = 0
+    """Requests of ours that its next report may count."""
     last_booked: int = 0
     prefilling: dict["Booking", None] = field(default_factory=dict)
 
@@ -57,6 +61,7 @@ class Booking:
             self._keys = hints.chain.keys()
             table.store(load.holder, self._keys, None, hints.chain, 0)
         load.requests += 1
+        load.recent = max(load.recent, load.requests)
         load.queued_tokens += tokens
         load.prefilling[self] = None
 
@@ -84,6 +89,11 @@ class Ledger:
         if worker not in self._loads:
             self._loads[worker] = Load(self._table.add_holder())
         return self._loads[worker]
+
+    def reported(self, worker: str, requests: int) -> None:
+        """A report lags, so it may count as many of ours as there have been since the last."""
+        load = self.load(worker)
+        load.foreign, load.recent = max(requests - load.recent, 0), load.requests
 
     def hints(self, prompt: Prompt | None) -> Hints:
         return Hints(prompt, self._table)

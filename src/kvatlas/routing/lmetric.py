@@ -42,7 +42,8 @@ def route(ledger: Ledger, candidates: Sequence[Candidate]) -> Booking:
         candidate, load, known = row
         repeated = sum(max(0, end - max(start, known)) for start, end in computing)
         work = load.queued_tokens + candidate.tokens - known + repeated
-        return work * (load.requests + 1), load.requests, load.last_booked
+        requests = load.requests + load.foreign
+        return work * (requests + 1), requests, load.last_booked
 
     best, _, known = min(rows, key=rank)
     return ledger.book(best.worker, best.tokens - known, hints[id(best.prompt)])

@@ -17,6 +17,7 @@ _COUNTS = {
     "unknown_events": "Events of unknown types, left out",
     "malformed_messages": "Messages that could not be read, each treated as a lost batch",
     "gaps": "Gaps in the sequence of batches",
+    "unconfirmed_batches": "Batches whose hashes show a scope that they do not state",
     "restarts": "Times that the sequence of batches went back",
     "recoveries": "Times that a replay or a dump brought the view up to date",
     "failed_fetches": "Requests for a replay or a dump that failed or timed out",

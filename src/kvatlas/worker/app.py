@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from kvatlas.cache import FullAttention
 from kvatlas.feeds.publisher import publishing
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
@@ -17,7 +18,7 @@ from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
 from kvatlas.worker.admission import admit
 from kvatlas.worker.embedding import Embedder
-from kvatlas.worker.events import Events
+from kvatlas.worker.events import Events, QueuedEvents
 from kvatlas.worker.generation import SHAPES, Generator
 from kvatlas.worker.metrics import WorkerMetrics
 from kvatlas.worker.runner import Runner
@@ -31,11 +32,13 @@ _EMBEDDINGS = "/v1/embeddings"
 class Api:
     max_body_bytes = 16 << 20
 
-    def __init__(self, served: Served, runner: Runner, events: Events | None) -> None:
+    def __init__(
+        self, served: Served, runner: Runner, events: Events | QueuedEvents | None
+    ) -> None:
         self._served = served
         metrics = WorkerMetrics(served)
         models = {"object": "list", "data": served.listing(int(time.time()))}
-        sources = {"0": events.describe()} if events else {}
+        sources = {"0": events.describe()} if isinstance(events, Events) else {}
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/v1/models": ("GET", lambda _: json_response(models)),
             "/tokenize": ("POST", partial(self._infer, self._tokenize)),
@@ -47,7 +50,10 @@ class Api:
             "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
             "/health": ("GET", lambda _: Response()),
         }
-        if events is not None:
+        if isinstance(events, QueuedEvents):
+            self._routes["/kv_cache_events"] = "POST", lambda _: json_response(events.take())
+            self._routes["/server_info"] = "GET", lambda _: json_response(events.server_info)
+        elif events is not None:
             self._routes["/kv_recover"] = "GET", partial(Dumper().recover, events.journal)
         if served.embeds:
             embed = partial(self._infer, Embedder(served, runner).answer)
@@ -90,8 +96,13 @@ async def running(served: Served) -> AsyncIterator[str]:
     """Run a worker, and give its URL."""
     settings = served.settings
     async with contextlib.AsyncExitStack() as stack:
-        events = None
-        if settings.events.enabled:
+        events: Events | QueuedEvents | None = None
+        if settings.trtllm_events is not None:
+            cache, limit = served.engine.cache, settings.events.max_queue_size
+            if not any(isinstance(group, FullAttention) for group in cache.groups):
+                raise StartupError("--trtllm-events needs a model with full attention")
+            events = QueuedEvents(cache, settings.trtllm_events, limit)
+        elif settings.events.enabled:
             try:
                 publisher = await stack.enter_async_context(
                     publishing(settings.events, settings.host)

@@ -1,10 +1,12 @@
-"""The worker's events: published, and kept in a journal."""
+"""The worker's events: published and kept in a journal, or queued as TensorRT-LLM does."""
 
+from collections import deque
 from typing import Any
 
 import msgspec
 
-from kvatlas.cache import PrefixCache
+from kvatlas.cache import PrefixCache, TrtllmEvents
+from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import Publisher
 from kvatlas.index import Index
 from kvatlas.index.journal import DEFAULT_EVENTS, StreamJournal
@@ -27,3 +29,21 @@ class Events:
 
     def describe(self) -> dict[str, Any]:
         return {**msgspec.structs.asdict(self._publisher.config), "serves_kv_recover": True}
+
+
+class QueuedEvents:
+    """Whoever asks takes them. Beyond `limit`, the oldest are lost."""
+
+    def __init__(self, cache: PrefixCache, algorithm: HashAlgorithm, limit: int) -> None:
+        self._cache, self._converter = cache, TrtllmEvents(algorithm)
+        usage = cache.usage()[0]
+        self._queue = deque([self._converter.created([usage.free])], limit)
+        self.server_info = {"kv_cache_hash_algo": algorithm, "tokens_per_block": cache.match_unit}
+
+    def publish(self) -> None:
+        self._queue += self._converter.convert(self._cache.take_events())
+
+    def take(self) -> list[dict[str, Any]]:
+        events = list(self._queue)
+        self._queue.clear()
+        return events

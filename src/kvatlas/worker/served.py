@@ -41,6 +41,7 @@ class Served:
     end_tokens: frozenset[int]
 
     def listing(self, created: int) -> list[dict[str, Any]]:
+        numbered = self.settings.trtllm_events is not None
         return [
             {
                 "id": name,
@@ -50,6 +51,11 @@ class Served:
                 "root": variant.source,
                 "parent": variant.adapter and self.name,
                 "max_model_len": self.max_model_len,
+                **(
+                    {"lora_int_id": variant.adapter.engine_id}
+                    if variant.adapter and numbered
+                    else {}
+                ),
             }
             for name, variant in self.variants.items()
         ]
@@ -70,7 +76,9 @@ def load(settings: Settings) -> Served:
         )
     groups = plan_groups(network, settings.sizes)
     unit = settings.match_unit or settings.sizes.block_size
-    cache = PrefixCache(groups, unit, events=settings.events.enabled)
+    cache = PrefixCache(
+        groups, unit, events=settings.events.enabled or bool(settings.trtllm_events)
+    )
     try:
         engine = Engine(network, cache, settings.budget, settings.max_running)
     except MemoryError:

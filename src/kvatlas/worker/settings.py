@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.prompts.template import ChatTemplate
 from kvatlas.worker.memory import Sizes
@@ -45,3 +46,5 @@ class Settings:
     """Where each adapter is, by its name."""
     chat_template: ChatTemplate | None = None
     events: EventsConfig = field(default_factory=EventsConfig)
+    trtllm_events: HashAlgorithm | None = None
+    """In place of vLLM's."""

@@ -1,0 +1,95 @@
+"""Following TensorRT-LLM's `/kv_cache_events`.
+
+Each call empties the engine's queue, so an engine can have only one such follower. A relay answers
+the same call from a buffer, and says in a header where its answer ends.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+import aiohttp
+
+from kvatlas.engines.session import describe
+from kvatlas.events.model import MalformedError
+from kvatlas.events.trtllm import split_events
+from kvatlas.feeds.follower import Follower
+from kvatlas.feeds.recovery import Remedies
+from kvatlas.feeds.turns import SLICE_SECONDS, turn
+from kvatlas.index import Index
+
+CURSOR_HEADER = "x-kvatlas-cursor"
+MAX_ANSWER_BYTES = 256 << 20
+
+_IDLE_SECONDS, _RETRY_SECONDS = 0.02, 0.5
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2, sock_read=30)
+
+
+class Poller(Follower):
+    def __init__(
+        self,
+        index: Index,
+        worker: str,
+        url: str,
+        on_batches: Callable[[], None] | None,
+        remedies: Remedies | None,
+    ) -> None:
+        super().__init__(index, worker, url, on_batches)
+        self.on_event: Callable[[bytes], None] | None = None
+        """Hears the JSON of each event."""
+        self._cursor, self._wanted = "", asyncio.Event()
+        self.drains = True
+        self._recover_from(remedies)
+        self._task = asyncio.create_task(self._run())
+
+    def hurry(self) -> None:
+        self._wanted.set()
+
+    def close(self) -> None:
+        self._task.cancel()
+        super().close()
+
+    async def _run(self) -> None:
+        async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+            while True:
+                self._wanted.clear()
+                try:
+                    pause = 0 if await self._poll(session) else _IDLE_SECONDS
+                except (aiohttp.ClientError, OSError, MalformedError) as error:
+                    # The engine may have given up events that never reached us.
+                    pause, self._cursor = _RETRY_SECONDS, ""
+                    if self.connected.is_set():
+                        self.connected.clear()
+                        self._lose(f"{self.address} failed: {describe(error)}")
+                        self._after_slice()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._wanted.wait()
+
+    async def _poll(self, session: aiohttp.ClientSession) -> bool:
+        """Returns whether there were events."""
+        query, answer = {"after": self._cursor}, bytearray()
+        async with session.post(self.address, params=query, allow_redirects=False) as response:
+            if response.status != 200:
+                raise OSError(f"it answered {response.status}")
+            async for chunk in response.content.iter_any():
+                answer += chunk
+                if len(answer) > MAX_ANSWER_BYTES:
+                    raise OSError(f"its answer has over {MAX_ANSWER_BYTES >> 20} MiB")
+            self._cursor = response.headers.get(CURSOR_HEADER, "")
+            self.drains = not self._cursor
+        messages, deadline = list(split_events(bytes(answer))), time.monotonic() + SLICE_SECONDS
+        news = bool(messages) or not self.connected.is_set()
+        self.connected.set()
+        self.worker.main.connected()
+        for message in messages:
+            self._warn(self.worker.feed(message))
+            if self.on_event is not None:
+                self.on_event(message[-1])
+            if time.monotonic() > deadline:
+                await turn()
+                deadline = time.monotonic() + SLICE_SECONDS
+        if news:
+            self._after_slice()
+        return bool(messages)

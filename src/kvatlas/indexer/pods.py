@@ -1,0 +1,50 @@
+"""Registering the engines that connect to one socket, by their topics."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from kvatlas._native import xxh3
+from kvatlas.feeds.endpoint import Endpoint
+from kvatlas.feeds.switchboard import Line, Switchboard
+from kvatlas.indexer.registry import Registry
+from kvatlas.indexer.schema import Register, Unregister
+from kvatlas.web.http import HttpError
+
+MAX_PODS = 4096
+
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> Iterator[None]:
+    """`like` gives all but their names. A pod leaves with its connection. Raises OSError."""
+    board = Switchboard.at(endpoint)
+
+    def admit(pod: str, model: str) -> None:
+        if not pod or not model or len(board.lines) >= MAX_PODS:
+            return
+        number = xxh3(pod.encode(), 0) >> 11  # JSON's readers keep 53 bits
+        request = replace(like, instance_id=number, model_name=model, pod_name=pod)
+        with contextlib.suppress(HttpError):
+            request = replace(
+                request, block_size=registry.group(model, like.routing_group).block_size
+            )
+        try:
+            line = registry.register(request).subscriber
+        except HttpError as error:
+            _log.warning("cannot follow the pod %r: %s", pod, error.message)
+        else:
+            assert isinstance(line, Line)
+            line.on_break = lambda: registry.unregister(
+                Unregister(number, model, like.routing_group)
+            )
+
+    board.on_stranger = admit
+    try:
+        yield
+    finally:
+        board.on_stranger = None
+        board.close_if_idle()
