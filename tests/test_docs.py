@@ -6,7 +6,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["python", "cache", "recovery"])
+@pytest.mark.parametrize("page", ["python", "cache", "recovery", "engines"])
 def test_a_pages_code_runs_as_written(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)
     code = "\n".join(blocks)

@@ -53,7 +53,7 @@ def judge(results, admin):
     wrong, hits = [pair for pair in results if pair[0] != pair[1]], sum(c > 0 for _, c in results)
     with urllib.request.urlopen(f"{admin}/metrics") as response:
         sources = [line for line in response.read().decode().split("\n") if "source=" in line]
-    print(f"\n{len(results) - len(wrong)} of {len(results)} exact, {hits} of them hits", *sources)
+    print(f"\n{len(results) - len(wrong)} of {len(results)} exact, {hits} hits", wrong, *sources)
     assert len(wrong) <= len(results) // 100, wrong
     assert hits > len(results) / 2
 
@@ -145,18 +145,14 @@ def test_a_mixed_fleet(request):
             urls = [*urls, stack.enter_context(ours)[1][0]]
         serve = kvatlas_process("serve", "--admin-port=0", *[f"--worker={url}" for url in urls])
         public, admin = stack.enter_context(serve)[1]
-        client = stack.enter_context(OpenAI(base_url=f"{public}/v1", api_key="-", max_retries=0))
         prompt, lengths = [rng.randrange(200) for _ in range(900)], dict.fromkeys(range(6), 100)
         for _ in range(120):
             tenant = rng.randrange(6)
             lengths[tenant] += rng.randint(0, 30)
-            raw = client.completions.with_raw_response.create(
-                model="m",
-                prompt=prompt[: lengths[tenant]],
-                max_tokens=2,
-                extra_body={"cache_salt": f"{run}-{tenant}"},
-            )
-            cached = raw.parse().usage.prompt_tokens_details.cached_tokens
+            body = {"model": "m", "prompt": prompt[: lengths[tenant]], "max_tokens": 2}
+            sent = json.dumps({**body, "cache_salt": f"{run}-{tenant}"}).encode()
+            with urllib.request.urlopen(f"{public}/v1/completions", sent) as raw:
+                cached = json.load(raw)["usage"]["prompt_tokens_details"]["cached_tokens"]
             results.append((int(raw.headers["x-kvatlas-predicted-tokens"]), cached))
             assert (cached > 0) == (tenant in homes)
             assert (

@@ -29,6 +29,9 @@ def relay(
         EngineName | None,
         typer.Option(case_sensitive=False, help="Its kind.  [default: ask it, or else vllm]"),
     ] = None,
+    pod: Annotated[
+        str | None, typer.Option(help="On a socket that we bind: take only this pod's topic.")
+    ] = None,
     publish: Annotated[
         str | None,
         typer.Option(
@@ -49,7 +52,9 @@ def relay(
     try:
         is_url = source.strip().lower().startswith("http")
         url = base_url(check_url(source.strip())) if is_url else None
-        followed = url or Endpoint.parse(source, Side.CONNECT)
+        followed = url or Endpoint.of_events(source, Side.BIND if pod else Side.CONNECT, pod)
+        if pod and not (isinstance(followed, Endpoint) and followed.pod):
+            raise ValueError("with --pod, it must be an endpoint to bind")
         if url and url.endswith("/kv_cache_events"):
             followed, engine = url.removesuffix("/kv_cache_events"), EngineName.TRTLLM
         flag = "--replay"

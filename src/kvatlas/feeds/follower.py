@@ -39,8 +39,8 @@ class Follower:
             "block_size": status.block_size,
         }
 
-    def hurry(self) -> None:
-        """The engine has just answered, so it may have new events."""
+    async def catch_up(self) -> None:
+        """The engine has just answered. Fetch its events, if they do not come by themselves."""
 
     def close(self) -> None:
         if self._recoverer is not None:

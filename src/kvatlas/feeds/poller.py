@@ -39,12 +39,15 @@ class Poller(Follower):
         self.on_event: Callable[[bytes], None] | None = None
         """Hears the JSON of each event."""
         self._cursor, self._wanted = "", asyncio.Event()
-        self.drains = True
+        self._next_poll, self.drains = asyncio.Event(), True
         self._recover_from(remedies)
         self._task = asyncio.create_task(self._run())
 
-    def hurry(self) -> None:
+    async def catch_up(self) -> None:
         self._wanted.set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_IDLE_SECONDS):
+                await self._next_poll.wait()
 
     def close(self) -> None:
         self._task.cancel()
@@ -54,6 +57,7 @@ class Poller(Follower):
         async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
             while True:
                 self._wanted.clear()
+                this_poll, self._next_poll = self._next_poll, asyncio.Event()
                 try:
                     pause = 0 if await self._poll(session) else _IDLE_SECONDS
                 except (aiohttp.ClientError, OSError, MalformedError) as error:
@@ -63,6 +67,7 @@ class Poller(Follower):
                         self.connected.clear()
                         self._lose(f"{self.address} failed: {describe(error)}")
                         self._after_slice()
+                this_poll.set()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await self._wanted.wait()

@@ -181,4 +181,6 @@ class Api:
         if upstream.status == 200:
             self._planner.answered(choice, usage)
         self._metrics.answered(choice, request.path, upstream.status, usage)
+        if upstream.status == 200 and choice.target.stream is not None:
+            await choice.target.stream.catch_up()  # before the client can send its next turn
         return response

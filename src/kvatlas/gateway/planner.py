@@ -102,8 +102,6 @@ class Planner:
         """Of a request that the worker has served."""
         reading, target = choice.reading, choice.target
         counted, cached, _ = usage or (None, None, None)
-        if target.stream is not None:
-            target.stream.hurry()
         # What was reported is about the tokens that we have only if there are as many.
         reported = cached if counted == reading.tokens and len(reading.prompts) == 1 else None
         if reported is not None and 0 <= reported < choice.predicted:
