@@ -89,3 +89,13 @@ def test_hashes_that_do_not_come_out_are_reported_once():
     worker = Fed(engine="sglang")
     assert "extra_key" in worker.send(stored([1], T[:4]))
     assert (worker.send(stored([2], T[4:8])), worker.matched(T)) == (None, 0)
+
+
+@pytest.mark.parametrize("place", [1, 9])
+def test_an_image_does_not_hide_an_extra_key(place):
+    ids, worker = [*T[:place], WIDE, *T[place + 1 :]], Fed(engine="sglang")
+    labels = sglang.event_hashes(Prompt(ids, scope()), 4, extra_key="k", event_format="dynamo")
+    worker.send(stored(labels, ids))
+    assert worker.matched(ids) == 0
+    worker.send(stored(sglang.event_hashes(Prompt(ids, scope()), 4), ids))
+    assert worker.matched(ids) == 12

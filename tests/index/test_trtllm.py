@@ -4,6 +4,7 @@ import json
 import pytest
 
 from kvatlas import Adapter, Media, Prompt, Scope
+from kvatlas.events.model import MalformedError
 from kvatlas.keys import trtllm
 from tests.support import wire
 from tests.support.journals import journalled, recovered
@@ -152,3 +153,18 @@ def test_a_malformed_answer_counts_as_lost(answer):
     assert (engine.cached(), engine.fed.status.counts.unknown_events) == (16, 1)
     assert "malformed" in engine.fed.index.feed("w", [answer])
     assert engine.cached() == 0
+
+
+def test_a_restart_may_change_the_window():
+    engine = Engine()
+    engine.send(CREATED, stored(T, PLAIN))
+    engine.number = Numbered()
+    engine.send(CREATED, stored(T, PLAIN), window=8192)
+    assert (engine.cached(), engine.cached(scope=Scope("m", None, ""))) == (16, 0)
+
+
+def test_the_journal_of_another_rank_is_refused():
+    relay, journal = journalled(engine="trtllm", rank=1)
+    Engine(relay).send(CREATED, stored(T, PLAIN), rank=1)
+    with pytest.raises(MalformedError, match="another rank"):
+        recovered(journal.recover(None, None), engine="trtllm")

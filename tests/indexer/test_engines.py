@@ -160,3 +160,15 @@ async def test_several_indexers_follow_tensorrt_llm_through_a_relay(
         await indexer.matches(prompt, 64, cache_salt="a")
         await indexer.matches(prompt, 0, cache_salt="b")
         assert await indexer.view() == "exact"
+
+
+async def test_a_lone_engine_without_a_topic_keeps_its_line_when_others_come(indexer):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    body = {"endpoint": f"bind:{address}", "block_size": 4, "model_name": "m", "pod_name": "a"}
+    await indexer.post("/register", instance_id=1, **body)
+    engine = await pod(indexer, address, "")
+    engine.send(CHAIN)
+    await indexer.matches(T, 16)
+    await pod(indexer, address, "")
+    engine.send(removed(4))
+    await indexer.matches(T, 12)

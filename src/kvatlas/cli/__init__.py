@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from kvatlas.cli.audit import audit
 from kvatlas.cli.index import index
 from kvatlas.cli.relay import relay
 from kvatlas.cli.serve import serve
+from kvatlas.cli.tenants import tenants
 from kvatlas.cli.worker import worker
 
 app = typer.Typer(
@@ -22,6 +24,8 @@ app.command()(serve)
 app.command()(index)
 app.command()(relay)
 app.command()(worker)
+app.command()(audit)
+app.add_typer(tenants, name="tenants")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`kvatlas serve`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,11 @@ from kvatlas.cli.common import (
     run_server,
     set_up_log,
 )
+
+
+class Inconclusive(StrEnum):
+    REFUSE = "refuse"
+    ALLOW = "allow"
 
 
 def serve(
@@ -65,12 +71,27 @@ def serve(
             show_default=False,
         ),
     ] = "",
+    tenants: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Require API keys, and keep their caches apart; see `kvatlas tenants`.",
+        ),
+    ] = None,
+    inconclusive: Annotated[
+        Inconclusive,
+        typer.Option(
+            case_sensitive=False,
+            help="What tenants get where a worker's isolation can be neither shown nor refuted.",
+        ),
+    ] = Inconclusive.REFUSE,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Refuse larger requests.")] = 64 << 20,
 ) -> None:
     """Route OpenAI-style requests to the workers that have their prefix cached."""
     # Imported here, so that other commands do not load Jinja and tokenizers.
     from kvatlas.gateway.app import running
     from kvatlas.gateway.settings import Settings, WorkerSpec
+    from kvatlas.tenants.file import Watched
 
     try:
         workers = [WorkerSpec.parse(text) for text in worker or ()]
@@ -83,6 +104,13 @@ def serve(
     if twice := next((url for url in urls if urls.count(url) > 1), None):
         raise typer.BadParameter(f"{twice} is named twice", param_hint="--worker")
 
+    set_up_log()
+    try:
+        watched = None if tenants is None else Watched(tenants)
+    except ValueError as error:
+        raise typer.BadParameter(
+            f"{error}; `kvatlas tenants add` makes such a file", param_hint="--tenants"
+        ) from None
     paths = _by_model(chat_template)
     settings = Settings(
         workers,
@@ -94,8 +122,9 @@ def serve(
         peers=peer_urls(peers),
         tokenizers=_by_model(tokenizer),
         chat_templates={name: read_template(path) for name, path in paths.items()},
+        tenants=watched,
+        allow_inconclusive=inconclusive is Inconclusive.ALLOW,
     )
-    set_up_log()
     if workers:
         run_server(running(settings))
         return

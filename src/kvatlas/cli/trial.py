@@ -57,6 +57,7 @@ async def trial(
             specs.append(WorkerSpec(url))
         urls = await stack.enter_async_context(running(replace(settings, workers=specs)))
         line = _curl(urls.public, model, checkpoint.is_embedder)
+        line += ' -H "authorization: Bearer $KEY"' * (settings.tenants is not None)
         typer.echo(f"\nSend this twice, and watch the x-kvatlas headers:\n\n{line}\n")
         watcher = asyncio.create_task(_watch(workers, asyncio.current_task()))
         try:

@@ -14,7 +14,7 @@ from kvatlas.scope import Media, Prompt, Scope
 
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
 _RENDER_TIMEOUT = aiohttp.ClientTimeout(total=20)
-_OWNERS = {"sglang": "sglang", "tensorrt_llm": "trtllm"}
+_OWNERS = {"vllm": "vllm", "sglang": "sglang", "tensorrt_llm": "trtllm"}
 _T = TypeVar("_T")
 
 
@@ -87,7 +87,7 @@ class Client:
             raise EngineError(f"/v1/models gave an unexpected answer: {error}", 200) from None
 
     async def owner(self) -> str | None:
-        """The engine that its list of models names, unless that is vLLM or a stranger."""
+        """The engine that its list of models names, if we know it."""
         listed = await self.offered("/v1/models", _Models)
         return engine_of(listed.data if listed else ())
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvatlas.engines import vllm
-from kvatlas.engines.client import Client
+from kvatlas.engines.client import Client, EngineError
 from kvatlas.engines.facts import GUESSED_BLOCK_SIZE, EventSource, Facts
 
 EVENTS_FLAGS = {
@@ -45,7 +45,12 @@ async def discover(client: Client, engine: str | None, *, with_sources: bool = T
     like_vllm = engine in (None, "vllm", "kvatlas")
     sources = await vllm.event_sources(client) if like_vllm and with_sources else []
     if not sources and engine not in ("vllm", "kvatlas"):
-        info = await client.offered("/server_info", _ServerInfo)
+        try:
+            info = await client.offered("/server_info", _ServerInfo)
+        except EngineError:
+            if engine is not None:
+                raise
+            info = None  # it was only a guess that it has the route
         if info is None and engine == "sglang":
             info = await client.offered("/get_server_info", _ServerInfo)
         info = info or _ServerInfo()

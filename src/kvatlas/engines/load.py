@@ -1,4 +1,4 @@
-"""How busy an engine says it is, in its metrics."""
+"""How busy an engine says it is, and since when it has run, in its metrics."""
 
 import re
 from collections import Counter
@@ -9,6 +9,11 @@ _GAUGES = re.compile(
     re.MULTILINE,
 )
 _RANK = re.compile(rb'\b(?:engine|dp_rank)="([0-9]{1,4})"')
+_START = re.compile(rb"^process_start_time_seconds \S+", re.MULTILINE)
+
+
+def start_time(metrics: bytes) -> bytes | None:
+    return found[0] if (found := _START.search(metrics)) else None
 
 
 def requests_by_rank(metrics: bytes) -> Counter[int]:

@@ -24,6 +24,7 @@ class _Usage(Struct):
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek's
 
 
 class _Inner(Struct):
@@ -55,6 +56,7 @@ def read_usage(answer: bytes) -> Usage | None:
     if tokens is None and usage.input_tokens is not None:
         # The Messages API leaves out what it has read from the cache, or written to it.
         tokens = usage.input_tokens + (read or 0) + (usage.cache_creation_input_tokens or 0)
+    read = usage.prompt_cache_hit_tokens if read is None else read
     if tokens is None and details is None and read is None:
         return None
     return Usage(tokens, details.cached_tokens if details else read, not parsed.choices)

@@ -26,7 +26,7 @@ class Follower:
         self.connected, self.address = asyncio.Event(), address
         self.worker, self._name, self._on_batches = index.worker(worker), worker, on_batches
         self._recoverer: Recoverer | None = None
-        self._quiet_until = 0.0
+        self.breaks, self._quiet_until = 0, 0.0
 
     def describe(self) -> dict[str, object]:
         """What every server's /workers says of a stream."""
@@ -54,6 +54,7 @@ class Follower:
             )
 
     def _lose(self, reason: str) -> None:
+        self.breaks += 1
         self.worker.disconnected(reason)
         self._warn(self.worker.take_news())
 

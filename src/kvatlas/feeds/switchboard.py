@@ -54,12 +54,12 @@ class Switchboard(Listener):
                 first, *rest = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 return True
-            if (line := self._line_of(first.bytes)) is not None:
-                line.receive([first.bytes, *(frame.bytes for frame in rest)], _descriptor(first))
+            if (line := self._line_of(first.bytes, descriptor := _descriptor(first))) is not None:
+                line.receive([first.bytes, *(frame.bytes for frame in rest)], descriptor)
                 self._busy.add(line)
         return False
 
-    def _line_of(self, topic: bytes) -> "Line | None":
+    def _line_of(self, topic: bytes, descriptor: int) -> "Line | None":
         match topic[:_MAX_TOPIC_BYTES].decode(errors="replace").split("@", 2):
             case ["kv", pod, model]:
                 if not self._find(pod, model) and self.on_stranger is not None:
@@ -67,11 +67,16 @@ class Switchboard(Listener):
                 line = self._find(pod, model)
             case _:  # one engine alone needs no name
                 every = [line for lines in self.lines.values() for line in lines]
-                line = every[0] if len(every) == self.peers == 1 and not self.on_stranger else None
-        if line is None and (now := time.monotonic()) >= self._quiet_until:
-            self._quiet_until = now + _WARN_SECONDS
-            _log.warning("%s: no worker is registered for the topic %r", self.address, topic[:200])
+                alone = len(every) == self.peers == 1 and not self.on_stranger
+                line = next((one for one in every if alone or descriptor in one.descriptors), None)
+        if line is None:
+            self.warn(f"no worker is registered for the topic {topic[:200]!r}")
         return line
+
+    def warn(self, news: str) -> None:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _WARN_SECONDS
+            _log.warning("%s: %s", self.address, news)
 
     def _find(self, pod: str, model: str) -> "Line | None":
         return next((line for line in self.lines.get(pod, ()) if line.takes(model)), None)
@@ -126,7 +131,7 @@ class Line(Follower):
         super().__init__(index, worker, f"{endpoint.address}#{endpoint.pod}", on_batches)
         self.pod, self.models = endpoint.pod, set(models)
         self.on_break: Callable[[], None] | None = None
-        self._board, self._descriptors = Switchboard.at(endpoint), set[int]()
+        self._board, self.descriptors = Switchboard.at(endpoint), set[int]()
         others = self._board.lines.setdefault(self.pod, [])
         if any(not (one.models and models) or one.models & self.models for one in others):
             raise OSError(f"the pod {self.pod} is already followed at {endpoint.address}")
@@ -140,20 +145,23 @@ class Line(Follower):
 
     def receive(self, frames: list[bytes], descriptor: int) -> None:
         self._warn(self.worker.feed(frames))
-        self._descriptors.add(descriptor)
-        if len(self._descriptors) > len(self.worker.streams):  # each rank has one connection
-            self._descriptors = {descriptor}
+        self.descriptors.add(descriptor)
+        if len(self.descriptors) > len(self.worker.streams):  # each rank has one connection
+            self.descriptors = {descriptor}
             self._lose(f"another engine has begun to publish as the pod {self.pod}")
+            self.worker.feed(frames)
 
     def settle(self, broken: set[int]) -> None:
         """Until a pod speaks, any connection may be its own."""
-        if lost := bool(broken & self._descriptors or (broken and -1 in self._descriptors)):
-            self._descriptors.clear()
+        if lost := bool(broken & self.descriptors or (broken and -1 in self.descriptors)):
+            self.descriptors.clear()
             self.connected.clear()
             self._lose(f"the connection of the pod {self.pod} broke, so it may have restarted")
-        elif self._descriptors or (self._board.peers and not broken):
+        elif self.descriptors or (self._board.peers and not broken):
             self.connected.set()
             self.worker.main.connected()
+        elif not self._board.peers:
+            self.connected.clear()
         self._after_slice()
         if lost and self.on_break is not None:
             self.on_break()

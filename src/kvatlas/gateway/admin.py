@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
@@ -17,8 +18,10 @@ from kvatlas.web.recover import Dumper
 class Admin:
     max_body_bytes = 64 << 10
 
-    def __init__(self, fleet: Fleet, planner: Planner, metrics: GatewayMetrics) -> None:
-        self._planner = planner
+    def __init__(
+        self, fleet: Fleet, planner: Planner, metrics: GatewayMetrics, canaries: Canaries | None
+    ) -> None:
+        self._planner, self._canaries = planner, canaries
         dumper = Dumper()
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/workers": ("GET", lambda _: json_response([*map(self._describe, fleet.workers)])),
@@ -46,6 +49,7 @@ class Admin:
             "local_tokenizer": bool(worker.base and self._planner.tokenizer(worker.base).is_local),
             "requests_in_flight": requests,
             "queued_tokens": queued,
+            **({"isolation": self._canaries.describe(worker)} if self._canaries else {}),
             "listeners": [
                 {"endpoint": subscriber.address, **subscriber.describe(), "blocks": status.blocks}
                 for subscriber, status in worker.streams().values()

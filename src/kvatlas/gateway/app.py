@@ -8,11 +8,14 @@ from typing import NamedTuple
 from kvatlas.engines.session import new_session
 from kvatlas.gateway.admin import Admin
 from kvatlas.gateway.api import Api
+from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.dispatch import Dispatcher
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
 from kvatlas.gateway.replicas import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, Settings
+from kvatlas.gateway.visitors import Door
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index
 from kvatlas.web.server import StartupError, listening
@@ -38,11 +41,21 @@ async def running(settings: Settings) -> AsyncIterator[Urls]:
         fleet = Fleet(workers, planner.worker_joined, planner.read_load)
         await enter(fleet.watching(settings.poll_seconds))
         await start_from_peers(fleet, settings.peers)
-        metrics = GatewayMetrics(fleet, planner)
-        api = Api(fleet, planner, session, metrics, settings.max_body_bytes)
+        door, canaries = Door(settings.tenants), None
+        if settings.tenants is not None:
+            canaries = Canaries(session, allow_inconclusive=settings.allow_inconclusive)
+            stack.push_async_callback(canaries.close)
+            await enter(settings.tenants.watching())
+        metrics = GatewayMetrics(fleet, planner, door, canaries)
+        dispatcher = Dispatcher(fleet, planner, session, metrics, canaries)
+        api = Api(fleet, door, dispatcher, metrics, settings.max_body_bytes)
         public = await enter(listening(api, settings.host, settings.port))
 
-        admin, host, port = Admin(fleet, planner, metrics), settings.admin_host, settings.admin_port
+        admin, host, port = (
+            Admin(fleet, planner, metrics, canaries),
+            settings.admin_host,
+            settings.admin_port,
+        )
         try:
             private = await enter(
                 listening(admin, host, DEFAULT_ADMIN_PORT if port is None else port)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,17 +40,22 @@ class Offer:
         return [worker for worker in self.workers if worker.up]
 
 
+Permits = Callable[[str, Offer], bool]
+"""Whether the caller may use an offer under a name."""
+
+
 class Fleet:
     def __init__(
         self,
         workers: Sequence[Worker],
         on_join: Callable[[Worker], None],
-        on_poll: Callable[[Worker], Awaitable[None]],
+        on_poll: Callable[[Worker], Coroutine[Any, Any, None]],
     ) -> None:
         self.workers = workers
         self._on_join, self._on_poll = on_join, on_poll
         self._offers: dict[str, list[Offer]] = {}
         self._refreshes: dict[Worker, asyncio.Task[None]] = {}
+        self._reports: dict[Worker, asyncio.Task[None]] = {}
         self._asked = 0.0
 
     @contextlib.asynccontextmanager
@@ -59,31 +64,35 @@ class Fleet:
         poller = asyncio.create_task(self._poll(seconds))
         try:
             await asyncio.wait(self._refresh_all())
+            if self._reports:
+                await asyncio.wait(self._reports.values(), timeout=_PATIENCE_SECONDS)
             yield
         finally:
-            tasks = [poller, *self._refreshes.values()]
+            tasks = [poller, *self._refreshes.values(), *self._reports.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
             for worker in self.workers:
                 worker.close()
 
-    def models(self) -> list[dict[str, Any]]:
+    def models(self, permits: Permits) -> list[dict[str, Any]]:
         entries: dict[str, dict[str, Any]] = {}
         for worker in self.workers:
             for model, entry in worker.models.items() if worker.up else ():
-                entries.setdefault(model.id, entry)
+                if self._available(model.id, permits):
+                    entries.setdefault(model.id, entry)
         return list(entries.values())
 
-    async def resolve(self, name: str | None) -> list[Offer]:
-        """Raises HttpError unless some worker can serve `name` now."""
-        if offers := self._available(name):
+    async def resolve(self, name: str | None, permits: Permits) -> list[Offer]:
+        """Raises HttpError unless some worker can serve `name` now, and the caller may use it."""
+        if offers := self._available(name, permits):
             return offers
         await self._ask_again()  # an adapter may have been loaded, or a worker come up, just now
-        if offers := self._available(name):
+        if offers := self._available(name, permits):
             return offers
-        names = ", ".join(entry["id"] for entry in self.models())
-        if name in self._offers or not names:
+        names = ", ".join(entry["id"] for entry in self.models(permits)) or "none"
+        known = any(permits(name or "", offer) for offer in self._offers.get(name or "", ()))
+        if known or not any(worker.up for worker in self.workers):
             raise unavailable()
         if not name:
             raise HttpError(400, f"model is required; choose one of: {names}", "model_required")
@@ -99,16 +108,15 @@ class Fleet:
             self._refresh_all()
         await asyncio.wait(self._refreshes.values(), timeout=_PATIENCE_SECONDS)
 
-    def _available(self, name: str | None) -> list[Offer]:
+    def _available(self, name: str | None, permits: Permits) -> list[Offer]:
         if not name:  # as with vLLM itself, it may be left out where there is no choice
             bases = {worker.base.id for worker in self.workers if worker.base}
             name = bases.pop() if len(bases) == 1 else ""
-        if name not in self._offers:  # SGLang's way to name an adapter
+        offers = self._offers.get(name)
+        if offers is None:  # SGLang's way to name an adapter
             base, _, adapter = name.partition(":")
-            offers = self._offers.get(adapter, ())
-            found = (offer for offer in offers if offer.adapter and offer.base.id == base)
-            return [offer for offer in found if offer.up()]
-        return [offer for offer in self._offers.get(name, ()) if offer.up()]
+            offers = [o for o in self._offers.get(adapter, ()) if o.adapter and o.base.id == base]
+        return [offer for offer in offers if offer.up() and permits(name, offer)]
 
     async def _poll(self, seconds: float) -> None:
         while True:
@@ -130,8 +138,9 @@ class Fleet:
             self._list_offers()
         if joined or worker.shares_events:
             self._find_shared_events()
-        if worker.up:
-            await self._on_poll(worker)
+        # On its own, since a slow answer there must not hold up the next poll.
+        if worker.up and (worker not in self._reports or self._reports[worker].done()):
+            self._reports[worker] = asyncio.create_task(self._on_poll(worker))
 
     def _find_shared_events(self) -> None:
         """Containers on one host may all report `tcp://*:5557`, though one has that port."""

@@ -7,16 +7,20 @@ from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvatlas.engines.usage import Usage
+from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.fleet import Fleet
 from kvatlas.gateway.planner import Choice, Planner
+from kvatlas.gateway.visitors import Door
 from kvatlas.gateway.worker import Worker
 from kvatlas.web.http import HttpError
 from kvatlas.web.metrics import index_metrics, new_registry
 
 
 class GatewayMetrics:
-    def __init__(self, fleet: Fleet, planner: Planner) -> None:
-        self._fleet, self._planner = fleet, planner
+    def __init__(
+        self, fleet: Fleet, planner: Planner, door: Door, canaries: Canaries | None
+    ) -> None:
+        self._fleet, self._planner, self._door, self._canaries = fleet, planner, door, canaries
         self.registry = new_registry(self._state)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -78,3 +82,32 @@ class GatewayMetrics:
         for labels, count in counts.items():
             tokenized.add_metric(labels, count)
         yield tokenized
+        yield from self._tenancy()
+
+    def _tenancy(self) -> Iterator[Metric]:
+        door, canaries = self._door, self._canaries
+        if door.tenants is None or canaries is None:
+            return
+        yield GaugeMetricFamily(
+            "kvatlas_tenant_file_ok",
+            "0 while its last edit is refused",
+            door.tenants.problem is None,
+        )
+        admitted = CounterMetricFamily(
+            "kvatlas_tenant_requests", "Requests let in", labels=["tenant"]
+        )
+        running = GaugeMetricFamily(
+            "kvatlas_tenant_requests_in_flight", "Those not yet answered", labels=["tenant"]
+        )
+        for name, count in door.admitted.items():
+            admitted.add_metric([name], count)
+            running.add_metric([name], door.in_flight[name])
+        verdicts = GaugeMetricFamily(
+            "kvatlas_canaries", "Entries by their canary's verdict", labels=["worker", "verdict"]
+        )
+        for worker in self._fleet.workers:
+            for verdict, count in Tally(
+                one["verdict"] for one in canaries.describe(worker)
+            ).items():
+                verdicts.add_metric([worker.url, verdict], count)
+        yield from (admitted, running, verdicts)

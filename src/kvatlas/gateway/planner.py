@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvatlas.engines.client import ServedModel
-from kvatlas.engines.load import requests_by_rank
+from kvatlas.engines.load import requests_by_rank, start_time
 from kvatlas.engines.usage import Usage
 from kvatlas.gateway.fleet import Offer
 from kvatlas.gateway.settings import ANY_MODEL, Settings
@@ -40,6 +40,10 @@ class Reading:
     tokenized: list[Tokenized] = field(default_factory=list)
     pooled: bool = False
     """An embedding. Engines take no rank header for those, and count all their prompts' hits."""
+
+    @property
+    def may_be_split(self) -> bool:
+        return self.pooled and (not self.prompts or len(self.prompts) > len(self.tokenized))
 
 
 @dataclass
@@ -87,7 +91,8 @@ class Planner:
                         booking.prefilled()
 
     async def read_load(self, worker: Worker) -> None:
-        reported = requests_by_rank(await worker.client.metrics())
+        reported = requests_by_rank(metrics := await worker.client.metrics())
+        worker.started = start_time(metrics) or worker.started
         for target in worker.targets:
             self.ledger.reported(
                 target.name, reported.total() if target.rank is None else reported[target.rank]

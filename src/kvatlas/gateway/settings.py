@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
 from kvatlas.index.engines import ENGINES
 from kvatlas.prompts.template import ChatTemplate
+from kvatlas.tenants.file import Watched
 
 DEFAULT_ADMIN_PORT = 9180
 ANY_MODEL = ""
@@ -68,4 +69,6 @@ class Settings:
     chat_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
     peers: Sequence[str] = ()
     """The admin URLs of other replicas."""
+    tenants: Watched | None = None
+    allow_inconclusive: bool = False
     poll_seconds: float = 2.0

@@ -11,6 +11,8 @@ from kvatlas.scope import Prompt
 if TYPE_CHECKING:
     from kvatlas.gateway.worker import Worker
 
+RANK_HEADER = "x-data-parallel-rank"
+
 _NOTHING = Match(0, 0, View.PARTIAL, {})
 
 

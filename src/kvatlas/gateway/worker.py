@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import aiohttp
@@ -51,9 +51,11 @@ class Worker:
         """When it last refused to render for each route."""
         self._spec, self._index, self._on_batches = spec, index, on_batches
         self._streams: dict[str, Follower] = {}
-        self._following: tuple[str, dict[int, Feed]] | None = None
+        self._following: tuple[str, str, dict[int, Feed]] | None = None
         self._obstacle: str | None = None
-        self._slow_polls = 0
+        self._slow_polls = self._joins = 0
+        self.started: bytes | None = None
+        """When its process did, as its metrics have it."""
 
     async def refresh(self) -> bool:
         """Returns whether it has just come up, perhaps with other flags than before."""
@@ -75,6 +77,7 @@ class Worker:
         self.models, self.base, self._slow_polls = models, base, 0
         self._watch_adapters()
         if restarted:
+            self._joins += 1
             self.unrendered.clear()
             self.up, self.problem = True, None
             _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in models))
@@ -85,6 +88,15 @@ class Worker:
         if self.up or problem != self.problem:
             _log.warning("worker %s is down: %s", self.url, problem)
         self.up, self.problem = False, problem
+
+    def life(self) -> Hashable:
+        """It changes with every sign of a restart."""
+        streams = self._streams.values()
+        return (
+            self._joins,
+            self.started,
+            sum(one.breaks + one.worker.filer.counts.restarts for one in streams),
+        )
 
     def may_render(self, route: str) -> bool:
         return time.monotonic() - self.unrendered.get(route, -math.inf) > _RENDER_RETRY_SECONDS
@@ -116,17 +128,18 @@ class Worker:
 
     async def _follow(self, base: ServedModel, engine: str | None) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
+        self.facts = self.facts._replace(engine=engine or self.facts.engine)
         try:
             facts = await discover(self.client, engine, with_sources=self._spec.events is None)
         except EngineError as error:
             if error.status is None:
                 raise
             return self._follow_later(str(error))
-        feeds = self._feeds(facts)
-        changed = (base.id, feeds) != self._following
+        self.facts, feeds = facts, self._feeds(facts)
+        changed = (base.id, facts.engine, feeds) != self._following
         if changed:
             self.close()
-            self.facts, targets = facts, []
+            targets = []
             for rank, feed in feeds.items():
                 name = self.url if len(feeds) == 1 else f"{self.url} rank {rank}"
                 try:
@@ -145,7 +158,7 @@ class Worker:
                 targets.append(
                     Target(self, name, rank if len(feeds) > 1 else None, self._streams[name])
                 )
-            self._following, self._obstacle = (base.id, feeds), None
+            self._following, self._obstacle = (base.id, facts.engine, feeds), None
             self.targets = targets or self.targets
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that,

@@ -119,6 +119,8 @@ class Filer:
         rank.clear(tiers or Tier)
         rank.doubt = doubt
         self.clears += 1
+        if self._engine.only_windows and not any(one.size() for one in self.ranks):
+            self.layout.forget_groups()  # a new life may have other windows, which name them
         self._report(None)
 
     def doubt(self, rank: Rank, why: str) -> None:

@@ -109,6 +109,10 @@ class Layout:
         self.groups = dict(sorted({**self.groups, layers.group: layers}.items()))
         self._derive(news)
 
+    def forget_groups(self) -> None:
+        self.groups, self.dense = {}, 0
+        self._derive(None)
+
     def resize(self, geometry: Geometry, unit: int | None, news: str | None) -> None:
         self.geometry = geometry
         self.groups = {

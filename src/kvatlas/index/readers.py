@@ -32,6 +32,8 @@ class RecoverReader:
             if not stream.heard(fetch):
                 return False
             self._variant = item.section
+            if isinstance(item, Entry) and not self._worker.takes_journal_of(item.rank):
+                raise MalformedError(f"it is the journal of another rank, {item.rank}")
             if isinstance(item, Field):
                 self._field(item)
             elif item.section == "TreeDump":

@@ -28,7 +28,9 @@ def _first_labels(tokens: bytes, scope: Scope, media: tuple[trtllm.MediaKey, ...
 
 class TrtllmPredictor(Predictor):
     def hit(self, rank: Rank, lookup: Lookup) -> tuple[Hit | None, bool]:
-        hits = [self._with_short_block(rank, one) for one in (lookup, *self._hidden(rank, lookup))]
+        # To the keys an empty salt is none, but not to the engine.
+        stated = [] if lookup.prompt and lookup.prompt.scope.salt == "" else [lookup]
+        hits = [self._with_short_block(rank, one) for one in (*stated, *self._hidden(rank, lookup))]
         adapter = lookup.prompt and lookup.prompt.scope.adapter
         best = max(filter(None, hits), key=lambda hit: (hit.cached_tokens, hit.disk), default=None)
         return best, not adapter or adapter.engine_id is not None
@@ -36,7 +38,11 @@ class TrtllmPredictor(Predictor):
     def _hidden(self, rank: Rank, lookup: Lookup) -> list[Lookup]:
         """The prompt as it is filed if events have not shown its scope; see events/trtllm.py."""
         prompt, size, found = lookup.prompt, lookup.block_size, []
-        if prompt is None or len(prompt) < size or not (prompt.scope.adapter or prompt.scope.salt):
+        if (
+            prompt is None
+            or len(prompt) < size
+            or (prompt.scope.adapter, prompt.scope.salt) == (None, None)
+        ):
             return []
         media = tuple(trtllm.media_keys(prompt.media, 0, size))
         labels = _first_labels(bytes(prompt)[: 4 * size], prompt.scope, media)

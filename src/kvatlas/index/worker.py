@@ -84,6 +84,10 @@ class Worker:
             self.filer.counts.malformed_messages += 1
             return Batch(int.from_bytes(frames[1]), None, (), lost=True)
 
+    def takes_journal_of(self, rank: int) -> bool:
+        """Other engines' streams have one rank each, whatever number it was registered with."""
+        return self._engine is not TRTLLM or rank == self.main.rank.number
+
     def take_news(self) -> str | None:
         news, self._news = self._news, None
         return news

@@ -1,7 +1,6 @@
 """Registering the engines that connect to one socket, by their topics."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -13,9 +12,7 @@ from kvatlas.indexer.registry import Registry
 from kvatlas.indexer.schema import Register, Unregister
 from kvatlas.web.http import HttpError
 
-MAX_PODS = 4096
-
-_log = logging.getLogger(__name__)
+MAX_PODS, MAX_MODELS = 4096, 4
 
 
 @contextlib.contextmanager
@@ -24,7 +21,10 @@ def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> It
     board = Switchboard.at(endpoint)
 
     def admit(pod: str, model: str) -> None:
-        if not pod or not model or len(board.lines) >= MAX_PODS:
+        if len(board.lines) >= MAX_PODS or len(board.lines.get(pod, ())) >= MAX_MODELS:
+            board.warn(f"there may be only {MAX_PODS} pods, with {MAX_MODELS} models each")
+            return
+        if not pod or not model:
             return
         number = xxh3(pod.encode(), 0) >> 11  # JSON's readers keep 53 bits
         request = replace(like, instance_id=number, model_name=model, pod_name=pod)
@@ -35,7 +35,7 @@ def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> It
         try:
             line = registry.register(request).subscriber
         except HttpError as error:
-            _log.warning("cannot follow the pod %r: %s", pod, error.message)
+            board.warn(f"cannot follow the pod {pod!r}: {error.message}")
         else:
             assert isinstance(line, Line)
             line.on_break = lambda: registry.unregister(

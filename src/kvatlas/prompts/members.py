@@ -21,9 +21,9 @@ class Member(NamedTuple):
     end: int
 
 
-def members(body: bytes) -> Iterator[Member]:
-    """Of an object that is known to be valid JSON."""
-    at = _skip(body, body.index(b"{") + 1)
+def members(body: bytes, start: int = 0) -> Iterator[Member]:
+    """Of the first object from `start` on, which is known to be valid JSON."""
+    at = _skip(body, body.index(b"{", start) + 1)
     while body[at] == ord('"'):
         name_end = json_end(body, at)
         value = _skip(body, name_end)
@@ -34,6 +34,14 @@ def members(body: bytes) -> Iterator[Member]:
             end := json_end(body, value),
         )
         at = _skip(body, end)
+
+
+def elements(body: bytes, start: int) -> Iterator[int]:
+    """Where each begins, of the array at `start`."""
+    at = _skip(body, start + 1)
+    while body[at] != ord("]"):
+        yield at
+        at = _skip(body, json_end(body, at))
 
 
 def with_members(body: bytes, values: Mapping[str, Any]) -> bytes:

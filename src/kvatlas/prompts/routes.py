@@ -145,6 +145,7 @@ ROUTES: dict[str, Callable[[_Body, int], tuple[list[Input], bool]]] = {
 _DIALECTS = ("/v1/responses", "/v1/messages")
 
 _BODY = msgspec.json.Decoder(_Body)
+_OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _BATCH = msgspec.json.Decoder(list[Raw])
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -163,6 +164,14 @@ def read_inference(route: str, data: bytes) -> Inference:
         cut = body.truncate_prompt_tokens, body.truncation_side, body.truncation
         inputs = [Opaque(route, data, chat, [body.mm_processor_kwargs, body.media_io_kwargs, *cut])]
     return _inference(route, body, inputs, reads_cache)
+
+
+def require_object(data: bytes) -> None:
+    """Raises BodyError unless it is a JSON object."""
+    try:
+        _OBJECT.decode(data)
+    except _UNDECODABLE:
+        _barely("", data)
 
 
 def require_inference(route: str, data: bytes, limit: int) -> Inference:
@@ -215,8 +224,8 @@ def _barely(route: str, data: bytes) -> Inference:
     if not isinstance(body, dict) or not isinstance(model := body.get("model"), str | None):
         raise BodyError("the body must be a JSON object whose model is a string")
     inference = Inference(model and model.encode("utf-8", "replace").decode(), None, [])
-    if route == "/v1/responses" and isinstance(body.get("previous_response_id"), str):
-        inference.previous_response = body["previous_response_id"]
+    if route == "/v1/responses" and body.get("previous_response_id") is not None:
+        inference.previous_response = str(body["previous_response_id"])
     inference.names_response = body.get("request_id") is not None
     inference.pooled = route == "/v1/embeddings"
     return inference

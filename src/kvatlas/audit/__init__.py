@@ -1,0 +1,1 @@
+"""`kvatlas audit`: every way to tell callers apart, on every way in."""

@@ -1,0 +1,1 @@
+"""Who may use the gateway, and keeping their caches apart."""
