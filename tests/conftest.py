@@ -1,9 +1,11 @@
+import contextlib
 import shutil
 
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from tests.support.cluster import Cluster
 from tests.support.models import FOLDER
 from tests.support.tokenizer import write_tokenizer
 
@@ -30,8 +32,8 @@ def pytest_addoption(parser):
         metavar="COMMAND",
         help="how tests/live/test_recovery.py starts vLLM; {port} in it is filled in",
     )
-    for kind in ("hybrid", "window", "vision"):
-        parser.addoption(f"--{kind}", metavar="URL", help=f"a real vLLM server with a {kind} model")
+    for kind in ("hybrid", "window", "vision", "embed", "embed-leaky", "uncached"):
+        parser.addoption(f"--{kind}", metavar="URL", help="a real vLLM server of that kind")
     parser.addoption(
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )
@@ -54,3 +56,9 @@ def adaptable_model(tmp_path_factory):
     return write_tokenizer(
         shutil.copytree(FOLDER / "llama", tmp_path_factory.mktemp("model") / "llama")
     )
+
+
+@pytest.fixture
+async def cluster(tokenizer_folder):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Cluster(stack, tokenizer_folder)

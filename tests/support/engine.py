@@ -6,6 +6,7 @@ It shares no code with kvatlas. tests/live checks the same behaviour against the
 import asyncio
 import json
 import secrets
+from collections import deque
 
 import xxhash
 from aiohttp import web
@@ -26,9 +27,11 @@ class Engine:
         self.url = f"http://127.0.0.1:{self.port}"
         self.has_tokenize = self.has_sources = True
         self.received = []  # the body and headers of each request for inference
-        self.tokenized = []
+        self.tokenized, self.requests = [], deque(maxlen=10_000)  # the latter of every kind
         self.renders, self.rendered = True, []
-        self.responses = set()  # the ids of those that it has stored
+        self.responses = {}  # the messages of those that it has stored, by their ids
+        self.caches, self.block_tokens = True, BLOCK_SIZE  # hits are multiples of the latter
+        self.queried = self.hit = self.lag = self.seconds_per_token = 0
         self.max_model_len, self.paths = 100_000, {}  # the latter of adapters
         self.ranks = 1
         self.sources = None  # a function that answers /kv_event_sources in its place
@@ -43,7 +46,7 @@ class Engine:
             self.publisher = Publisher(f"tcp://127.0.0.1:{free_port()}", connect=True)
         elif self.events:
             self.publisher = Publisher()
-        app = web.Application(client_max_size=1 << 30)
+        app = web.Application(client_max_size=1 << 30, middlewares=[self._note])
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/kv_event_sources", self._sources)
         app.router.add_get("/metrics", self._metrics)
@@ -57,6 +60,11 @@ class Engine:
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
         return self
+
+    @web.middleware
+    async def _note(self, request, handler):
+        self.requests.append((request.path_qs, dict(request.headers)))
+        return await handler(request)
 
     def add_routes(self, router):
         pass
@@ -74,7 +82,11 @@ class Engine:
     async def _models(self, _):
         self.polls += 1
         data = [
-            {"id": name, "root": self.root, "max_model_len": self.max_model_len}
+            {
+                "id": name,
+                "root": self.paths.get(name, self.root),
+                "max_model_len": self.max_model_len,
+            }
             for name in self.names
         ]
         data += [
@@ -98,7 +110,11 @@ class Engine:
     async def _metrics(self, _):
         labels = f'_block_size_resolved="True",block_size="{BLOCK_SIZE}",mamba_block_size="64"'
         lines = (f'vllm:cache_config_info{{{labels},engine="{n}"}} 1\n' for n in range(self.ranks))
-        return web.Response(text="".join(lines))
+        counters = {"queries": self.queried, "hits": self.hit}
+        totals = (
+            f'vllm:prefix_cache_{name}_total{{engine="0"}} {n}.0\n' for name, n in counters.items()
+        )
+        return web.Response(text="".join([*lines, *totals]))
 
     async def _tokenize(self, request):
         if not self.has_tokenize:
@@ -145,7 +161,7 @@ class Engine:
         labels = [xxhash.xxh64_intdigest(repr(prefix).encode()) for prefix in prefixes]
         hit = next((i for i, label in enumerate(labels) if label not in self._cache), len(labels))
         hit = 0 if "prompt_logprobs" in body else min(hit, (len(tokens) - 1) // BLOCK_SIZE)
-        self._cache.update(labels)
+        self._cache.update(labels if self.caches else ())
         keys = []
         for start in range(0, len(labels) * BLOCK_SIZE, BLOCK_SIZE):
             within = [
@@ -162,7 +178,10 @@ class Engine:
                 extra_keys=keys[hit:],
             )
             self.publisher.send(event)
-        return hit * BLOCK_SIZE
+        return hit * BLOCK_SIZE // self.block_tokens * self.block_tokens
+
+    def _count(self, queried, hit):
+        self.queried, self.hit = self.queried + queried, self.hit + hit
 
     async def _infer(self, request):
         raw = await request.read()
@@ -179,27 +198,28 @@ class Engine:
     async def _generate(self, request, body):
         if self.before_prefill:
             await self.before_prefill.wait()
-        prompts = self._prompts(body := as_chat(request, body))
+        body, previous = as_chat(request, body), body.get("previous_response_id")
+        if previous is not None:
+            if previous not in self.responses:
+                raise web.HTTPNotFound(text="{}")
+            body["messages"][:0] = self.responses[previous]
+        prompts = self._prompts(body)
         if request.path == "/v1/embeddings":
             size = self.max_model_len
             prompts = [one[at : at + size] for one in prompts for at in range(0, len(one), size)]
-        cached = [self._prefill(tokens, body) for tokens in prompts][-1]
-        usage = {
-            "prompt_tokens": sum(map(len, prompts)),
-            "prompt_tokens_details": self._details(cached),
-        }
+        hits, length = [self._prefill(tokens, body) for tokens in prompts], sum(map(len, prompts))
+        asyncio.get_running_loop().call_later(self.lag, self._count, length, sum(hits))
+        if self.seconds_per_token:
+            await asyncio.sleep(self.seconds_per_token * (length - sum(hits)))
+        usage = {"prompt_tokens": length, "prompt_tokens_details": self._details(hits[-1])}
         if request.path == "/v1/messages":
-            counts = {"input_tokens": len(prompts[0]) - cached, "cache_read_input_tokens": cached}
-            return web.json_response({"usage": counts})
+            counts = {"input_tokens": length - hits[0], "cache_read_input_tokens": hits[0]}
+            return whole_answer(body, {"usage": counts}, "message")
         if request.path == "/v1/responses":
-            if body.get("previous_response_id") not in {None, *self.responses}:
-                raise web.HTTPNotFound(text="{}")
-            self.responses.add(identity := body.get("request_id") or f"resp_{secrets.token_hex()}")
-            counts = {
-                "input_tokens": len(prompts[0]),
-                "input_tokens_details": {"cached_tokens": cached},
-            }
-            return web.json_response({"id": identity, "usage": counts})
+            identity = body.get("request_id") or f"resp_{secrets.token_hex()}"
+            self.responses[identity] = body["messages"]
+            counts = {"input_tokens": length, "input_tokens_details": {"cached_tokens": hits[0]}}
+            return whole_answer(body, {"id": identity, "usage": counts}, "response")
         choices = [{"index": 0, "text": "usage", "delta": {"content": "usage"}}]
         if not body.get("stream"):
             if self.before_finish:
@@ -218,7 +238,8 @@ class Engine:
 
 def as_chat(request, body):
     if request.path.startswith("/v1/responses"):
-        return {**body, "messages": [{"role": "user", "content": body["input"]}]}
+        text = body["input"] if isinstance(body["input"], str) else json.dumps(body["input"])
+        return {**body, "messages": [{"role": "user", "content": text}]}
     return body
 
 
@@ -232,10 +253,17 @@ def images(body, tokens):
     """Each one's id and offset."""
     contents = [m["content"] for m in body.get("messages", ()) if isinstance(m["content"], list)]
     urls = [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
+    urls += [part["source"]["data"] for parts in contents for part in parts if "source" in part]
     starts = [at for at, token in enumerate(tokens) if token == ord(IMAGE[0])]
     return [
         (xxhash.xxh64_hexdigest(url.encode()), at) for url, at in zip(urls, starts, strict=False)
     ]
+
+
+def whole_answer(body, answer, name):
+    if body.get("stream"):
+        return web.Response(body=sse({name: answer}), content_type="text/event-stream")
+    return web.json_response(answer)
 
 
 def sse(chunk):

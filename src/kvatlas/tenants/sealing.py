@@ -81,6 +81,8 @@ def _check(body: bytes, member: Member, name: str, *, repeated: bool) -> None:
         raise SealError(f"{name} is internal to the engines, and a tenant may not set it")
     if name in _ONCE and (repeated or name != member.name):
         raise SealError(f"{name} may be given only once, and in lower case")
+    if name == "stream" and body[member.value] not in b"tfn":
+        raise SealError("stream must be true or false")
     if name == "vllm_xargs" and body[member.value] == ord("{"):
         for inner in members(body, member.value):
             if inner.name.lower() in _REFUSED_XARGS:

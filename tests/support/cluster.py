@@ -1,15 +1,16 @@
-import contextlib
+"""Gateways, with engines behind them, in this process."""
+
 import json
 from typing import NamedTuple
 
 import aiohttp
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas.gateway.app import running
 from kvatlas.gateway.settings import Settings, WorkerSpec
 from tests.support.engine import Engine
 from tests.support.net import until
+from tests.support.proxy import Proxy
 from tests.support.workers import own_worker
 
 
@@ -81,6 +82,10 @@ class Cluster:
     async def engine(self, **options):
         return await self.stopped_engine(**options).start()
 
+    async def proxy(self, *upstreams, **options):
+        urls = [getattr(one, "url", one) for one in upstreams]
+        return await self._stack.enter_async_context(Proxy(urls, **options))
+
     async def own_worker(self, **settings):
         return await own_worker(self._stack, **settings)
 
@@ -94,9 +99,3 @@ class Cluster:
                 await worker.publisher.subscribed()
         session = await self._stack.enter_async_context(aiohttp.ClientSession())
         return Gateway(session, urls, self._engines)
-
-
-@pytest.fixture
-async def cluster(tokenizer_folder):
-    async with contextlib.AsyncExitStack() as stack:
-        yield Cluster(stack, tokenizer_folder)

@@ -1,0 +1,378 @@
+"""Tenants at the gateway. The lists of routes and of scope fields come from the code."""
+
+import asyncio
+import dataclasses
+import json
+import logging
+from unittest.mock import Mock
+
+import pytest
+from aiohttp import web
+
+from kvatlas import Scope
+from kvatlas.audit.run import Settings, audit
+from kvatlas.gateway import canaries
+from kvatlas.gateway.api import Api
+from kvatlas.prompts.routes import ROUTES
+from kvatlas.tenants.file import Watched, editing
+from kvatlas.tenants.roster import Tenant, key_digest
+from kvatlas.tenants.sealing import REFUSED
+from tests.support.net import until
+from tests.support.proxy import change_salt, drop_salt
+
+TEXT = "the quick brown fox " * 5
+CHAT = {"messages": [{"role": "user", "content": TEXT}]}
+BODIES = {
+    "/v1/completions": {"prompt": TEXT},
+    "/v1/chat/completions": CHAT,
+    "/v1/embeddings": {"input": TEXT},
+    "/v1/responses": {"input": TEXT},
+    "/v1/messages": CHAT,
+}
+# For each field of a scope, what a stranger sends who differs in it from the owner.
+STRANGERS = {
+    "model": ("alice", {"model": "n"}),
+    "adapter": ("alice", {"model": "a"}),
+    "salt": ("bob", {}),
+}
+ROUTED = set(Api(None, None, Mock(), None, 0).routes)
+KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
+
+
+@pytest.fixture
+def file(tmp_path):
+    with editing(path := tmp_path / "tenants.json", create=True) as roster:
+        roster.tenants |= {name: Tenant([key_digest(key)]) for name, key in KEYS.items()}
+    return path
+
+
+@pytest.fixture
+async def engine(cluster):
+    engine = await cluster.engine(adapters=["a"])
+    engine.max_model_len = 1024
+    return engine
+
+
+@pytest.fixture
+async def silent(cluster):
+    """Without events, for which a second gateway would wait in vain."""
+    engine = await cluster.engine(events=None)
+    engine.max_model_len = 1024
+    return engine
+
+
+@pytest.fixture
+async def gateway(cluster, engine, file):
+    return await cluster.gateway(engine, tenants=Watched(file))
+
+
+def bearer(name):
+    return {"authorization": f"Bearer {KEYS[name]}"}
+
+
+async def ask(gateway, name, path="/v1/completions", **fields):
+    return await gateway.ask(path.removeprefix("/v1/"), bearer(name), **BODIES[path] | fields)
+
+
+async def send(gateway, name, data, route="chat/completions"):
+    async with gateway.post(route, data=data, headers=bearer(name)) as response:
+        return response.status, await response.text()
+
+
+def test_every_route_and_every_field_of_a_scope_has_a_case():
+    assert BODIES.keys() == ROUTES.keys()
+    assert STRANGERS.keys() == {field.name for field in dataclasses.fields(Scope)}
+    # These compute nothing, and have tests of their own below.
+    assert ROUTED - ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", "/health"}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("field", STRANGERS)
+async def test_the_stranger_misses_and_the_owner_still_hits(cluster, engine, file, path, field):
+    other = await cluster.engine(names=["n"])
+    other.max_model_len = 1024
+    gateway, (name, fields) = (
+        await cluster.gateway(engine, other, tenants=Watched(file)),
+        STRANGERS[field],
+    )
+    replies = [
+        await ask(gateway, who, path, **more)
+        for who, more in [("alice", {}), (name, fields), ("alice", {})]
+    ]
+    assert [reply.predicted for reply in replies] == [reply.cached for reply in replies]
+    assert [reply.cached > 90 for reply in replies] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(ROUTED - {"/health"}), "/v1/responses/r", "/v1/responses/r/cancel"]
+)
+@pytest.mark.parametrize(
+    "headers", [{}, {"authorization": "Bearer key-of-eve"}, {"authorization": "Basic key-of-bob"}]
+)
+async def test_no_route_lets_a_stranger_in(gateway, engine, path, headers):
+    method = "GET" if path in ("/v1/models", "/v1/responses/r") else "POST"
+    async with gateway.session.request(
+        method, gateway.url + path, json=CHAT, headers=headers
+    ) as response:
+        assert (response.status, engine.received) == (401, [])
+
+
+async def test_a_caller_can_divide_its_cache_but_not_enter_anothers(gateway, engine):
+    await ask(gateway, "alice")
+    stolen = json.loads(engine.received[-1][0])["cache_salt"]
+    salts = [
+        ("bob", stolen),
+        ("alice", "x"),
+        ("bob", "x"),
+        ("alice", "X"),
+        ("alice", "x"),
+        ("alice", None),
+    ]
+    hits = [(await ask(gateway, name, cache_salt=salt)).cached > 0 for name, salt in salts]
+    assert hits == [False, False, False, False, True, True]
+
+
+async def test_replicas_set_the_same_salt(cluster, silent, file):
+    engine = silent
+    one, other = [await cluster.gateway(engine, tenants=Watched(file)) for _ in range(2)]
+    assert [(await ask(gateway, "alice")).cached for gateway in (one, other)] == [0, 96]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        b'"cache_salt":"%b","cache_salt":"%b"',
+        rb'"cache\u005fsalt":"%b", "CACHE_SALT" : "%b"',
+        rb'"cache_salt":"%b","user":"\ud83d %b"',
+    ],
+)
+async def test_the_worker_gets_one_salt_and_the_rest_as_it_was(gateway, engine, extra):
+    await ask(gateway, "alice", "/v1/chat/completions")
+    stolen = json.loads(engine.received[-1][0])["cache_salt"].encode()
+    rest = (
+        b'"z": 1.50,\n "messages" :[{"role":"user","content":"%b"}], "a":{"cache_salt":"kept"}'
+        % TEXT.encode()
+    )
+    status, answer = await send(
+        gateway, "bob", b"\xef\xbb\xbf{%b,%b}" % (extra % (stolen, stolen), rest)
+    )
+    assert (status, json.loads(answer)["usage"]["prompt_tokens_details"]["cached_tokens"]) == (
+        200,
+        0,
+    )
+    received = engine.received[-1][0]
+    names = [name.lower() for name, _ in json.loads(received, object_pairs_hook=list)]
+    assert (rest in received, names.count("cache_salt"), names[-1]) == (True, 1, "cache_salt")
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        *(b'"%b":{"a":1}' % name.encode() for name in sorted(REFUSED)),
+        rb'"kv_transfer_params":null,"kv\u005ftransfer_params":{"a":1}',
+        b'"vllm_xargs":{"kv_transfer_params":"x"}',
+        b'"vllm_xargs":{"kv_cache_report_mode":"full"}',
+        b'"model":"a","model":"m"',
+        b'"Model":"a"',
+        b'"stream":"true"',
+        b'"cache_salt":["a"]',
+    ],
+)
+async def test_fields_that_reach_past_the_salt_are_refused(gateway, engine, member):
+    status, answer = await send(gateway, "alice", b'{"messages":[],%b}' % member)
+    assert (status, json.loads(answer)["error"]["code"], engine.received) == (
+        400,
+        "forbidden_field",
+        [],
+    )
+
+
+async def test_a_media_id_is_the_tenants_own(gateway, engine):
+    image = {"type": "image_url", "image_url": {"url": "data:"}, "uuid": "cat"}
+    call = {"type": "tool_use", "text": "", "input": {"content": [{"uuid": "cat"}]}}
+    for name in "alice", "bob", "alice":
+        await ask(
+            gateway,
+            name,
+            "/v1/chat/completions",
+            messages=[{"role": "user", "content": [image, call]}],
+        )
+    bodies = [json.loads(body) for body, _ in engine.received[-3:]]
+    ids = [body["messages"][0]["content"][0]["uuid"] for body in bodies]
+    assert (ids[0] == ids[2] != ids[1], bodies[0]["messages"][0]["content"][1]) == (True, call)
+    assert {body["messages"][0]["content"][0]["uuid"] for body in engine.rendered} == set(ids)
+
+
+async def test_a_response_is_its_tenants_alone(gateway, engine):
+    identity = (await ask(gateway, "alice", "/v1/responses")).body["id"]
+    kept, engine.responses["resp_other"] = engine.responses[identity], []
+    own = (await ask(gateway, "bob", "/v1/responses", request_id=identity, input="mine")).body["id"]
+    assert (own != identity, engine.responses[identity]) == (True, kept)
+    for name, wanted, status in [
+        ("alice", identity, 200),
+        ("bob", identity, 404),
+        ("bob", "resp_other", 404),
+    ]:
+        for odd in {}, {"user": "\ud83d", "top_logprobs": "x"}:
+            reply = await ask(gateway, name, "/v1/responses", previous_response_id=wanted, **odd)
+            assert reply.status == status
+        for method, path in ("GET", wanted), ("POST", f"{wanted}/cancel"):
+            url = f"{gateway.url}/v1/responses/{path}"
+            async with gateway.session.request(method, url, headers=bearer(name)) as response:
+                assert response.status == status
+
+
+async def test_keys_salts_and_prompts_stay_out_of_workers_logs_and_metrics(gateway, engine, caplog):
+    caplog.set_level(logging.DEBUG, "kvatlas")
+    key = KEYS["alice"]
+    headers = {"x-api-key": key, "cookie": key, "x-request-id": key, "x-session-id": key}
+    for path, body in [*BODIES.items(), ("/v1/messages/count_tokens", CHAT)]:
+        url = f"{gateway.url}{path}?beta=true&api_key={key}"
+        async with gateway.session.post(
+            url, json={**body, "cache_salt": "own-salt"}, headers=headers
+        ) as response:
+            assert (response.status, response.headers["x-request-id"]) == (200, key)
+    salt, told = json.loads(engine.received[-1][0])["cache_salt"], caplog.text
+    assert key not in repr(engine.requests)
+    for page in "metrics", "workers", "dump":
+        async with gateway.session.get(f"{gateway.admin}/{page}") as response:
+            told += await response.text()
+    assert 'tenant="alice"} 6' in told
+    assert not any(secret in told for secret in (key, salt, "own-salt", "quick brown"))
+
+
+async def test_a_tenant_sees_and_uses_only_its_models(cluster, engine, file):
+    with editing(file) as roster:
+        roster.tenants["alice"].adapters, roster.tenants["bob"].models = [], ["m"]
+    gateway = await cluster.gateway(
+        engine, await cluster.engine(names=["n"]), tenants=Watched(file)
+    )
+    for name, allowed in [("alice", ["m", "n"]), ("bob", ["m", "a"])]:
+        async with gateway.session.get(
+            f"{gateway.url}/v1/models", headers=bearer(name)
+        ) as response:
+            assert [model["id"] for model in (await response.json())["data"]] == allowed
+        for model in "m", "n", "a", "m:a":
+            expected = 200 if model[-1] in allowed else 404
+            assert (await ask(gateway, name, model=model)).status == expected
+            assert (
+                await send(
+                    gateway, name, json.dumps({**CHAT, "model": model}), "messages/count_tokens"
+                )
+            )[0] == expected
+
+
+async def test_a_limit_holds_back_only_its_tenant_and_follows_the_file(gateway, engine, file):
+    await ask(gateway, "alice")
+    with editing(file) as roster:
+        roster.tenants["alice"].max_in_flight = 1
+        roster.tenants["carol"] = Tenant([key_digest("new")])
+    assert (await gateway.ask(headers={"x-api-key": "new"}, prompt="a")).status == 200
+    engine.before_finish = asyncio.Event()
+    held = [asyncio.create_task(ask(gateway, name)) for name in ("alice", "bob", "bob")]
+    await until(lambda: engine.in_flight == 3)
+    assert (await ask(gateway, "alice")).status == 429
+    engine.before_finish.set()
+    assert [reply.status for reply in await asyncio.gather(*held)] == [200] * 3
+    assert (await ask(gateway, "alice")).status == 200
+    with editing(file) as roster:
+        del roster.tenants["alice"]
+
+    async def refused():
+        return (await ask(gateway, "alice")).status == 401
+
+    await until(refused)
+
+
+@pytest.mark.parametrize("path", ROUTES)
+async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, silent, file, path):
+    engine = silent
+    leaky = await cluster.proxy(engine, fault=drop_salt(lambda route, _: route == path))
+    gateway = await cluster.gateway(leaky.url, tenants=Watched(file))
+    replies = {route: await ask(gateway, "alice", route, user="a tenant") for route in ROUTES}
+    assert {route: reply.status for route, reply in replies.items()} == dict.fromkeys(
+        ROUTES, 200
+    ) | {path: 403}
+    assert "shares its cache" in replies[path].body["error"]["message"]
+    assert sum(b"a tenant" in body for body, _ in engine.received) == len(ROUTES) - 1
+    assert await gateway.metric("canaries", verdict="leak") >= 1
+
+    sound = await cluster.engine()
+    sound.max_model_len = 1024
+    both = await cluster.gateway(leaky.url, sound, tenants=Watched(file))
+    assert {(await ask(both, "alice", path, cache_salt=str(n))).worker for n in range(4)} == {
+        sound.url
+    }
+
+
+@pytest.mark.parametrize(
+    ("when", "path", "fields"),
+    [
+        (lambda _, body: body.get("stream"), "/v1/completions", {"stream": True}),
+        (lambda _, body: "tools" in body, "/v1/chat/completions", {"tools": [{}]}),
+        (lambda _, body: len(body["input"]) > 1024, "/v1/embeddings", {"input": TEXT * 11}),
+        (
+            lambda _, body: len(body["input"]) > 1024,
+            "/v1/embeddings",
+            {"input": TEXT * 11, "echo": "x"},
+        ),
+    ],
+)
+async def test_only_the_variant_that_leaks_is_refused(cluster, engine, file, when, path, fields):
+    proxy = await cluster.proxy(engine, fault=drop_salt(when))
+    gateway = await cluster.gateway(proxy.url, tenants=Watched(file))
+    assert [(await ask(gateway, "alice", path, **more)).status for more in (fields, {})] == [
+        403,
+        200,
+    ]
+
+
+async def test_a_worker_that_takes_no_salt_or_cuts_it_is_refused(cluster, silent, file):
+    engine = silent
+    for fault, says in [
+        (change_salt(lambda salt: salt[:32]), "shares"),
+        (change_salt(refuse), "takes no salt"),
+    ]:
+        gateway = await cluster.gateway(
+            (await cluster.proxy(engine, fault=fault)).url, tenants=Watched(file)
+        )
+        assert says in (await ask(gateway, "alice")).body["error"]["message"]
+
+
+def refuse(_):
+    raise web.HTTPBadRequest
+
+
+@pytest.mark.parametrize("allow", [False, True])
+async def test_the_operator_chooses_what_an_inconclusive_canary_gets(
+    cluster, engine, file, allow, monkeypatch
+):
+    monkeypatch.setattr(canaries, "RETRY_SECONDS", 0)
+    engine.caches, gateway = (
+        False,
+        await cluster.gateway(engine, tenants=Watched(file), allow_inconclusive=allow),
+    )
+    assert (await ask(gateway, "alice")).status == (200 if allow else 503)
+    assert "caching may be off" in (await gateway.workers())[0]["isolation"][0]["reason"]
+    engine.caches = True
+    assert (await ask(gateway, "alice")).status == 200
+
+
+async def test_a_restarted_worker_must_earn_trust_again(cluster, engine, file):
+    gateway = await cluster.gateway(engine, tenants=Watched(file))
+    assert (await ask(gateway, "alice")).status == 200
+    await engine.stop()
+    engine.answer = lambda request, body: engine._generate(request, {**body, "cache_salt": None})
+    await engine.start()
+    await gateway.every_worker(lambda worker: worker["up"] and not worker["isolation"])
+    assert (await send(gateway, "alice", '{"prompt":"a"}', "completions"))[0] == 403
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["our worker", "every route"])
+async def test_the_gateway_passes_the_audit(cluster, engine, file, ours):
+    worker = await cluster.own_worker(max_model_len=1024) if ours else engine
+    gateway = await cluster.gateway(worker, tenants=Watched(file))
+    report = await audit(Settings(gateway.url, list(KEYS.values())))
+    isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
+    assert report.exit_code == 0, report.as_text()
+    assert isolated.count("key") == isolated.count("key+salt") == (6 if ours else 16)

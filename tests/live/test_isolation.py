@@ -1,0 +1,112 @@
+"""The audit and the tenants' gateway, before real vLLM servers."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+from openai import APIStatusError, NotFoundError, OpenAI
+
+from tests.support.net import kvatlas_process
+
+
+def server(request, option):
+    if not (given := request.config.getoption(option)):
+        pytest.skip(f"needs a real vLLM server: {option}=URL")
+    return given if isinstance(given, str) else given[0]
+
+
+def kvatlas(*arguments):
+    command = [sys.executable, "-m", "kvatlas", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def audit(url, *flags):
+    """The exit code, and each tested cell's verdict."""
+    result = kvatlas("audit", url, "--json", *flags)
+    cells = [
+        cell for cell in json.loads(result.stdout)["cells"] if cell["verdict"] != "unsupported"
+    ]
+    return result.returncode, {
+        (c["entry"], c["stream"], c["dimension"]): c["verdict"] for c in cells
+    }
+
+
+@pytest.mark.parametrize("option", ["--worker", "--hybrid", "--embed"])
+def test_a_sound_engine_is_isolated(request, option):
+    code, cells = audit(server(request, option))
+    assert (code, set(cells.values())) == (0, {"isolated"})
+
+
+def test_only_long_embeddings_leak_where_their_pieces_lose_the_salt(request):
+    code, cells = audit(server(request, "--embed-leaky"))
+    assert {(entry, verdict) for (entry, _, _), verdict in cells.items()} == {
+        ("embeddings", "isolated"),
+        ("long embeddings", "leak"),
+    }
+    assert code == 1
+
+
+def test_without_caching_nothing_can_be_told(request):
+    code, cells = audit(server(request, "--uncached"))
+    assert (code, set(cells.values())) == (3, {"inconclusive"})
+
+
+@pytest.fixture
+def tenants(tmp_path):
+    file = tmp_path / "tenants.json"
+    return file, [kvatlas("tenants", "add", name, "--file", file).stdout.strip() for name in "ab"]
+
+
+def gateway(worker, file):
+    return kvatlas_process("serve", "--admin-port=0", f"--worker={worker}", f"--tenants={file}")
+
+
+def test_the_gateway_passes_the_audit(request, tenants):
+    file, keys = tenants
+    with gateway(server(request, "--worker"), file) as (_, (public, _), log):
+        code, cells = audit(public, *[f"--key={key}" for key in keys])
+        assert (code, set(cells.values())) == (0, {"isolated"}), log.read_text()
+        assert cells["messages", True, "key+salt"] == "isolated"
+        assert not any(key in log.read_text() for key in keys)
+        print(f"\n{len(cells)} cells isolated")
+
+
+def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
+    (file, keys), worker = tenants, server(request, "--worker")
+    with gateway(worker, file) as (_, one, _), gateway(worker, file) as (_, other, _):
+        with OpenAI(base_url=f"{one[0]}/v1", api_key=keys[0]) as owner:
+            first = owner.responses.create(
+                model="m", input="a long story " * 40, max_output_tokens=2
+            )
+        turn = {
+            "model": "m",
+            "input": "go on",
+            "previous_response_id": first.id,
+            "max_output_tokens": 2,
+        }
+        with OpenAI(base_url=f"{other[0]}/v1", api_key=keys[0]) as owner:
+            assert owner.responses.create(**turn).usage.input_tokens_details.cached_tokens > 100
+            assert owner.responses.retrieve(first.id).id == first.id
+        with (
+            OpenAI(base_url=f"{other[0]}/v1", api_key=keys[1]) as stranger,
+            pytest.raises(NotFoundError),
+        ):
+            stranger.responses.create(**turn)
+
+
+def test_the_gateway_refuses_the_embeddings_that_would_leak(request, tenants):
+    file, keys = tenants
+    with (
+        gateway(server(request, "--embed-leaky"), file) as (_, (public, admin), _),
+        OpenAI(base_url=f"{public}/v1", api_key=keys[0], max_retries=0) as client,
+    ):
+        assert client.embeddings.create(model="m", input="harbour " * 100).data
+        with pytest.raises(APIStatusError, match="long embeddings, where it shares its cache"):
+            client.embeddings.create(model="m", input="harbour " * 2000)
+        with urllib.request.urlopen(f"{admin}/workers") as response:
+            assert [one["verdict"] for one in json.load(response)[0]["isolation"]] == [
+                "isolated",
+                "leak",
+            ]
