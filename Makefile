@@ -12,7 +12,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 OLD_TOKENIZERS := 0.23.3
 DYNAMO := 1.6.1
 
-.PHONY: run test lint format wheel bench bench-cache bench-recovery bench-worker clean
+.PHONY: run test lint format fuzz wheel bench bench-cache bench-recovery bench-worker clean
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -30,6 +30,18 @@ lint: $(VENV)/dev.ok
 format: $(VENV)/dev.ok
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+# Needs clang. Sanitizers see no overrun within Python's own pools, so those are switched off.
+FUZZ_SECONDS ?= 3600
+FUZZ := build/fuzz
+fuzz: $(VENV)/dev.ok
+	$(PINNED) --upgrade --target $(FUZZ)/lib atheris
+	CXX=clang++ CXXFLAGS='-g -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr,function -fno-sanitize-recover=all' \
+		$(EDITABLE) --no-deps --upgrade --target $(FUZZ)/lib --config-settings=build-dir=$(FUZZ)/core .
+	PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		PYTHONPATH=$(FUZZ)/lib:$$(echo $(VENV)/lib/python*/site-packages) \
+		LD_PRELOAD=$(CURDIR)/$(FUZZ)/lib/asan_with_fuzzer.so $(BIN)/python -S -m tests.fuzz \
+		$(FUZZ)/corpus -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=$(FUZZ)/
 
 wheel: $(VENV)/tools.ok
 	$(PINNED) auditwheel build patchelf

@@ -133,7 +133,7 @@ class Index:
             holder, kind = worker.simple
             key = leading[holder], kind
             if (match := shared.get(key)) is None:
-                match = shared[key] = worker.match(lookup)
+                match = shared[key] = worker.simple_match(lookup, leading[holder])
             matches[name] = match
         return matches
 

@@ -16,6 +16,13 @@ _Evidence = Callable[[list[int]], bytes | bytearray]
 """From some holders to a mask of what they have of the prompt."""
 
 
+def plain_hit(lookup: Lookup, blocks: int) -> Hit:
+    """With one group of full attention, on the device alone."""
+    size = lookup.block_size
+    held, most = blocks * size, lookup.limit // size * size
+    return Hit(held if held < most else most, held, held, held)
+
+
 class Predictor:
     def __init__(self, table: Table, layout: Layout, engine: Engine) -> None:
         self._table, self._layout, self._engine = table, layout, engine
@@ -26,10 +33,8 @@ class Predictor:
         """Also returns whether it is certain."""
         layout, size = self._layout, lookup.block_size
         if not layout.hybrid and len(rank.tiers) == 1 and not self._needs_labels(lookup):
-            held = lookup.leading[rank.device] * size
-            return Hit(
-                min(held, lookup.limit // size * size), held, held, held
-            ) if held else None, True
+            blocks = lookup.leading[rank.device]
+            return plain_hit(lookup, blocks) if blocks else None, True
         device, host, disk, reach = self._leading(rank, lookup)
         if layout.obstacle or not (reach or rank.loose):
             return Hit(0, device, host, disk) if disk else None, True

@@ -11,7 +11,7 @@ from kvatlas.index.answers import Hit, Match, Status, View
 from kvatlas.index.engines import KVATLAS, TRTLLM, Engine
 from kvatlas.index.filer import Filer
 from kvatlas.index.lookup import Lookup
-from kvatlas.index.predictor import Predictor
+from kvatlas.index.predictor import Predictor, plain_hit
 from kvatlas.index.rank import Rank
 from kvatlas.index.snapshot import Room, Snapshot
 from kvatlas.index.sources import Source
@@ -108,6 +108,13 @@ class Worker:
                 cached = hit.cached_tokens if hit.cached_tokens > cached else cached
                 longest = hit.disk if hit.disk > longest else longest
         return Match(cached, longest, view, hits)
+
+    def simple_match(self, lookup: Lookup, blocks: int) -> Match:
+        """The same as `match`, for a worker that is `simple` and has so many leading blocks."""
+        if not blocks:
+            return Match(0, 0, self.view, {})
+        hit = plain_hit(lookup, blocks)
+        return Match(hit.cached_tokens, hit.disk, self.view, {self._visible[0].rank.number: hit})
 
     def drops(self) -> int:
         return self.filer.counts.removed_blocks + self.filer.clears

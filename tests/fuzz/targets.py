@@ -1,0 +1,141 @@
+"""What is fuzzed: each decoder, with the index behind it. An input's first byte chooses."""
+
+import contextlib
+import json
+from array import array
+
+import msgspec
+
+from kvatlas import Media, Prompt, _native
+from kvatlas.events.model import MalformedError
+from kvatlas.events.trtllm import split_events
+from kvatlas.index.engines import ENGINES
+from kvatlas.prompts.routes import ROUTES, BodyError, read_inference, require_object
+from kvatlas.tenants.sealing import seal
+from tests.support import trtllm
+from tests.support.journals import journalled, recovered
+from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
+
+T = tokens(4)
+QUERIES = [
+    Prompt([*T, 0], PLAIN),
+    Prompt(T[:11], scope(adapter="a", salt="s"), [Media("cat", 2, 4)]),
+]
+
+
+def query(index):
+    for prompt in QUERIES:
+        assert 0 <= index.match(prompt)["w"].cached_tokens <= len(prompt)
+
+
+def events(engine, data):
+    """Twice, so that the second meets what the first has left; and then through a dump."""
+    worker, (relay, journal) = Fed(engine=engine), journalled(engine=engine)
+    for fed in worker, relay:
+        for seq in range(2):
+            fed.index.feed("w", [data] if data[:1] == b"[" else [b"", seq.to_bytes(8), data])
+    query(worker.index)
+    dumps(b"".join(journal.recover(None, None)), engine)
+
+
+def dumps(data, engine="vllm"):
+    with contextlib.suppress(MalformedError):
+        query(recovered([data], engine=engine).index)
+
+
+def arrays(data):
+    for read, code in (_native.tokens_from_json, "I"), (_native.hashes_from_json, "Q"):
+        with contextlib.suppress(ValueError):
+            packed, length = read(data)
+            values = msgspec.json.decode(data[:length])
+            assert array(code, packed).tolist() == [value % (1 << 64) for value in values]
+    assert 0 <= _native.json_end(data, 0) <= len(data)
+    with contextlib.suppress(ValueError):
+        _native.pack_batch(data)
+    with contextlib.suppress(MalformedError):
+        list(split_events(data))
+
+
+def bodies(data):
+    with contextlib.suppress(BodyError):
+        require_object(data)
+        sealed = seal(data, lambda *_: "ours").body
+        text = sealed.decode(errors="replace")
+        assert json.loads(text, parse_int=str, parse_float=str)["cache_salt"] == "ours"
+        for route in ROUTES:
+            read_inference(route, sealed)
+
+
+TARGETS = [
+    *(lambda data, engine=engine: events(engine, data) for engine in ENGINES),
+    dumps,
+    arrays,
+    bodies,
+]
+
+
+def run(data):
+    if data:
+        TARGETS[data[0] % len(TARGETS)](data[1:])
+
+
+def seeds():
+    hybrid = [
+        stored([4], T, group_idx=0, kv_cache_spec_kind="mamba"),
+        stored(
+            [1, 2, 3, 4],
+            T,
+            group_idx=1,
+            extra_keys=[["a", ["cat", 2], "s"]],
+            lora_name="a",
+            lora_id=1,
+        ),
+        stored(
+            [3, 4],
+            T,
+            group_idx=2,
+            kv_cache_spec_kind="sliding_window",
+            kv_cache_spec_sliding_window=9,
+        ),
+        stored([9], T[:2], 8, block_size=2, group_idx=1),
+        stored([1], [], medium="CPU", block_size=0, group_idx=1),
+        removed(4, group_idx=1),
+    ]
+    plain = [stored([1, 2, 3, 4], T), removed(4), removed(3), stored([5], T[:4], 2, medium="CPU")]
+    others = [
+        [["BlockStored", [b"12345678"], None, T[:4], 4, None, "GPU", {"cache_salt": "s"}], CLEARED],
+        [stored([1], [[1, 2], [2, 1 << 61], [1 << 61, 4], [4, 5]])],
+        [stored([1, 2], T[:8], lookahead_token_ids=[[5], [9]])],
+    ]
+    payloads = [message(0, *batch)[2] for batch in (hybrid, plain, *others)]
+    first = trtllm.hashes(Prompt(T, PLAIN))[0]
+    queue = (
+        trtllm.CREATED,
+        trtllm.stored(T[:6], PLAIN),
+        trtllm.moved(first, 0, 1),
+        trtllm.removed(first),
+    )
+    payloads.append(msgspec.json.encode(trtllm.Numbered()(*queue)))
+    found = [bytes([number]) + payload for number in range(len(ENGINES)) for payload in payloads]
+    for batch in hybrid, plain:
+        relay, journal = journalled()
+        relay.send(*batch)
+        found += [
+            bytes([TARGETS.index(dumps)]) + b"".join(journal.recover(at, None)) for at in (None, 0)
+        ]
+    numbers = json.dumps([n**3 for n in range(300)]).encode(), b"[0,-5, 18446744073709551615]"
+    found += [bytes([TARGETS.index(arrays)]) + text for text in (*numbers, payloads[0])]
+    parts = [
+        {"type": "image_url", "image_url": {"url": "data:"}, "uuid": "x"},
+        {"type": "text", "text": "a"},
+    ]
+    body = {
+        "messages": [{"role": "user", "content": parts}],
+        "cache_salt": "a",
+        "input": [[1, 2]],
+        "tools": [],
+    }
+    return [
+        *found,
+        bytes([TARGETS.index(bodies)]) + json.dumps({**body, "vllm_xargs": {"a": 1}}).encode(),
+    ]
