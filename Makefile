@@ -38,7 +38,7 @@ fuzz: $(VENV)/dev.ok
 	$(PINNED) --upgrade --target $(FUZZ)/lib atheris
 	CXX=clang++ CXXFLAGS='-g -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr,function -fno-sanitize-recover=all' \
 		$(EDITABLE) --no-deps --upgrade --target $(FUZZ)/lib --config-settings=build-dir=$(FUZZ)/core .
-	PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
 		PYTHONPATH=$(FUZZ)/lib:$$(echo $(VENV)/lib/python*/site-packages) \
 		LD_PRELOAD=$(CURDIR)/$(FUZZ)/lib/asan_with_fuzzer.so $(BIN)/python -S -m tests.fuzz \
 		$(FUZZ)/corpus -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=$(FUZZ)/
