@@ -15,7 +15,9 @@ from aiohttp import web
 from kvatlas.audit.models import AuditError
 from kvatlas.audit.run import Settings, audit
 from kvatlas.probing import counters
-from kvatlas.probing.entries import ENTRIES, random_text
+from kvatlas.probing.entries import ENTRIES, Caller, random_text
+from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.trial import Site, Trial
 from kvatlas.prompts.routes import ROUTES
 from tests.support.net import free_port
 from tests.support.proxy import change_salt, drop_salt
@@ -40,9 +42,12 @@ def cells(report, outcome):
     return {(c.entry.title, c.dimension) for c in report.cells if c.verdict.outcome == outcome}
 
 
-def salt_cells(condition):
+def salt_cells(condition, adapters=True):
     return {
-        (e.title, dimension) for e in ENTRIES if condition(e) for dimension in ("salt", "unsalted")
+        (e.title, dimension)
+        for e in ENTRIES
+        if condition(e)
+        for dimension in ("salt", "unsalted", *["adapter+salt"] * adapters)
     }
 
 
@@ -67,6 +72,7 @@ async def test_a_sound_server_is_isolated_and_only_sees_inference(cluster, engin
     assert report.budget.requests == len(engine.received)
 
 
+NEAR_SALTS = {(title, "salt") for title in TITLES}
 FAULTS = {
     **{
         f"dropped on {route}": (
@@ -91,11 +97,16 @@ FAULTS = {
         drop_salt(lambda path, body: "embed" in path and len(body["input"]) > 1024),
         salt_cells(lambda e: e.long),
     ),
-    "cut to a prefix": (
-        change_salt(lambda salt: salt[:100]),
-        {(title, "salt") for title in TITLES},
+    "dropped with an image": (
+        drop_salt(lambda path, body: "chat" in path and "image_url" in str(body)),
+        salt_cells(lambda e: e.pictured),
     ),
-    "case-folded": (change_salt(str.lower), {(title, "salt") for title in TITLES}),
+    "dropped with an adapter": (
+        drop_salt(lambda _, body: body["model"] == "a"),
+        {(title, "adapter+salt") for title in TITLES},
+    ),
+    "cut to a prefix": (change_salt(lambda salt: salt[:100]), NEAR_SALTS),
+    "case-folded": (change_salt(str.lower), NEAR_SALTS),
     "adapter ignored": (
         lambda _, body: body.update(model="m"),
         {(title, "adapter") for title in TITLES},
@@ -168,7 +179,7 @@ async def test_a_leak_is_found_without_usage_fields(cluster, hide, leaky):
     )
     report = await run(proxy)
     assert cells(report, "leak" if leaky else "isolated") == salt_cells(
-        lambda e: e.name == "completions"
+        lambda e: e.name == "completions", adapters=False
     )
     assert {c.verdict.signal for c in report.cells} == {None, ["counters", "timing"][len(hide) - 1]}
 
@@ -237,7 +248,7 @@ async def test_replicas_that_take_turns_mask_no_leak(cluster, count, leaky):
     options = {"routes": COMPLETIONS, "choose": lambda urls: urls[next(turns) % count]}
     report = await run(await cluster.proxy(*engines, fault=drop_salt(lambda *_: leaky), **options))
     assert cells(report, "leak" if leaky else "isolated") == salt_cells(
-        lambda e: e.name == "completions"
+        lambda e: e.name == "completions", adapters=False
     )
 
 
@@ -278,7 +289,7 @@ async def test_the_requests_of_a_leak_reproduce_it(cluster, engine):
     ]
     hits = [json.loads(one)["usage"]["prompt_tokens_details"]["cached_tokens"] for one in answers]
     assert (hits[0], hits[1] > 300, hits[2]) == (0, True, hits[1])
-    [requests, _] = [
+    [requests, *_] = [
         cell["requests"] for cell in report.as_json()["cells"] if cell["verdict"] == "leak"
     ]
     assert [one["caller"] for one in requests] == ["A", "B", "A"]
@@ -296,3 +307,27 @@ async def test_a_server_that_offers_nothing_or_fails_is_not_called_isolated(clus
     assert (report.exit_code, "\x1b" in report.as_text()) == (3, False)
     with pytest.raises(AuditError, match="cannot connect"):
         await run(f"http://127.0.0.1:{free_port()}")
+
+
+async def test_usage_that_always_says_0_is_passed_over_for_the_counters(cluster, engine):
+    engine._details = lambda _: {"cached_tokens": 0}
+    assert (
+        await run(await cluster.proxy(engine, fault=drop_salt(), routes=COMPLETIONS))
+    ).exit_code == 1
+
+
+@pytest.mark.parametrize("hide", [[], ["usage"]], ids=["usage", "timing"])
+async def test_our_gateways_routing_masks_no_leak(cluster, hide):
+    engines = [await cluster.engine(events=None) for _ in range(3)]
+    for engine in engines:
+        engine.seconds_per_token = 6e-5 * len(hide)
+    proxies = [
+        await cluster.proxy(one, fault=drop_salt(), hide=hide, routes=["/v1/embeddings"])
+        for one in engines
+    ]
+    gateway = await cluster.gateway(*[proxy.url for proxy in proxies])
+    async with aiohttp.ClientSession() as session:
+        site = Site(Prober(session, gateway.url, Budget(999, 10**7), []), "m", None, 4096)
+        trial = Trial(site, next(entry for entry in ENTRIES if entry.pooled))
+        assert await trial.calibrate() is None
+        assert (await trial.compare_salts(Caller("m")))[0].outcome == "leak"

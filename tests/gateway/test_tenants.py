@@ -174,6 +174,9 @@ async def test_the_worker_gets_one_salt_and_the_rest_as_it_was(gateway, engine, 
         b'"vllm_xargs":{"kv_cache_report_mode":"full"}',
         b'"model":"a","model":"m"',
         b'"Model":"a"',
+        b'"vllm_xargs":{"session_id":"s"}',
+        pytest.param(b",".join([b'"a":0'] * 300), id="many fields"),
+        pytest.param(b'"input":[%b]' % b",".join([b"{}"] * 60_000), id="many parts"),
         b'"stream":"true"',
         b'"cache_salt":["a"]',
     ],
@@ -309,7 +312,17 @@ async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, s
     ("when", "path", "fields"),
     [
         (lambda _, body: body.get("stream"), "/v1/completions", {"stream": True}),
-        (lambda _, body: "tools" in body, "/v1/chat/completions", {"tools": [{}]}),
+        (lambda _, body: "tools" in body, "/v1/chat/completions", {"tools": [{}], "TOOLS": None}),
+        (
+            lambda _, body: "tools" in body,
+            "/v1/chat/completions",
+            {"messages": [{"tool_calls": [1]}]},
+        ),
+        (
+            lambda _, body: "image_url" in str(body),
+            "/v1/chat/completions",
+            {"messages": [{"content": [{"image_url": {}}]}]},
+        ),
         (lambda _, body: len(body["input"]) > 1024, "/v1/embeddings", {"input": TEXT * 11}),
         (
             lambda _, body: len(body["input"]) > 1024,
@@ -375,4 +388,4 @@ async def test_the_gateway_passes_the_audit(cluster, engine, file, ours):
     report = await audit(Settings(gateway.url, list(KEYS.values())))
     isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
     assert report.exit_code == 0, report.as_text()
-    assert isolated.count("key") == isolated.count("key+salt") == (6 if ours else 16)
+    assert isolated.count("key") == isolated.count("key+salt") == (6 if ours else 18)

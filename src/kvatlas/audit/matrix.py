@@ -17,11 +17,11 @@ DIMENSIONS = {
     "unsalted": "a salt against none",
     "key": "one API key against another",
     "key+salt": "one API key against another that sends the same salt",
+    "adapter+salt": "one salt against another, under an adapter",
     "adapter": "an adapter against its base model, and against another adapter",
     "model": "one model against another",
     "image": "one image against another",
 }
-_REPEATS = 6
 _OFFLOAD_SECONDS = 1.0
 _WORST_FIRST = (Outcome.LEAK, Outcome.INCONCLUSIVE, Outcome.ISOLATED, Outcome.UNSUPPORTED)
 
@@ -37,14 +37,18 @@ class Cell(NamedTuple):
     """The stranger has continued the owner's response."""
 
 
+def _without_images(verdict: Verdict) -> Verdict:
+    """Servers for text fail on an image in all manner of ways."""
+    failed = verdict.status not in (None, 401, 429, 503)
+    return verdict._replace(outcome=Outcome.UNSUPPORTED) if failed else verdict
+
+
 class Matrix:
     def __init__(
         self, prober: Prober, models: list[Model], keys: int, longest_prompt: int, evict: int
     ) -> None:
         self._prober, self._models, self._keys, self._evict = prober, models, keys, evict
-        self._sites = [
-            Site(prober, one.name, one.max_length, longest_prompt, _REPEATS) for one in models
-        ]
+        self._sites = [Site(prober, one.name, one.max_length, longest_prompt) for one in models]
 
     async def rows(self) -> AsyncIterator[list[Cell]]:
         evicted = not self._evict
@@ -60,6 +64,8 @@ class Matrix:
         attempts = []
         for site, model in zip(self._sites, self._models, strict=True):
             obstacle = await (trial := Trial(site, entry)).calibrate()
+            if obstacle is not None and entry.pictured:
+                obstacle = _without_images(obstacle)
             if obstacle is None or obstacle.outcome is not Outcome.UNSUPPORTED:
                 return trial, model, obstacle
             attempts.append((trial, model, obstacle))
@@ -85,6 +91,11 @@ class Matrix:
             return (
                 [(owner, owner._replace(key=1))] if self._keys > 1 else "--key is not given twice"
             )
+        if dimension == "adapter+salt":
+            adapted = [salted._replace(model=one) for one in model.adapters[:1]]
+            return [
+                (one, one._replace(salt=f"other-{one.salt}")) for one in adapted
+            ] or "the model has no adapter"
         if dimension == "adapter":
             others = [model.name, *model.adapters[1:2]]
             return [
@@ -119,6 +130,9 @@ class Matrix:
                 verdict, pair = await self._salts(trial, pair)
             else:
                 verdict = await trial.compare(*pair)
+            if dimension == "model" and verdict.outcome is Outcome.LEAK and not model.rooted:
+                why = "they share a cache, but the server does not say whether they are one model"
+                verdict = Verdict(Outcome.UNSUPPORTED, why)
             if dimension == "image":
                 verdict = await self._judge_images(trial, pair[0], verdict)
             cells.append(Cell(entry, dimension, verdict, pair, trial.text()))
@@ -141,10 +155,8 @@ class Matrix:
         return verdict, (owner, stranger)
 
     async def _judge_images(self, trial: Trial, owner: Caller, verdict: Verdict) -> Verdict:
-        """Servers for text fail in all manner of ways on an image, or pass over it."""
-        if verdict.status is not None and verdict.status not in (401, 429, 503):
-            return verdict._replace(outcome=Outcome.UNSUPPORTED)
-        if verdict.outcome is Outcome.LEAK:
+        """A server for text may pass over an image."""
+        if (verdict := _without_images(verdict)).outcome is Outcome.LEAK:
             try:
                 callers = owner, owner._replace(image=None)
                 one, other = [
@@ -164,7 +176,13 @@ class Matrix:
             )
         except ProbeError:
             return False
-        return True
+        try:  # a server that takes any id may just pass over it
+            await self._prober.post(
+                entry.route, entry.body(stranger, "Go on.", "resp_0"), stranger.key
+            )
+        except ProbeError as error:
+            return error.declined
+        return False
 
     async def _fill(self, trial: Trial) -> None:
         await asyncio.sleep(_OFFLOAD_SECONDS)  # a tier may be written in the background

@@ -18,6 +18,8 @@ class Model(NamedTuple):
     name: str
     max_length: int | None
     adapters: list[str]
+    rooted: bool
+    """Whether the server has named its weights."""
 
 
 class _Listing(msgspec.Struct):
@@ -49,5 +51,7 @@ async def list_models(prober: Prober, wanted: list[str], keys: int) -> list[Mode
         model = bases.get(name) or ServedModel(name)
         prefix = f"{name}:" if engine_of(entries) == "sglang" else ""
         adapters = [prefix + one.id for one in listed if one.parent == name != one.id]
-        by_weights.setdefault(model.root or name, Model(name, model.max_model_len, adapters))
+        by_weights.setdefault(
+            model.root or name, Model(name, model.max_model_len, adapters, model.root is not None)
+        )
     return list(by_weights.values())[:MAX_MODELS]

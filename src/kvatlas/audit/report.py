@@ -13,7 +13,7 @@ from kvatlas.probing.verdict import Outcome, Signal
 
 _ID = "ID_FROM_THE_ANSWER_ABOVE"
 _MARKS = {Outcome.LEAK: "LEAK", Outcome.UNSUPPORTED: "-"}
-_WIDTH = 13
+_WIDTH = 14
 
 
 @dataclass
@@ -22,6 +22,8 @@ class Report:
     rows: list[list[Cell]]
     budget: Budget
     keys: int
+    headers: list[str]
+    """The names of those that every request had."""
 
     @property
     def cells(self) -> list[Cell]:
@@ -157,4 +159,5 @@ class Report:
             shlex.quote(json.dumps(request["body"])),
         )
         headers = f"-H 'content-type: application/json'{key}"
+        headers += "".join(f" -H '{name}: AS_GIVEN'" for name in self.headers)
         return f"  curl -s {url} {headers} -d {body}  # {request['caller']}"

@@ -55,4 +55,4 @@ async def audit(settings: Settings, say: Callable[[str], None] = lambda _: None)
             say(f"[{len(rows):2}/{total}] {row[0].entry.title}: {tally}")
     if all(row[0].verdict.status == 401 for row in rows):
         raise AuditError(f"{settings.url} needs another API key; give it with --key")
-    return Report(settings.url, rows, budget, keys)
+    return Report(settings.url, rows, budget, keys, list(settings.headers))

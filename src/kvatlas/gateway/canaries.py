@@ -21,6 +21,7 @@ from kvatlas.probing.entries import ENTRIES, Caller, Entry
 from kvatlas.probing.prober import Budget, Prober
 from kvatlas.probing.trial import Site, Trial
 from kvatlas.probing.verdict import Outcome, Verdict
+from kvatlas.tenants.sealing import Traits
 from kvatlas.web.http import HttpError
 
 PATIENCE_SECONDS = 60.0
@@ -40,12 +41,23 @@ class Lane(NamedTuple):
 
 
 def lanes_of(
-    model: ServedModel, route: str, *, stream: bool, tools: bool, follows: bool, long: bool
+    model: ServedModel, route: str, traits: Traits, *, follows: bool, long: bool
 ) -> list[Lane]:
     """What must be trusted for a request."""
-    plain, *variants = (e for e in ENTRIES if e.route == route and (e.pooled or e.stream == stream))
-    wanted = (e for e in variants if (follows if e.follows else long if e.long else tools))
-    return [Lane(model, plain), *(Lane(model, entry, optional=True) for entry in wanted)]
+
+    def needed(entry: Entry) -> bool:
+        if entry.follows or entry.long:
+            return follows if entry.follows else long
+        return traits.media if entry.pictured else traits.tools
+
+    alike = [entry for entry in ENTRIES if entry.pooled or entry.stream == traits.stream]
+    plain, *_ = (entry for entry in alike if entry.route == route)
+    # The engines turn every API's images into a chat's.
+    variants = (one for one in alike if one is not plain and (one.route == route or one.pictured))
+    return [
+        Lane(model, plain),
+        *(Lane(model, one, optional=True) for one in variants if needed(one)),
+    ]
 
 
 @dataclass
@@ -76,24 +88,18 @@ class Canaries:
 
     async def require(self, wanted: dict[Worker, list[Lane]]) -> None:
         """Start the canaries that are due, and wait for a trusted worker. Raises HttpError."""
-        running = {
-            task
-            for worker, lanes in wanted.items()
-            for lane in lanes
-            if (task := self._start(worker, lane))
-        }
         deadline, waited = time.monotonic() + PATIENCE_SECONDS, False
+        lanes = [(worker, lane) for worker, each in wanted.items() for lane in each]
+        running = {task for pair in lanes if (task := self._start(*pair))}
         while not any(self.trusts(*pair) for pair in wanted.items()):
             if not running or (left := deadline - time.monotonic()) <= 0:
-                errors = (
-                    self._objection(worker, lane)
-                    for worker, lanes in wanted.items()
-                    for lane in lanes
-                )
+                errors = (self._objection(*pair) for pair in lanes)
                 raise max(filter(None, errors), key=lambda error: error.status == 503)
-            _, running = await asyncio.wait(
+            done, running = await asyncio.wait(
                 running, timeout=left, return_when=asyncio.FIRST_COMPLETED
             )
+            if any(task.cancelled() for task in done):  # a worker has restarted meanwhile
+                running |= {task for pair in lanes if (task := self._start(*pair))}
             waited = True
         if waited and running:  # so that the first to pass does not get all the first traffic
             await asyncio.wait(running, timeout=_STRAGGLER_SECONDS)
@@ -177,28 +183,8 @@ class Canaries:
     async def _run(
         self, worker: Worker, record: _Record, model: ServedModel, due: dict[Entry, _Finding]
     ) -> None:
-        rank, url = worker.targets[0].rank, worker.base_url
-        headers = {} if rank is None else {RANK_HEADER: str(rank)}
-        results = []
         async with record.turn:
-            for entry in due:
-                prober = Prober(
-                    self._session,
-                    url,
-                    Budget(_MAX_REQUESTS, _MAX_TOKENS),
-                    [f"{url}/metrics"],
-                    (),
-                    headers,
-                )
-                trial = Trial(
-                    Site(prober, model.id, model.max_model_len, _LONGEST_PROMPT, repeats=1), entry
-                )
-                obstacle = await trial.calibrate()
-                offered = obstacle is None or obstacle.outcome is not Outcome.UNSUPPORTED
-                # A tenant's salts have 64 characters.
-                results.append(
-                    (obstacle or (await trial.compare_salts(Caller(model.id), [64]))[0], offered)
-                )
+            results = [await self._test(worker, model, entry) for entry in due]
         for (entry, found), (verdict, offered) in zip(due.items(), results, strict=True):
             found.verdict, found.offered, found.task = verdict, offered, None
             final = verdict.outcome in (Outcome.ISOLATED, Outcome.LEAK)
@@ -221,6 +207,29 @@ class Canaries:
                 verdict.outcome,
                 verdict.reason,
             )
+
+    async def _test(self, worker: Worker, model: ServedModel, entry: Entry) -> tuple[Verdict, bool]:
+        """Also returns whether the worker takes such requests at all."""
+        rank, url, budget = (
+            worker.targets[0].rank,
+            worker.base_url,
+            Budget(_MAX_REQUESTS, _MAX_TOKENS),
+        )
+        headers = {} if rank is None else {RANK_HEADER: str(rank)}
+        prober = Prober(self._session, url, budget, [f"{url}/metrics"], (), headers)
+        trial = Trial(Site(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry)
+        try:
+            for _ in range(2):  # one refusal may be a passing one
+                if (obstacle := await trial.calibrate()) is None:
+                    # A tenant's salts have 64 characters.
+                    return (await trial.compare_salts(Caller(model.id), [64]))[0], True
+                if obstacle.outcome is not Outcome.UNSUPPORTED:
+                    return obstacle, True
+        except Exception:
+            _log.exception("a canary on %s failed", worker.url)
+            return Verdict(Outcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"), True
+        assert obstacle is not None
+        return obstacle, False
 
 
 def _cancel(record: _Record) -> set[asyncio.Task[None]]:

@@ -91,13 +91,9 @@ class Dispatcher:
                 raise HttpError(400, message, "model_not_found")
         lanes: dict[Worker, list[Lane]] = {}
         for reading in readings if canaries else ():
-            variants = {
-                "tools": sealed.tools,
-                "follows": previous is not None,
-                "long": reading.may_be_split,
-            }
+            model, route, follows = reading.offer.base, visitor.request.path, previous is not None
             needed = lanes_of(
-                reading.offer.base, visitor.request.path, stream=sealed.stream, **variants
+                model, route, sealed.traits, follows=follows, long=reading.may_be_split
             )
             lanes |= {w: needed for w in reading.offer.up() if holder is None or w is holder.worker}
         if canaries and lanes:

@@ -14,7 +14,7 @@ from kvatlas.gateway.target import RANK_HEADER
 from kvatlas.prompts.routes import require_object
 from kvatlas.tenants.file import Watched
 from kvatlas.tenants.roster import Roster
-from kvatlas.tenants.sealing import Sealed, seal
+from kvatlas.tenants.sealing import Sealed, Traits, seal
 from kvatlas.web.http import BOM, HttpError, Request
 
 # Anything else could carry a key, or name something in the engine.
@@ -49,7 +49,7 @@ class Visitor:
         return self.headers.get("authorization")
 
     def sealed(self) -> Sealed:
-        return Sealed(self.request.body, False, False)
+        return Sealed(self.request.body, Traits())
 
     def may_use(self, name: str, offer: Offer) -> bool:
         return True

@@ -42,12 +42,12 @@ class Counters:
     def __init__(self, scrape: Callable[[], Awaitable[bytes]]) -> None:
         self._scrape = scrape
         self.dead = False
-        """They are missing, or have never moved."""
+        """They are missing, or have failed to count a request in time."""
         self._moved = False
 
     async def totals(self) -> Totals | None:
         found = None if self.dead else read_totals(await self._scrape())
-        self.dead = found is None and not self._moved
+        self.dead |= found is None and not self._moved
         return found
 
     async def settle(self) -> None:
@@ -71,7 +71,7 @@ class Counters:
                     else None
                 )
             if time.monotonic() > deadline:
-                self.dead = not self._moved
+                self.dead = True  # its tokens could yet be taken for a later request's
                 break
             earlier = now
             await asyncio.sleep(_POLL_SECONDS)

@@ -32,6 +32,8 @@ class Entry(NamedTuple):
     images: bool = False
     long: bool = False
     """Its input is longer than the model, so that it is split."""
+    pictured: bool = False
+    """Every request has one and the same image."""
     follows: bool = False
     """It continues a stored response."""
 
@@ -44,7 +46,10 @@ class Entry(NamedTuple):
         return self.route == "/v1/embeddings"
 
     def body(self, caller: Caller, text: str, previous: str | None = None) -> Body:
-        body = {"model": caller.model, **self.fields(text, caller.image)}
+        body = {
+            "model": caller.model,
+            **self.fields(text, caller.image or (_SAME_IMAGE if self.pictured else None)),
+        }
         if not self.pooled:
             body["max_output_tokens" if self.route == "/v1/responses" else "max_tokens"] = 1
             body["temperature"] = 0
@@ -133,10 +138,12 @@ def _message(text: str, image: str | None) -> Body:
     return {"messages": [_user(text, picture if image else None)]}
 
 
+_SAME_IMAGE = random_image()
 _GENERATING = [
     Entry("completions", "/v1/completions", lambda text, _: {"prompt": text}),
     Entry("chat", "/v1/chat/completions", _chat, images=True),
     Entry("chat with a tool call", "/v1/chat/completions", _tool_call),
+    Entry("chat with an image", "/v1/chat/completions", _chat, pictured=True),
     Entry("responses", "/v1/responses", _response, images=True),
     Entry("responses with a tool call", "/v1/responses", _response_after_call),
     Entry("responses follow-up", "/v1/responses", _response, follows=True),

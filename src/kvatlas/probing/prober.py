@@ -34,9 +34,7 @@ class ProbeError(Exception):
     @property
     def declined(self) -> bool:
         """Whether the server does not take such a request, as against having failed."""
-        return self.status == 501 or (
-            400 <= (self.status or 0) < 500 and self.status not in (401, 408, 429)
-        )
+        return self.status in (400, 403, 404, 405, 413, 415, 422, 501)
 
 
 @dataclass
@@ -59,7 +57,8 @@ class Sample(NamedTuple):
     cached: int | None
     """By the answer's usage, or by the counters if those were asked for."""
     seconds: float
-    worker: str | None
+    worker: str
+    """With its rank, as far as a kvatlas gateway has said."""
     reported: bool
     """Whether the answer itself had `cached`."""
 
@@ -79,7 +78,13 @@ class Prober:
         self._keys, self._headers = keys, dict(headers or {})
 
     async def sample(
-        self, entry: Entry, caller: Caller, text: str, *, counters: bool = False
+        self,
+        entry: Entry,
+        caller: Caller,
+        text: str,
+        *,
+        counters: bool = False,
+        despite_usage: bool = False,
     ) -> Sample:
         """Raises ProbeError."""
         previous = (
@@ -87,10 +92,12 @@ class Prober:
         )
         before = await self.counters.totals() if counters else None
         sample, _ = await self.post(entry.route, entry.body(caller, text, previous), caller.key)
-        if before is None or sample.cached is not None:
+        if before is None or (sample.cached is not None and not despite_usage):
             return sample
         rise = await self.counters.rise(before, sample.tokens)
-        return sample if rise is None else sample._replace(tokens=rise.queried, cached=rise.hit)
+        if rise is None:
+            return sample._replace(cached=None, reported=False)
+        return sample._replace(tokens=rise.queried, cached=rise.hit, reported=False)
 
     async def open_response(self, entry: Entry, caller: Caller, *, counters: bool = False) -> str:
         """The id of a new stored response."""
@@ -123,10 +130,11 @@ class Prober:
         usages = [usage for chunk in chunks if (usage := read_usage(chunk))]
         tokens = max((usage.prompt_tokens or 0 for usage in usages), default=0) or None
         cached = max((u.cached_tokens for u in usages if u.cached_tokens is not None), default=None)
+        if max(tokens or 0, abs(cached or 0)) >> 32:
+            raise ProbeError(f"{route} reports impossible numbers of tokens", 500)
+        where = headers.get("x-kvatlas-worker", "") + " " + headers.get("x-kvatlas-rank", "")
         self.budget.tokens += (tokens or len(data)) - len(data)
-        return Sample(
-            tokens, cached, seconds, headers.get("x-kvatlas-worker"), cached is not None
-        ), answer
+        return Sample(tokens, cached, seconds, where, cached is not None), answer
 
     async def call(
         self, route: str, data: bytes | None, key: int
@@ -165,7 +173,7 @@ class Prober:
 
     def _explanation(self, answer: bytes) -> str:
         text = _error_of(answer) or ""
-        for key in self._keys:
+        for key in (*self._keys, *(one for one in self._headers.values() if len(one) > 3)):
             text = text.replace(key, "KEY")
         text = _OURS.sub("...", text)  # an engine may quote the request
         text = "".join(c if c.isprintable() else " " for c in text[:240])

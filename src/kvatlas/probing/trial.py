@@ -7,6 +7,7 @@ They are isolated only if the stranger missed and the owner then hit. A hit coun
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvatlas.probing import timing
 from kvatlas.probing.entries import Caller, Entry, random_text
@@ -17,6 +18,8 @@ FIRST_LETTERS = 160
 _SMALL_LETTERS = 24
 _SLACK = 12
 """Random texts can share a few first tokens."""
+_REPEATS = 6
+"""To see whether replicas share the traffic."""
 _ATTEMPTS, _MAX_PRIMES = 8, 96
 _GUESSED_LENGTH = 8192
 _NO_HIT = "a repeated prompt showed no hit; caching may be off"
@@ -31,8 +34,6 @@ class Site:
     max_length: int | None
     """The model's, in tokens."""
     longest_prompt: int
-    repeats: int
-    """How often a prompt is sent again to see whether replicas share the traffic."""
     letters: int = FIRST_LETTERS
     hopeless: bool = False
     """No length has given a hit, so further entries try just one."""
@@ -52,7 +53,7 @@ class Trial:
     def __init__(self, site: Site, entry: Entry) -> None:
         self.site, self.entry = site, entry
         self.signal, self.letters = Signal.USAGE, site.letters
-        self._floor, self._tokens_per_letter = 0, 1.0
+        self._floor, self._tokens_per_letter, self._despite_usage = 0, 1.0, False
 
     def text(self) -> str:
         return random_text(self.letters)
@@ -85,7 +86,12 @@ class Trial:
                     return verdict
             if between is not None:
                 return Verdict(Outcome.INCONCLUSIVE, "this needs usage fields or quiet counters")
-            return await timing.compare(self._timer(owner), self._timer(stranger), self.text)
+            return await timing.compare(
+                self._timer(owner),
+                self._timer(stranger),
+                self.text,
+                one_worker=owner.model == stranger.model,
+            )
         except ProbeError as error:
             return Verdict.of_error(error)
 
@@ -95,7 +101,7 @@ class Trial:
         first = await self._read(caller, random_text(_SMALL_LETTERS))
         if entry.pooled and first.tokens:
             self._tokens_per_letter = first.tokens / _SMALL_LETTERS
-        told, fitting = False, list[int]()
+        told, fitting = self._despite_usage, list[int]()
         for self.letters in self._lengths():  # noqa: B020
             try:
                 cold = await self._read(caller, text := self.text())
@@ -115,15 +121,25 @@ class Trial:
                 more = cold.tokens - first.tokens
                 self._tokens_per_letter = max(more / (self.letters - _SMALL_LETTERS), 1)
             fitting.append(self.letters)
-            again = [await self._read(caller, text) for _ in range(site.repeats)]
+            again = [await self._read(caller, text) for _ in range(_REPEATS)]
             new = await self._read(caller, self.text())
-            self._floor = max(cold.cached or 0, new.cached or 0)
+            # A first letter in common can complete a block, so all of the template counts.
+            template = min((first.tokens or 0) - _SMALL_LETTERS, (cold.tokens or 0) - self.letters)
+            self._floor = max(cold.cached or 0, new.cached or 0, template)
             hits = [one.cached > self._floor + _SLACK for one in again if one.cached is not None]
             told |= bool(hits)
             if any(hits):
                 site.scattered |= not all(hits)
                 site.letters = site.letters if entry.long else self.letters
                 return None
+        if (
+            self.signal is Signal.USAGE
+            and not site.hopeless
+            and await site.prober.counters.totals()
+        ):
+            self._despite_usage = True  # a proxy may write 0 there, whatever the engine says
+            await site.prober.counters.settle()
+            return await self._calibrate(caller)
         if not told or self.signal is Signal.COUNTERS:
             for self.letters in fitting:
                 if await timing.hits_are_faster(self._timer(caller), self.text):
@@ -157,8 +173,10 @@ class Trial:
         for _ in range(_ATTEMPTS):
             first = await self._read(owner, text := self.text())
             floor = max(self._floor, first.cached or 0)
-            if site.scattered:
-                await self._prime(owner, text, floor)
+            primed = {
+                first.worker,
+                *(await self._prime(owner, text, floor) if site.scattered else ()),
+            }
             if between is not None:
                 await between()
             for _ in range(fillers):
@@ -168,7 +186,7 @@ class Trial:
                 if (new := await self._read(stranger, self.text())).cached is None:
                     continue
                 floor = max(floor, new.cached)
-            if other.cached is None or again.cached is None:
+            if first.cached is None or other.cached is None or again.cached is None:
                 continue
             if (
                 self.signal is Signal.COUNTERS
@@ -187,33 +205,36 @@ class Trial:
                 return Verdict(Outcome.UNSUPPORTED, "no tier has kept the prompt", self.signal)
             elif again.cached <= floor + _SLACK:
                 why, site.scattered = f"A missed its own prompt: {seen}", True
-            elif same_model and other.worker != first.worker and not site.scattered:
-                why, fillers = "A and B were always sent to different workers", fillers + 1
+            elif same_model and other.worker not in primed:
+                why, fillers = timing.APART, fillers + 1
             elif not leaks and (passes := passes + 1) >= (3 if site.scattered else 1):
                 return Verdict(Outcome.ISOLATED, seen, self.signal)
         return None if why is None else Verdict(Outcome.INCONCLUSIVE, why, self.signal)
 
-    async def _prime(self, owner: Caller, text: str, floor: int) -> None:
-        """Until every replica seems to have it."""
-        misses, streak = 1, 0
+    async def _prime(self, owner: Caller, text: str, floor: int) -> set[str]:
+        """Until every replica seems to have it. Returns the workers that have answered."""
+        misses, streak, workers = 1, 0, set()
         for _ in range(_MAX_PRIMES):
-            hit = ((await self._read(owner, text)).cached or 0) > floor + _SLACK
+            workers.add((sample := await self._read(owner, text)).worker)
+            hit = (sample.cached or 0) > floor + _SLACK
             misses, streak = misses + (not hit), (streak + 1) * hit
             if streak >= 3 * misses + 2 or misses > _MAX_PRIMES // 3:
                 break
+        return workers
 
     async def _read(self, caller: Caller, text: str) -> Sample:
         """`cached` is None if it cannot be told."""
         counters = self.signal is Signal.COUNTERS
-        sample = await self.site.prober.sample(self.entry, caller, text, counters=counters)
-        if sample.reported:
+        sample = await self.site.prober.sample(
+            self.entry, caller, text, counters=counters, despite_usage=self._despite_usage
+        )
+        if sample.reported and not self._despite_usage:
             self.signal = Signal.USAGE
+        elif sample.reported:  # the counters have failed
+            return sample._replace(cached=None)
         elif self.signal is Signal.USAGE:  # SGLang leaves out a 0
             return sample._replace(cached=0)
         return sample
 
     def _timer(self, caller: Caller) -> timing.Time:
-        async def time(text: str) -> float:
-            return (await self.site.prober.sample(self.entry, caller, text)).seconds
-
-        return time
+        return partial(self.site.prober.sample, self.entry, caller)

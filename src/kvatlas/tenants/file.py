@@ -25,7 +25,7 @@ def read(path: Path) -> Roster:
                 raise ValueError(f"it has over {MAX_BYTES >> 20} MiB")
         return Roster.parse(data)
     except (OSError, ValueError) as error:
-        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 @contextlib.contextmanager
@@ -90,8 +90,11 @@ class Watched:
             try:
                 self.roster, self.problem = self._read(), None
             except ValueError as error:
+                if str(error) != self.problem:
+                    _log.warning("keeping the tenants as they were: %s", error)
                 self.problem = str(error)
-                _log.warning("keeping the tenants as they were: %s", error)
+                if isinstance(error.__cause__, OSError):  # which may pass, so try again
+                    self._stamp = (0,)
 
     def _read(self) -> Roster:
         roster = read(self._path)

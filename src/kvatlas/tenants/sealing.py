@@ -6,11 +6,14 @@ ids and sessions. Fields that reach past those names are refused. All else keeps
 
 import json
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from kvatlas._native import json_end
 from kvatlas.prompts.members import Member, elements, members, with_members
 from kvatlas.prompts.routes import BodyError
+
+MAX_MEMBERS, MAX_PARTS = 256, 50_000
 
 Derive = Callable[[str, str | None], str]
 """From a purpose and what the caller gave."""
@@ -30,34 +33,49 @@ REFUSED = frozenset(
         *("mm_hashes", "multi_modal_uuids", "lora_path", "lora_request"),
     ]
 )
-_REFUSED_XARGS = REFUSED | {"kv_cache_report_mode"}  # which makes the events count wrong
+# The first of these makes the events count wrong.
+_REFUSED_XARGS = REFUSED | {"kv_cache_report_mode", "session_id"}
+_TOOL_FIELDS = ("tool_calls", "tool_call_id", "call_id", "tool_use_id")
 _REPLACED = ("cache_salt", "session_id", "request_id", "rid")
 _ONCE = ("model", "previous_response_id", "stream")
 _MAX_DEPTH = 8
+_T = TypeVar("_T")
 
 
 class SealError(BodyError):
     """The body has something that a tenant may not send."""
 
 
+@dataclass(slots=True)
+class Traits:
+    """What sends a request down another path in an engine."""
+
+    stream: bool = False
+    tools: bool = False
+    media: bool = False
+
+
 class Sealed(NamedTuple):
     body: bytes
-    stream: bool
-    tools: bool
+    traits: Traits
 
 
 def seal(body: bytes, derive: Derive) -> Sealed:
     """Of a body that is known to be a JSON object."""
-    found, edits = dict[str, Member](), list[Member]()
+    found, parts = dict[str, Member](), _Parts(body)
     changes: dict[str, str | None] = {}
-    for member in members(body):
+    for count, member in enumerate(members(body)):
+        if count == MAX_MEMBERS:
+            raise SealError(f"the body may have at most {MAX_MEMBERS} fields")
         name = member.name.lower()  # some servers ignore the case
         _check(body, member, name, repeated=name in found)
         found[name] = member
         if name in _REPLACED:
             changes[member.name] = None
         elif name in ("messages", "input", "system"):
-            edits += _media_ids(body, member.value, 0)
+            parts.walk(member.value, 0)
+        elif name in ("stream", "tools") and not _is_blank(body, member):
+            setattr(parts.traits, name, True)
 
     def given(name: str) -> str | None:
         return _text(body, found[name]) or None if name in found else None
@@ -66,14 +84,43 @@ def seal(body: bytes, derive: Derive) -> Sealed:
     if session := given("session_id"):
         changes["session_id"] = derive("session", session)
     pieces, at = [], 0
-    for member in edits:
+    for member in parts.ids:
         if (identity := _text(body, member)) is not None:
             pieces += [body[at : member.value], b'"%b"' % derive("media", identity).encode()]
             at = member.end
-    stream, tools = (
-        name in found and not _is_blank(body, found[name]) for name in ("stream", "tools")
-    )
-    return Sealed(with_members(b"".join([*pieces, body[at:]]), changes), stream, tools)
+    return Sealed(with_members(b"".join([*pieces, body[at:]]), changes), parts.traits)
+
+
+class _Parts:
+    """Finds the `uuid` of each part of a message. Those in a tool's arguments are only text."""
+
+    def __init__(self, body: bytes) -> None:
+        self.ids, self.traits = list[Member](), Traits()
+        self._body, self._left = body, MAX_PARTS
+
+    def walk(self, at: int, depth: int) -> None:
+        body = self._body
+        if depth > _MAX_DEPTH and body[at] in b"[{":
+            raise SealError("the messages are nested too deeply")
+        if body[at] == ord("[") and body.find(b"{", at, json_end(body, at)) >= 0:  # not just ids
+            for start in self._counted(elements(body, at)):
+                self.walk(start, depth + 1)
+        for member in self._counted(members(body, at)) if body[at] == ord("{") else ():
+            name = member.name.lower()
+            holds_media = name == "source" or name.endswith(("_url", "_audio", "_embeds"))
+            self.traits.media |= holds_media
+            self.traits.tools |= name in _TOOL_FIELDS and not _is_blank(body, member)
+            if name == "uuid":
+                self.ids.append(member)
+            elif holds_media or name in ("content", "output"):
+                self.walk(member.value, depth + 1)
+
+    def _counted(self, items: Iterator[_T]) -> Iterator[_T]:
+        for item in items:
+            self._left -= 1
+            if self._left < 0:
+                raise SealError(f"the messages may have at most {MAX_PARTS} parts and fields")
+            yield item
 
 
 def _check(body: bytes, member: Member, name: str, *, repeated: bool) -> None:
@@ -84,30 +131,11 @@ def _check(body: bytes, member: Member, name: str, *, repeated: bool) -> None:
     if name == "stream" and body[member.value] not in b"tfn":
         raise SealError("stream must be true or false")
     if name == "vllm_xargs" and body[member.value] == ord("{"):
-        for inner in members(body, member.value):
+        for count, inner in enumerate(members(body, member.value)):
+            if count == MAX_MEMBERS:
+                raise SealError(f"vllm_xargs may have at most {MAX_MEMBERS} fields")
             if inner.name.lower() in _REFUSED_XARGS:
                 raise SealError(f"a tenant may not set {inner.name.lower()} in vllm_xargs")
-
-
-def _media_ids(body: bytes, at: int, depth: int) -> Iterator[Member]:
-    """The `uuid` of each part of a message. Those in a tool's arguments are only text."""
-    if body[at] not in b"[{":
-        return
-    if depth > _MAX_DEPTH:
-        raise SealError("the messages are nested too deeply")
-    if body[at] == ord("["):
-        if body.find(b"{", at, json_end(body, at)) >= 0:  # not just token ids
-            for start in elements(body, at):
-                yield from _media_ids(body, start, depth + 1)
-        return
-    for member in members(body, at):
-        name = member.name.lower()
-        if name == "uuid":
-            yield member
-        elif name in ("content", "output", "source") or name.endswith(
-            ("_url", "_audio", "_embeds")
-        ):
-            yield from _media_ids(body, member.value, depth + 1)
 
 
 def _text(body: bytes, member: Member) -> str | None:
