@@ -1,5 +1,6 @@
 """Sending a request to the worker that should have it."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -148,7 +149,7 @@ class Dispatcher:
             ("x-kvatlas-predicted-tokens", str(choice.predicted)),
             ("x-request-id", visitor.request_id),
         ]
-        request, prefilled = visitor.request, choice.booking.prefilled
+        request, prefilled = visitor.request, lambda: choice.booking.prefilled(time.monotonic())
         response, usage = await proxy.relay(request, upstream, ours, prefilled, withhold_usage)
         if usage and choice.worker.facts.omits_misses and not choice.reading.pooled:
             usage = usage._replace(cached_tokens=usage.cached_tokens or 0)

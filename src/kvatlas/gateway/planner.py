@@ -17,9 +17,10 @@ from kvatlas.index import Index, Match, View
 from kvatlas.prompts.inputs import Input, Opaque
 from kvatlas.prompts.routes import Inference
 from kvatlas.routing.credit import credit
-from kvatlas.routing.ledger import Booking, Ledger
-from kvatlas.routing.lmetric import Candidate, route
+from kvatlas.routing.ledger import Booking
+from kvatlas.routing.policy import Candidate
 from kvatlas.routing.recollection import Recollection
+from kvatlas.routing.router import Router
 from kvatlas.scope import Prompt
 
 _WATCHED_PREFILLS = 16
@@ -68,7 +69,8 @@ class Choice:
 
 class Planner:
     def __init__(self, settings: Settings, index: Index) -> None:
-        self.ledger, self._recollection = Ledger(), Recollection()
+        self._router, self._recollection = Router(), Recollection()
+        self.ledger = self._router.ledger
         self.tokenizers: dict[ServedModel, ModelTokenizer] = {}
         self._settings, self._index = settings, index
 
@@ -88,7 +90,7 @@ class Planner:
                         len(booking.prompt) - held
                         <= target.stream.worker.layout.geometry.block_size
                     ):
-                        booking.prefilled()
+                        booking.prefilled(time.monotonic())
 
     async def read_load(self, worker: Worker) -> None:
         reported = requests_by_rank(metrics := await worker.client.metrics())
@@ -195,7 +197,7 @@ class Planner:
                 options[target.name] = target, reading, found, certain
         if not candidates:
             return None
-        booking = route(self.ledger, candidates)
+        booking, _ = self._router.route(candidates, time.monotonic())
         target, reading, found, certain = options[booking.worker]
         predicted = sum(map(_cached, found if reading.pooled else found[-1:]))
         return Choice(target, booking, reading, predicted, certain, target.drops())

@@ -6,7 +6,9 @@ cannot say so yet. That is a hint for routing: it ends with the request, and nev
 """
 
 import itertools
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvatlas._native import Chain, Table
 from kvatlas.keys.dynamo import Geometry, SaltScheme, prompt_chain
@@ -36,13 +38,9 @@ class Load:
 class Hints:
     """How much of one prompt is in flight on each worker, right now."""
 
-    def __init__(self, prompt: Prompt | None, table: Table) -> None:
-        self.prompt = prompt
-        self.chain: Chain | None = None
-        self._leading: list[int] = []
-        if prompt is not None:
-            self.chain = hint_chain(prompt)
-            self._leading = table.leading(self.chain)
+    def __init__(self, chain: Chain | None, table: Table, prompt: Prompt | None = None) -> None:
+        self.chain, self.prompt = chain, prompt
+        self._leading = [] if chain is None else table.leading(chain)
 
     def tokens(self, load: Load) -> int:
         if load.holder >= len(self._leading):
@@ -50,45 +48,84 @@ class Hints:
         return self._leading[load.holder] * HINT_BLOCKS.block_size
 
 
+class Work(NamedTuple):
+    """All that one replica of the gateway tells another about a request."""
+
+    worker: str
+    tokens: int
+    uncached: int
+    keys: bytes
+    """Of its prompt's blocks, if they are known."""
+
+
 class Booking:
     """One request on one worker. Leaving its `with` block releases it."""
 
-    def __init__(self, worker: str, load: Load, tokens: int, hints: Hints, table: Table) -> None:
-        self.worker, self.prompt = worker, hints.prompt
-        self._load, self._tokens, self._table = load, tokens, table
-        self._keys = b""
-        if hints.chain is not None:
-            self._keys = hints.chain.keys()
-            table.store(load.holder, self._keys, None, hints.chain, 0)
+    def __init__(
+        self, ledger: "Ledger", work: Work, prompt: Prompt | None, now: float, *, ours: bool
+    ) -> None:
+        self.work, self.worker, self.prompt, self.ours = work, work.worker, prompt, ours
+        self.booked_at, self.open = now, True
+        self._ledger, self._load = ledger, (load := ledger.load(work.worker))
+        ledger.table.store(load.holder, work.keys, None, Chain.from_keys(work.keys), 0)
         load.requests += 1
         load.recent = max(load.recent, load.requests)
-        load.queued_tokens += tokens
+        load.queued_tokens += work.uncached
         load.prefilling[self] = None
+        self._changed()
 
-    def prefilled(self) -> None:
-        if self in self._load.prefilling:
-            del self._load.prefilling[self]
-            self._load.queued_tokens -= self._tokens
+    @property
+    def is_prefilling(self) -> bool:
+        return self in self._load.prefilling
+
+    def prefilled(self, now: float) -> None:
+        """Its first token has come, or the worker's events show its prompt."""
+        if self._dequeue():
+            self._changed()
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._dequeue()
+            self._load.requests -= 1
+            self._ledger.table.remove(self._load.holder, self.work.keys)
+            self._changed()
 
     def __enter__(self) -> "Booking":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.prefilled()
-        self._load.requests -= 1
-        self._table.remove(self._load.holder, self._keys)
+        self.close()
+
+    def _dequeue(self) -> bool:
+        if queued := self.is_prefilling:
+            del self._load.prefilling[self]
+            self._load.queued_tokens -= self.work.uncached
+        return queued
+
+    def _changed(self) -> None:
+        if self.ours and self._ledger.on_change is not None:
+            self._ledger.on_change(self)
 
 
 class Ledger:
     def __init__(self) -> None:
-        self._table = Table()
+        self.table = Table()
+        self.on_change: Callable[[Booking], None] | None = None
+        """Called when a booking of our own begins, is prefilled, or ends."""
         self._loads: dict[str, Load] = {}
         self._clock = itertools.count(1)
 
     def load(self, worker: str) -> Load:
         if worker not in self._loads:
-            self._loads[worker] = Load(self._table.add_holder())
+            self._loads[worker] = Load(self.table.add_holder())
         return self._loads[worker]
+
+    def keep(self, workers: Container[str]) -> None:
+        """Forget the others, once they have no request left."""
+        for name, load in list(self._loads.items()):
+            if name not in workers and not load.requests:
+                self.table.drop_holder(self._loads.pop(name).holder)
 
     def reported(self, worker: str, requests: int) -> None:
         """A report lags, so it may count as many of ours as there have been since the last."""
@@ -96,12 +133,17 @@ class Ledger:
         load.foreign, load.recent = max(requests - load.recent, 0), load.requests
 
     def hints(self, prompt: Prompt | None) -> Hints:
-        return Hints(prompt, self._table)
+        return Hints(None if prompt is None else hint_chain(prompt), self.table, prompt)
 
-    def book(self, worker: str, uncached_tokens: int, hints: Hints) -> Booking:
-        load = self.load(worker)
-        load.last_booked = next(self._clock)
-        return Booking(worker, load, uncached_tokens, hints, self._table)
+    def book(self, worker: str, tokens: int, uncached: int, hints: Hints, now: float) -> Booking:
+        self.load(worker).last_booked = next(self._clock)
+        work = Work(worker, tokens, uncached, b"" if hints.chain is None else hints.chain.keys())
+        return Booking(self, work, hints.prompt, now, ours=True)
+
+    def adopt(self, work: Work, now: float) -> Booking:
+        """Book a request that another replica has sent."""
+        self.load(work.worker).last_booked = next(self._clock)
+        return Booking(self, work, None, now, ours=False)
 
     def prefilling(self, worker: str, limit: int) -> list[Booking]:
         """The oldest bookings whose prompts are not known to be computed."""
