@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <type_traits>
 
 #ifdef __SSE2__
@@ -140,13 +141,44 @@ class JsonArray {
   const u8* const end_;
 };
 
+// Of the string that opens at `start`, or else the text's size.
+inline size_t closing_quote(Bytes text, size_t start) {
+  for (size_t i = start + 1; i < text.size; ++i) {
+    const void* quote = std::memchr(text.data + i, '"', text.size - i);
+    if (quote == nullptr) break;
+    i = static_cast<size_t>(static_cast<const u8*>(quote) - text.data);
+    size_t escapes = 0;
+    while (text.data[i - 1 - escapes] == '\\') ++escapes;  // the opening quote stops this
+    if (escapes % 2 == 0) return i;
+  }
+  return text.size;
+}
+
+// The deepest nesting, the number of strings, objects and arrays, and that of commas between
+// values.
+inline std::tuple<size_t, size_t, size_t> json_shape(Bytes text) {
+  size_t depth = 0, deepest = 0, nodes = 0, commas = 0;
+  for (size_t i = 0; i < text.size; ++i) {
+    const u8 c = text.data[i];
+    commas += c == ',';
+    if (c == '"') {
+      i = closing_quote(text, i), ++nodes;
+    } else if (c == '{' || c == '[') {
+      deepest = std::max(deepest, ++depth), ++nodes;
+    } else if ((c == '}' || c == ']') && depth != 0) {
+      --depth;
+    }
+  }
+  return {deepest, nodes, commas};
+}
+
 // Where the value at `start` ends, or 0 if that is beyond the text. It does not check the syntax.
 inline size_t json_end(Bytes text, size_t start) {
   size_t depth = 0;
   for (size_t i = start; i < text.size; ++i) {
     const u8 c = text.data[i];
     if (c == '"') {
-      while (++i < text.size && text.data[i] != '"') i += text.data[i] == '\\';
+      i = closing_quote(text, i);
       if (depth == 0) return i < text.size ? i + 1 : 0;
     } else if (c == '{' || c == '[') {
       ++depth;

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "batch.hpp"
@@ -122,6 +123,12 @@ NB_MODULE(_core, m) {
   m.def("hashes_from_json", &from_json<u64>);
   m.def("json_end",
         [](nb::handle text, size_t start) { return json_end(Borrowed(text).bytes(), start); });
+  m.def("json_shape", [](const nb::bytes& text) {
+    const Bytes bytes = contents(text);
+    std::optional<nb::gil_scoped_release> others_may_run;
+    if (bytes.size > 1 << 20) others_may_run.emplace();
+    return json_shape(bytes);
+  });
 
   nb::class_<OwningChain>(m, "Chain")
       .def(nb::init<nb::bytes, size_t, bool, u64, std::vector<Chain::Extra>, u64, u64>())

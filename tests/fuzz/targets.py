@@ -50,6 +50,7 @@ def arrays(data):
             values = msgspec.json.decode(data[:length])
             assert array(code, packed).tolist() == [value % (1 << 64) for value in values]
     assert 0 <= _native.json_end(data, 0) <= len(data)
+    assert max(_native.json_shape(data)) <= len(data)
     with contextlib.suppress(ValueError):
         _native.pack_batch(data)
     with contextlib.suppress(MalformedError):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvatlas._native import hashes_from_json, pack_batch, tokens_from_json
+from kvatlas._native import hashes_from_json, json_end, json_shape, pack_batch, tokens_from_json
 from tests.support.wire import removed, stored
 
 TOKEN = st.one_of(*(st.integers(0, top) for top in (9, 300, 200_000, 10**8, 2**32 - 1)))
@@ -114,3 +114,23 @@ def test_anything_but_token_ids_becomes_nil(tokens):
 def test_a_payload_that_claims_more_than_it_has_is_refused(payload):
     with pytest.raises(ValueError, match="cut short"):
         pack_batch(payload)
+
+
+TEXT = st.text('\\"[]{}, aé')
+JSON = st.recursive(
+    st.none() | TOKEN | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner)
+)
+
+
+def shape(value):
+    if not isinstance(value, list | dict):
+        return 0, int(isinstance(value, str)), 0
+    inner = [*map(shape, [*value, *value.values()] if isinstance(value, dict) else value)]
+    depths, nodes, commas = zip((0, 1, max(len(value) - 1, 0)), *inner, strict=True)
+    return 1 + max(depths), sum(nodes), sum(commas)
+
+
+@given(JSON)
+def test_brackets_and_quotes_in_strings_are_only_text(value):
+    text = json.dumps(value).encode()
+    assert (json_shape(text), json_end(text + b",1]", 0)) == (shape(value), len(text))

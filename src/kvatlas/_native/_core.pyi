@@ -26,6 +26,9 @@ def hashes_from_json(raw: Raw | Buffer, /) -> tuple[bytes, int]: ...
 def json_end(text: Buffer, start: int, /) -> int:
     """Where the value at `start` ends, or 0 if that is beyond the text. It checks no syntax."""
 
+def json_shape(text: bytes, /) -> tuple[int, int, int]:
+    """Its deepest nesting, how many strings, objects and arrays it has, and how many commas."""
+
 class Chain:
     """The hashes and keys of consecutive blocks, computed as far as they are needed."""
 
