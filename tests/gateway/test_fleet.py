@@ -165,17 +165,3 @@ async def test_a_restarted_worker_is_followed_to_its_new_endpoint(cluster):
     await gateway.every_worker(lambda worker: worker["up"])
     replies = [await gateway.ask(prompt=PROMPT) for _ in range(2)]
     assert [(reply.predicted, reply.cached) for reply in replies] == [(0, 0), (64, 64)]
-
-
-async def test_a_workers_errors_do_not_take_it_out(cluster):
-    engine = await cluster.engine()
-    gateway = await cluster.gateway(engine, poll_seconds=60)
-
-    async def fail(*_):
-        return web.json_response({"error": "its own words"}, status=500)
-
-    engine.answer = fail
-    for _ in range(20):
-        assert await gateway.ask(prompt=PROMPT) == (500, engine.url, 0, {"error": "its own words"})
-    assert len(engine.received) == 20
-    assert (await gateway.workers())[0]["up"]

@@ -36,6 +36,7 @@ STRANGERS = {
     "salt": ("bob", {}),
 }
 ROUTED = set(Api(None, None, Mock(), None, 0).routes)
+PROBES = {"/health", "/ready"}
 KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
 
 
@@ -83,7 +84,7 @@ def test_every_route_and_every_field_of_a_scope_has_a_case():
     assert BODIES.keys() == ROUTES.keys()
     assert STRANGERS.keys() == {field.name for field in dataclasses.fields(Scope)}
     # These compute nothing, and have tests of their own below.
-    assert ROUTED - ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", "/health"}
+    assert ROUTED - ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", *PROBES}
 
 
 @pytest.mark.parametrize("path", ROUTES)
@@ -104,7 +105,7 @@ async def test_the_stranger_misses_and_the_owner_still_hits(cluster, engine, fil
 
 
 @pytest.mark.parametrize(
-    "path", [*sorted(ROUTED - {"/health"}), "/v1/responses/r", "/v1/responses/r/cancel"]
+    "path", [*sorted(ROUTED - PROBES), "/v1/responses/r", "/v1/responses/r/cancel"]
 )
 @pytest.mark.parametrize(
     "headers", [{}, {"authorization": "Bearer key-of-eve"}, {"authorization": "Basic key-of-bob"}]

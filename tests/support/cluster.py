@@ -1,5 +1,6 @@
 """Gateways, with engines behind them, in this process."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -28,8 +29,8 @@ class Reply(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, session, urls, engines):
-        self.session, self.url, self.admin = session, *urls
+    def __init__(self, session, urls, engines, stop):
+        self.session, self.url, self.admin, self.stop = session, *urls, stop
         self._engines = engines
 
     async def caught_up(self):
@@ -52,9 +53,16 @@ class Gateway:
             predicted = worker and int(response.headers["x-kvatlas-predicted-tokens"])
             return Reply(response.status, worker, predicted, json.loads(await response.read()))
 
-    async def workers(self):
-        async with self.session.get(f"{self.admin}/workers") as response:
+    async def get(self, path, **query):
+        async with self.session.get(self.admin + path, params=query) as response:
             return await response.json()
+
+    async def workers(self):
+        return await self.get("/workers")
+
+    async def story(self):
+        """Of the last request."""
+        return (await self.get("/requests", limit=1))[0]
 
     async def every_worker(self, condition):
         async def holds():
@@ -91,11 +99,12 @@ class Cluster:
 
     async def gateway(self, *workers, **settings):
         specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]
-        defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05}
+        defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05, "drain_seconds": 1}
         settings = Settings(specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings})
-        urls = await self._stack.enter_async_context(running(settings))
+        own = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        urls = await own.enter_async_context(running(settings))
         for worker in workers:
             if getattr(worker, "publisher", None) and worker.has_sources:
                 await worker.publisher.subscribed()
         session = await self._stack.enter_async_context(aiohttp.ClientSession())
-        return Gateway(session, urls, self._engines)
+        return Gateway(session, urls, self._engines, own.aclose)

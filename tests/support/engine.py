@@ -13,7 +13,7 @@ from aiohttp import web
 
 from tests.support.net import Publisher, free_port
 from tests.support.tokenizer import encode
-from tests.support.wire import stored
+from tests.support.wire import removed, stored
 
 BLOCK_SIZE = 16
 IMAGE = "\1" + "\2" * 39  # the same tokens for every one
@@ -33,7 +33,9 @@ class Engine:
         self.caches, self.block_tokens = True, BLOCK_SIZE  # hits are multiples of the latter
         self.queried = self.hit = self.lag = self.seconds_per_token = 0
         self.max_model_len, self.paths = 100_000, {}  # the latter of adapters
-        self.ranks = 1
+        self.ranks, self.health, self.running = 1, 200, 0  # the last as its metrics have it
+        self.key = self.tls = self.frozen = None  # the last is an event that all requests wait for
+        self.opening, self.stated_block_size = "<s>", BLOCK_SIZE
         self.sources = None  # a function that answers /kv_event_sources in its place
         self.before_prefill = self.before_finish = None  # events to wait for
         self.answer = None  # a coroutine function that answers in its place
@@ -47,6 +49,7 @@ class Engine:
         elif self.events:
             self.publisher = Publisher()
         app = web.Application(client_max_size=1 << 30, middlewares=[self._note])
+        app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/kv_event_sources", self._sources)
         app.router.add_get("/metrics", self._metrics)
@@ -58,13 +61,25 @@ class Engine:
         self.add_routes(app.router)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
         return self
 
     @web.middleware
     async def _note(self, request, handler):
         self.requests.append((request.path_qs, dict(request.headers)))
+        if self.frozen:
+            await self.frozen.wait()
+        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+            raise web.HTTPUnauthorized
         return await handler(request)
+
+    async def _health(self, _):
+        return web.Response(status=self.health)
+
+    def evict(self, *, silently=False):
+        if self.publisher and not silently:
+            self.publisher.send(removed(*self._cache))
+        self._cache.clear()
 
     def add_routes(self, router):
         pass
@@ -108,13 +123,16 @@ class Engine:
         return web.json_response({"0": {"publisher": "zmq", "endpoint": address}})
 
     async def _metrics(self, _):
-        labels = f'_block_size_resolved="True",block_size="{BLOCK_SIZE}",mamba_block_size="64"'
+        size = self.stated_block_size
+        labels = f'_block_size_resolved="True",block_size="{size}",mamba_block_size="64"'
         lines = (f'vllm:cache_config_info{{{labels},engine="{n}"}} 1\n' for n in range(self.ranks))
         counters = {"queries": self.queried, "hits": self.hit}
         totals = (
             f'vllm:prefix_cache_{name}_total{{engine="0"}} {n}.0\n' for name, n in counters.items()
         )
-        return web.Response(text="".join([*lines, *totals]))
+        return web.Response(
+            text="".join([*lines, *totals, f"vllm:num_requests_running {self.running}\n"])
+        )
 
     async def _tokenize(self, request):
         if not self.has_tokenize:
@@ -140,7 +158,7 @@ class Engine:
 
     def _prompts(self, body):
         if "messages" in body:
-            text = "<s>" + (
+            text = self.opening + (
                 json.dumps(body["tools"])
                 if self.prints_tools and "tools" in body and body.get("tool_choice") != "none"
                 else ""

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from kvatlas.cli.audit import audit
+from kvatlas.cli.doctor import doctor
+from kvatlas.cli.explain import explain
 from kvatlas.cli.index import index
 from kvatlas.cli.relay import relay
 from kvatlas.cli.serve import serve
@@ -18,9 +20,11 @@ app = typer.Typer(
     # A traceback with local variables would print prompts and salts.
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "auto_envvar_prefix": "KVATLAS"},
 )
 app.command()(serve)
+app.command()(doctor)
+app.command()(explain)
 app.command()(index)
 app.command()(relay)
 app.command()(worker)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from kvatlas.cli.config import Config
 from kvatlas.feeds.endpoint import base_url, check_url
 
 _HEADER = re.compile(r"([\w-]+):\s*([ -~]*)", re.ASCII)
@@ -55,6 +56,7 @@ def audit(
         int, typer.Option(min=256, help="In tokens; prompts grow to this until they hit.")
     ] = 4096,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    config: Config = None,
 ) -> None:
     """Test whether callers of a live server can hit each other's cache.
 

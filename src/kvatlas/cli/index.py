@@ -7,17 +7,22 @@ from typing import Annotated
 import typer
 
 from kvatlas.cli.common import (
+    CaFile,
     EngineName,
     Host,
+    NoToken,
     Port,
+    Token,
     peer_urls,
     run_server,
     set_up_log,
     split_commas,
 )
+from kvatlas.cli.config import Config
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
 from kvatlas.indexer.settings import Settings
 from kvatlas.keys import SaltScheme
+from kvatlas.web.guard import Lock
 
 _WORKER = re.compile(r"([0-9]{1,20})(?::([0-9]{1,9}))?\s*=(.+)")
 
@@ -70,6 +75,10 @@ def index(
     threads: Annotated[
         int, typer.Option(min=1, help="Accepted as Dynamo's flag; the index uses one thread.")
     ] = 1,
+    token: Token = None,
+    insecure_no_token: NoToken = False,
+    ca_file: CaFile = None,
+    config: Config = None,
 ) -> None:
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
     from kvatlas.indexer.app import running  # so that other commands load no HTTP client
@@ -101,6 +110,8 @@ def index(
         access_log=access_log,
         access_log_local_time=access_log_local_time,
         trace_id_header=trace_id_header,
+        lock=Lock(token, insecure_no_token),
+        ca_file=ca_file,
     )
     set_up_log()
     run_server(running(settings))

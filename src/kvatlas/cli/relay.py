@@ -4,10 +4,23 @@ from typing import Annotated
 
 import typer
 
-from kvatlas.cli.common import EngineName, Host, Port, run_server, set_up_log
+from kvatlas.cli.common import (
+    CaFile,
+    EngineName,
+    Host,
+    NoToken,
+    Port,
+    Token,
+    WorkerKey,
+    run_server,
+    set_up_log,
+)
+from kvatlas.cli.config import Config
+from kvatlas.engines.credentials import Credentials
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
 from kvatlas.index.journal import DEFAULT_EVENTS
 from kvatlas.keys import SaltScheme
+from kvatlas.web.guard import Lock
 
 
 def relay(
@@ -44,6 +57,11 @@ def relay(
     salt_scheme: Annotated[
         SaltScheme, typer.Option(case_sensitive=False, help="As that of the indexers.")
     ] = SaltScheme.DEEPINFRA,
+    token: Token = None,
+    insecure_no_token: NoToken = False,
+    worker_key: WorkerKey = None,
+    ca_file: CaFile = None,
+    config: Config = None,
 ) -> None:
     """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
     from kvatlas.relay.app import Settings, running  # so that other commands load no HTTP client
@@ -71,6 +89,8 @@ def relay(
         publish=publish,
         buffer_size=buffer_size,
         salt_scheme=salt_scheme,
+        lock=Lock(token, insecure_no_token),
+        credentials=Credentials(worker_key or token, ca_file),
     )
     set_up_log()
     run_server(running(settings))

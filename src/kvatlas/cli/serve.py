@@ -2,25 +2,47 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvatlas.cli.common import (
     DEFAULT_MODEL,
+    CaFile,
+    ChatTemplates,
     Host,
+    NoToken,
     Port,
+    Token,
+    Tokenizers,
+    WorkerKey,
+    by_model,
     fail,
     peer_urls,
     read_template,
     run_server,
     set_up_log,
+    worker_specs,
 )
+from kvatlas.cli.config import Config
+from kvatlas.gateway.settings import Settings
+from kvatlas.routing.router import POLICIES
+from kvatlas.tenants.file import Watched
+from kvatlas.web.guard import Lock
 
 
 class Inconclusive(StrEnum):
     REFUSE = "refuse"
     ALLOW = "allow"
+
+
+def _seconds(meaning: str, least: float = 0.01) -> Any:
+    def check(value: float) -> float:
+        if not least <= value <= 1e6:  # which NaN fails too
+            raise typer.BadParameter(f"it must be from {least} to 1000000 seconds")
+        return value
+
+    return typer.Option(metavar="SECONDS", callback=check, help=meaning)
 
 
 def serve(
@@ -29,8 +51,8 @@ def serve(
         typer.Option(
             metavar="URL[,OPTION=VALUE]...",
             help="A vLLM, SGLang or TensorRT-LLM server; repeat it for each. It is asked for its "
-            "KV events, unless events=, replay=, recover=, engine= or pod= tell. "
-            "Without any, kvatlas starts workers of its own.",
+            "KV events, unless events=, replay=, recover=, engine= or pod= tell; "
+            "key= is its API key. Without any, kvatlas starts workers of its own.",
         ),
     ] = None,
     model: Annotated[
@@ -41,28 +63,34 @@ def serve(
         ),
     ] = None,
     local_workers: Annotated[
-        int | None, typer.Option(min=1, max=64, help="How many of them.  [default: 2]")
+        int | None,
+        typer.Option(min=0, max=64, help="How many; 0 waits for the admin API.  [default: 2]"),
+    ] = None,
+    workers_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="One such worker on each line. It is watched."),
+    ] = None,
+    workers_dns: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL[,OPTION=VALUE]...",
+            help="A worker at each address of this host, as of a headless service.",
+        ),
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
     admin_host: Annotated[
-        str, typer.Option(help="The address for /workers and /metrics.")
+        str, typer.Option(help="The address for the dashboard, /workers and /metrics.")
     ] = "127.0.0.1",
     admin_port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help="Their port.  [default: 9180, or else a free one]"),
     ] = None,
-    tokenizer: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="[MODEL=]NAME_OR_FOLDER",
-            help="Where to load a tokenizer from, if not from where the worker loaded its model.",
-        ),
-    ] = None,
-    chat_template: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[MODEL=]FILE", help="The file that the workers got with this flag."),
-    ] = None,
+    policy: Annotated[
+        str, typer.Option(metavar="NAME", help=f"One of {', '.join(POLICIES)}.")
+    ] = Settings.policy,
+    tokenizer: Tokenizers = None,
+    chat_template: ChatTemplates = None,
     peers: Annotated[
         str,
         typer.Option(
@@ -71,6 +99,13 @@ def serve(
             show_default=False,
         ),
     ] = "",
+    shared_state: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Valkey or Redis, through which replicas share their work in flight.",
+        ),
+    ] = None,
     tenants: Annotated[
         Path | None,
         typer.Option(
@@ -85,24 +120,54 @@ def serve(
             help="What tenants get where a worker's isolation can be neither shown nor refuted.",
         ),
     ] = Inconclusive.REFUSE,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="Refuse larger requests.")] = 64 << 20,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="Refuse larger requests.")
+    ] = Settings.max_body_bytes,
+    max_in_flight: Annotated[
+        int, typer.Option(min=1, help="Answer 429 beyond so many requests.")
+    ] = Settings.max_in_flight,
+    max_worker_requests: Annotated[
+        int, typer.Option(min=1, help="The same for each worker, whoever sent them.")
+    ] = Settings.max_worker_requests,
+    worker_timeout: Annotated[
+        float, _seconds("For a worker's silence, before or within an answer.")
+    ] = Settings.worker_timeout,
+    client_timeout: Annotated[
+        float, _seconds("For a client that stops sending or reading.")
+    ] = Settings.client_timeout,
+    drain_seconds: Annotated[
+        float, _seconds("For answers in progress, after SIGTERM.", 0)
+    ] = Settings.drain_seconds,
+    history: Annotated[
+        int, typer.Option(min=0, max=10**6, help="Requests to keep for `kvatlas explain`.")
+    ] = Settings.history,
+    request_log: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Append each one's explanation as JSON; - is standard output."
+        ),
+    ] = None,
+    record_trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the traffic's shape, for `kvatlas simulate`."),
+    ] = None,
+    token: Token = None,
+    insecure_no_token: NoToken = False,
+    worker_key: WorkerKey = None,
+    ca_file: CaFile = None,
+    config: Config = None,
 ) -> None:
     """Route OpenAI-style requests to the workers that have their prefix cached."""
     # Imported here, so that other commands do not load Jinja and tokenizers.
     from kvatlas.gateway.app import running
-    from kvatlas.gateway.settings import Settings, WorkerSpec
-    from kvatlas.tenants.file import Watched
 
-    try:
-        workers = [WorkerSpec.parse(text) for text in worker or ()]
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--worker") from None
-    if workers and (model is not None or local_workers is not None):
+    workers, found = worker_specs(worker, "--worker"), worker_specs(workers_dns, "--workers-dns")
+    if (policy := policy.strip().lower()) not in POLICIES:
+        raise typer.BadParameter(f"choose one of {', '.join(POLICIES)}", param_hint="--policy")
+    named = bool(workers or found or workers_file)
+    if named and (model is not None or local_workers):
         message = "--model and --local-workers are for the workers that start when none is named"
         raise typer.BadParameter(message, param_hint="--worker")
-    urls = [spec.base_url for spec in workers]
-    if twice := next((url for url in urls if urls.count(url) > 1), None):
-        raise typer.BadParameter(f"{twice} is named twice", param_hint="--worker")
 
     set_up_log()
     try:
@@ -111,7 +176,7 @@ def serve(
         raise typer.BadParameter(
             f"{error}; `kvatlas tenants add` makes such a file", param_hint="--tenants"
         ) from None
-    paths = _by_model(chat_template)
+    paths = by_model(chat_template)
     settings = Settings(
         workers,
         host=host,
@@ -120,12 +185,27 @@ def serve(
         admin_port=admin_port,
         max_body_bytes=max_body_bytes,
         peers=peer_urls(peers),
-        tokenizers=_by_model(tokenizer),
+        tokenizers=by_model(tokenizer),
         chat_templates={name: read_template(path) for name, path in paths.items()},
         tenants=watched,
         allow_inconclusive=inconclusive is Inconclusive.ALLOW,
+        workers_file=workers_file,
+        workers_dns=workers_dns or (),
+        policy=policy,
+        shared_state=shared_state or None,
+        lock=Lock(token, insecure_no_token),
+        worker_key=worker_key,
+        ca_file=ca_file,
+        max_in_flight=max_in_flight,
+        max_worker_requests=max_worker_requests,
+        worker_timeout=worker_timeout,
+        client_timeout=client_timeout,
+        drain_seconds=drain_seconds,
+        history=history,
+        request_log=request_log,
+        record_trace=record_trace,
     )
-    if workers:
+    if named or local_workers == 0:
         run_server(running(settings))
         return
 
@@ -139,13 +219,3 @@ def serve(
     if template := paths.get(model) or paths.get(""):
         flags.append(f"--chat-template={template}")
     run_server(trial(settings, model, local_workers or 2, flags, checkpoint))
-
-
-def _by_model(values: list[str] | None) -> dict[str, str]:
-    """The empty name stands for every model."""
-    found = {}
-    for value in values or ():
-        model, separator, rest = value.partition("=")
-        named = separator and not Path(value).exists()
-        found[model if named else ""] = rest if named else value
-    return found

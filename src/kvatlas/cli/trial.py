@@ -47,7 +47,10 @@ async def trial(
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         _log.info("starting %d workers", count)
-        workers = [await stack.enter_async_context(_worker(flags, count)) for _ in range(count)]
+        token = settings.lock.token
+        workers = [
+            await stack.enter_async_context(_worker(flags, count, token)) for _ in range(count)
+        ]
         specs = []
         for number, process in enumerate(workers, 1):
             assert process.stdout is not None
@@ -77,13 +80,15 @@ async def _watch(workers: list[Process], service: asyncio.Task[object] | None) -
 
 
 @contextlib.asynccontextmanager
-async def _worker(flags: list[str], count: int) -> AsyncIterator[Process]:
+async def _worker(flags: list[str], count: int, token: str | None) -> AsyncIterator[Process]:
+    # The gateway's own options are not meant for them.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("KVATLAS_")}
     threads = str(max(1, len(os.sched_getaffinity(0)) // count))
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvatlas", "worker", "--supervised", "--port=0", *flags),
         stdin=PIPE,
         stdout=PIPE,
-        env={"OMP_NUM_THREADS": threads, **os.environ},
+        env={"OMP_NUM_THREADS": threads, "KVATLAS_TOKEN": token or "", **env},
         start_new_session=True,  # Ctrl-C is for the gateway, which lets answers finish first
     )
     try:

@@ -17,13 +17,17 @@ import typer
 from kvatlas.cli.common import (
     DEFAULT_MODEL,
     Host,
+    NoToken,
     Port,
+    Token,
     fail,
     read_template,
     run_server,
     set_up_log,
 )
+from kvatlas.cli.config import Config
 from kvatlas.events.trtllm_encoder import HashAlgorithm
+from kvatlas.web.guard import Lock
 
 _T = TypeVar("_T")
 _ORPHAN_SECONDS = 3
@@ -92,6 +96,9 @@ def worker(
             case_sensitive=False, help="Queue TensorRT-LLM's events instead, with these hashes."
         ),
     ] = None,
+    token: Token = None,
+    insecure_no_token: NoToken = False,
+    config: Config = None,
     # vLLM needs these for what is always on here.
     enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
     enable_prompt_tokens_details: Annotated[
@@ -132,6 +139,7 @@ def worker(
         chat_template=None if chat_template is None else read_template(chat_template),
         events=_json(kv_events_config, EventsConfig, "--kv-events-config"),
         trtllm_events=trtllm_events,
+        lock=Lock(token, insecure_no_token),
     )
     set_up_log(quiet=supervised)
     try:

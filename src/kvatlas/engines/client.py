@@ -80,7 +80,7 @@ class Client:
 
     async def models(self) -> dict[ServedModel, dict[str, Any]]:
         """Base models and adapters, each with its entry as the engine wrote it."""
-        entries = (await self._json("/v1/models", _Models)).data
+        entries = (await self.get("/v1/models", _Models)).data
         try:
             return {msgspec.convert(entry, ServedModel): entry for entry in entries}
         except msgspec.ValidationError as error:
@@ -94,7 +94,7 @@ class Client:
     async def offered(self, path: str, shape: type[_T]) -> _T | None:
         """None if the engine has no such route, or means something else by it."""
         try:
-            return await self._json(path, shape)
+            return await self.get(path, shape)
         except EngineError as error:
             if error.status is None or error.status >= 500:
                 raise
@@ -106,6 +106,16 @@ class Client:
             return await self._call("/metrics")
         except EngineError:
             return b""
+
+    async def check_health(self) -> None:
+        await self._call("/health")
+
+    async def generate(self, model: str) -> None:
+        """The least request that needs the model."""
+        await self._call(
+            "/v1/completions",
+            msgspec.json.encode({"model": model, "prompt": "Hi", "max_tokens": 1}),
+        )
 
     async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:
         """The tokens as u32."""
@@ -143,7 +153,7 @@ class Client:
             return False
         return True
 
-    async def _json(self, path: str, shape: type[_T]) -> _T:
+    async def get(self, path: str, shape: type[_T]) -> _T:
         try:
             return msgspec.json.decode(await self._call(path), type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -157,8 +167,10 @@ class Client:
         timeout: aiohttp.ClientTimeout = _TIMEOUT,  # noqa: ASYNC109
     ) -> bytes:
         headers = {} if body is None else {"content-type": "application/json"}
-        if authorization is not None:
+        if authorization is not None and "authorization" not in self._session.headers:
             headers["authorization"] = authorization
+        if self._session.closed:
+            raise EngineError("the worker has left")
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -169,7 +181,8 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    raise EngineError(f"{path} answered {response.status}", response.status)
+                    hint = "; give kvatlas its API key with --worker-key" * (response.status == 401)
+                    raise EngineError(f"{path} answered {response.status}{hint}", response.status)
                 return await response.read()
         except TimeoutError:
             raise EngineError(f"{path} gave no answer in {timeout.total} s", slow=True) from None

@@ -2,18 +2,28 @@
 
 import io
 import os
+import ssl
 
 import aiohttp
 
+from kvatlas.engines.credentials import ANONYMOUS, Credentials
+
 CONNECT_SECONDS = 5
+KEEP_ALIVE_SECONDS = 3
+"""vLLM closes idle connections after 5 s; reusing one just then would fail a request."""
+
+_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 
 
-def new_session() -> aiohttp.ClientSession:
-    """It adds nothing of its own to a request, and sets no limit on how long an answer takes."""
+def new_session(
+    credentials: Credentials = ANONYMOUS, timeout: aiohttp.ClientTimeout = _PATIENT
+) -> aiohttp.ClientSession:
+    """It adds nothing but the credentials to a request."""
+    tls = credentials.tls if credentials.authorities or credentials.server_name else True
     return aiohttp.ClientSession(
-        # vLLM closes idle connections after 5 s; reusing one just then would fail a request.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls),
+        timeout=timeout,
+        headers=credentials.headers,
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         skip_auto_headers=["Accept-Encoding", "User-Agent"],
@@ -26,8 +36,20 @@ def as_payload(body: bytes) -> bytes | io.BytesIO:
 
 
 def describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return cannot_connect(error.certificate_error)
     if isinstance(error, aiohttp.ClientConnectorError):
-        cause = error.os_error
-        plain = cause.errno and cause.errno > 0 and not isinstance(error, aiohttp.ClientSSLError)
-        return f"cannot connect: {os.strerror(cause.errno or 0) if plain else cause}"
+        return cannot_connect(error.os_error)
     return str(error) or type(error).__name__
+
+
+def cannot_connect(cause: Exception) -> str:
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return f"its certificate is refused ({cause.verify_message}); --ca-file names an authority"
+    if (
+        isinstance(cause, OSError)
+        and not isinstance(cause, ssl.SSLError)
+        and (cause.errno or 0) > 0
+    ):
+        return f"cannot connect: {os.strerror(cause.errno or 0)}"
+    return f"cannot connect: {str(cause) or 'no answer'}"

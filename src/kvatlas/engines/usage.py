@@ -11,6 +11,7 @@ class Usage(NamedTuple):
     cached_tokens: int | None
     alone: bool
     """Whether it came without choices, as in the last chunk of a stream."""
+    output_tokens: int | None = None
 
 
 class _Details(Struct):
@@ -19,6 +20,8 @@ class _Details(Struct):
 
 class _Usage(Struct):
     prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    output_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     input_tokens: int | None = None
     input_tokens_details: _Details | None = None
@@ -57,6 +60,7 @@ def read_usage(answer: bytes) -> Usage | None:
         # The Messages API leaves out what it has read from the cache, or written to it.
         tokens = usage.input_tokens + (read or 0) + (usage.cache_creation_input_tokens or 0)
     read = usage.prompt_cache_hit_tokens if read is None else read
-    if tokens is None and details is None and read is None:
+    output = usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
+    if tokens is None and details is None and read is None and output is None:
         return None
-    return Usage(tokens, details.cached_tokens if details else read, not parsed.choices)
+    return Usage(tokens, details.cached_tokens if details else read, not parsed.choices, output)

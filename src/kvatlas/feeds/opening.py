@@ -28,7 +28,7 @@ def follow(
     Raises ValueError or OSError, and then leaves the index as it was. Nothing is fed before the
     caller next waits.
     """
-    endpoint, remedies = feed
+    endpoint, remedies, credentials = feed
     if endpoint.side is Side.POLL and facts.engine != "trtllm":
         raise ValueError("only the engine trtllm has its events at a URL")
     index.add_worker(
@@ -42,7 +42,7 @@ def follow(
     )
     try:
         if endpoint.side is Side.POLL:
-            return Poller(index, name, endpoint.address, on_batches, remedies)
+            return Poller(index, name, endpoint.address, on_batches, remedies, credentials)
         if endpoint.pod is not None:
             return Line(index, name, endpoint, topics, on_batches, remedies)
         return Subscriber(index, name, endpoint, on_batches, remedies)

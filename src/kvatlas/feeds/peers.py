@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 
 import aiohttp
 
+from kvatlas.engines.credentials import Credentials
+from kvatlas.engines.session import new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.feeds.follower import Follower
 from kvatlas.feeds.recovery import chunks
@@ -21,6 +23,7 @@ _HANDSHAKE_SECONDS, _LAG_SECONDS = 1.5, 0.1
 
 async def copy_from_peers(
     peers: Sequence[str],
+    credentials: Credentials,
     subscribers: Collection[Follower],
     find: Callable[[str, int, int], Worker | None],
 ) -> None:
@@ -37,7 +40,7 @@ async def copy_from_peers(
     # Blocks that no stream keeps up to date would go stale.
     followed = [subscriber.worker for subscriber in subscribers if subscriber.connected.is_set()]
     cold = {worker for worker in followed if worker.main.last is None or worker.main.rank.doubt}
-    async with aiohttp.ClientSession(timeout=TIMEOUT) as session:
+    async with new_session(credentials, TIMEOUT) as session:
         for peer in peers:
             if cold:
                 cold -= await _copy(session, peer, cold, find)

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import aiohttp
 
-from kvatlas.engines.session import describe
+from kvatlas.engines.credentials import Credentials
+from kvatlas.engines.session import describe, new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
 from kvatlas.feeds.follower import Follower
@@ -34,6 +35,7 @@ class Poller(Follower):
         url: str,
         on_batches: Callable[[], None] | None,
         remedies: Remedies | None,
+        credentials: Credentials,
     ) -> None:
         super().__init__(index, worker, url, on_batches)
         self.on_event: Callable[[bytes], None] | None = None
@@ -41,7 +43,7 @@ class Poller(Follower):
         self._cursor, self._wanted = "", asyncio.Event()
         self._next_poll, self.drains = asyncio.Event(), True
         self._recover_from(remedies)
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._run(credentials))
 
     async def catch_up(self) -> None:
         self._wanted.set()
@@ -53,8 +55,8 @@ class Poller(Follower):
         self._task.cancel()
         super().close()
 
-    async def _run(self) -> None:
-        async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+    async def _run(self, credentials: Credentials) -> None:
+        async with new_session(credentials, _TIMEOUT) as session:
             while True:
                 self._wanted.clear()
                 this_poll, self._next_poll = self._next_poll, asyncio.Event()

@@ -12,6 +12,8 @@ import aiohttp
 import zmq
 import zmq.asyncio
 
+from kvatlas.engines.credentials import ANONYMOUS, Credentials
+from kvatlas.engines.session import describe, new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
@@ -33,6 +35,8 @@ class Remedies(NamedTuple):
 
     replay: Endpoint | None = None
     recover: str | None = None
+    credentials: Credentials = ANONYMOUS
+    """For `recover`."""
 
     @property
     def sources(self) -> list[Source]:
@@ -42,6 +46,8 @@ class Remedies(NamedTuple):
 class Feed(NamedTuple):
     endpoint: Endpoint
     remedies: Remedies
+    credentials: Credentials = ANONYMOUS
+    """For an endpoint that is polled."""
 
     @classmethod
     def parse(cls, endpoint: str, listens: bool, replay: str | None, recover: str | None) -> "Feed":
@@ -65,7 +71,9 @@ def recover_url(base: str, rank: int = 0) -> str:
 async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """The body, and then an empty chunk."""
     if response.status != 200:
-        raise OSError(f"it answered {response.status}")
+        raise OSError(
+            f"it answered {response.status}" + "; it needs its --token" * (response.status == 401)
+        )
     while chunk := await response.content.read(_CHUNK_BYTES):
         yield chunk
     yield b""
@@ -158,7 +166,7 @@ class Recoverer:
 
     async def _recover(self, fetch: Fetch) -> None:
         assert self._remedies.recover is not None
-        self._session = self._session or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+        self._session = self._session or new_session(self._remedies.credentials)
         query = {} if fetch.start is None else {"start": str(fetch.start)}
         reader = RecoverReader(self._worker, fetch)
         try:
@@ -169,4 +177,4 @@ class Recoverer:
                     if not reader.feed(chunk) and not response.content.at_eof():
                         return
         except aiohttp.ClientError as error:
-            raise OSError(str(error) or type(error).__name__) from None
+            raise OSError(describe(error)) from None

@@ -6,8 +6,8 @@ from functools import partial
 
 from kvatlas.gateway import responses
 from kvatlas.gateway.dispatch import Dispatcher
-from kvatlas.gateway.fleet import Fleet
-from kvatlas.gateway.metrics import GatewayMetrics
+from kvatlas.gateway.fleet import Fleet, unavailable
+from kvatlas.gateway.records import Records
 from kvatlas.gateway.visitors import Door, Visitor
 from kvatlas.prompts.routes import ROUTES, BodyError
 from kvatlas.tenants.sealing import SealError
@@ -24,41 +24,63 @@ class Api:
         fleet: Fleet,
         door: Door,
         dispatcher: Dispatcher,
-        metrics: GatewayMetrics,
+        records: Records,
         max_body_bytes: int,
     ) -> None:
         self.max_body_bytes = max_body_bytes
-        self._fleet, self._door, self._dispatcher, self._metrics = fleet, door, dispatcher, metrics
+        self._fleet, self._door, self._dispatcher, self._records = fleet, door, dispatcher, records
         self.routes: dict[str, tuple[str, _Handler | None]] = {
-            **dict.fromkeys(ROUTES, ("POST", dispatcher.infer)),
-            "/v1/messages/count_tokens": ("POST", dispatcher.count),
+            **dict.fromkeys(ROUTES, ("POST", self._infer)),
+            "/v1/messages/count_tokens": ("POST", partial(self._enter, dispatcher.count)),
             "/v1/models": ("GET", self._models),
             "/health": ("GET", None),
+            "/ready": ("GET", None),
         }
 
     def handle(self, request: Request) -> Answer:
         routes = self.routes
         if request.path not in routes and (stored := _STORED.fullmatch(request.path)):
-            method = "POST" if stored[2] else "GET"
-            routes = {request.path: (method, partial(self._dispatcher.stored, stored[1]))}
-        handler = find_route(routes, request)
-        return Response() if handler is None else self._serve(handler, request)
+            fetch = partial(self._enter, partial(self._dispatcher.stored, stored[1]))
+            routes = {request.path: ("POST" if stored[2] else "GET", fetch)}
+        if (handler := find_route(routes, request)) is not None:
+            return self._serve(handler, request)
+        if request.path == "/ready" and not any(worker.up for worker in self._fleet.workers):
+            return error_response(unavailable("no worker is up"), None)
+        return Response()
 
     def refuse(self, error: HttpError, request_id: str | None = None) -> Response:
-        self._metrics.refused(error)
+        self._records.metrics.refused(error)
         return error_response(error, request_id)
 
     async def _serve(self, handler: _Handler, request: Request) -> Response | None:
-        """Every route but /health passes the door here."""
+        """Every route but /health and /ready needs a key here."""
         request_id = request_id_of(request)
         try:
-            with self._door.entered(request, request_id) as visitor:
+            return await handler(self._door.identify(request, request_id))
+        except HttpError as error:
+            return self.refuse(error, request_id)
+
+    async def _enter(self, handler: _Handler, visitor: Visitor) -> Response | None:
+        try:
+            with self._door.entered(visitor):
+                self._records.metrics.admitted(visitor.name)
                 return await handler(visitor)
         except BodyError as error:
             code = "forbidden_field" if isinstance(error, SealError) else "invalid_json"
-            return self.refuse(HttpError(400, str(error), code), request_id)
+            raise HttpError(400, str(error), code) from None
+
+    async def _infer(self, visitor: Visitor) -> Response | None:
+        story = self._records.begin(visitor)
+        try:
+            return await self._enter(partial(self._dispatcher.infer, story), visitor)
         except HttpError as error:
-            return self.refuse(error, request_id)
+            story.status, story.error = error.status, error.code
+            raise
+        except Exception:
+            story.status, story.error = 500, "internal_error"
+            raise
+        finally:
+            self._records.end(story)
 
     async def _models(self, visitor: Visitor) -> Response:
         models = {"object": "list", "data": self._fleet.models(visitor.may_use)}

@@ -5,19 +5,23 @@ import logging
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from kvatlas.engines.session import new_session
-from kvatlas.gateway.admin import Admin
+from kvatlas.gateway.admin import Admin, is_private
 from kvatlas.gateway.api import Api
 from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.dispatch import Dispatcher
+from kvatlas.gateway.explaining.history import History
+from kvatlas.gateway.explaining.logs import Lines, Trace
 from kvatlas.gateway.fleet import Fleet
+from kvatlas.gateway.membership import Membership
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
+from kvatlas.gateway.records import Records
 from kvatlas.gateway.replicas import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, Settings
 from kvatlas.gateway.visitors import Door
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index
+from kvatlas.web.guard import Guarded, is_loopback
 from kvatlas.web.server import StartupError, listening
 
 _log = logging.getLogger(__name__)
@@ -31,38 +35,73 @@ class Urls(NamedTuple):
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Urls]:
     """Run a gateway. It listens once every worker has been asked, whether or not it answered."""
+    settings.lock.check(settings.admin_host, "the admin port")
+    if settings.worker_key and settings.tenants is None and not is_loopback(settings.host):
+        _log.warning("the gateway has the workers' key, and asks clients for none; see --tenants")
     async with contextlib.AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        session, index = await enter(new_session()), Index()
-        planner = Planner(settings, index)
-        workers = [
-            Worker(spec, session, index, planner.events_arrived) for spec in settings.workers
-        ]
-        fleet = Fleet(workers, planner.worker_joined, planner.read_load)
+        enter, index = stack.enter_async_context, Index()
+        planner, sharing = Planner(settings, index), None
+        log = Lines(settings.request_log) if settings.request_log else None
+        trace = Trace(settings.record_trace) if settings.record_trace else None
+        for lines in filter(None, [log, trace.lines if trace else None]):
+            await enter(lines.writing())
+        if settings.shared_state is not None:
+            from kvatlas.gateway.sharing import Sharing  # its client is slow to load
+
+            sharing = Sharing(
+                settings.shared_state, settings.ca_file, planner.ledger, planner.served_elsewhere
+            )
+            await enter(sharing.running())
+        fleet = Fleet(lambda spec: Worker(spec, settings, index, planner.events_arrived), planner)
         await enter(fleet.watching(settings.poll_seconds))
-        await start_from_peers(fleet, settings.peers)
-        door, canaries = Door(settings.tenants), None
+        await enter((membership := Membership(fleet, settings)).watching())
+        await fleet.settled(fleet.workers)
+        await start_from_peers(fleet, settings)
+        door, canaries = Door(settings), None
         if settings.tenants is not None:
-            canaries = Canaries(session, allow_inconclusive=settings.allow_inconclusive)
+            canaries = Canaries(allow_inconclusive=settings.allow_inconclusive)
+            fleet.on_leave.append(canaries.forget)
             stack.push_async_callback(canaries.close)
             await enter(settings.tenants.watching())
-        metrics = GatewayMetrics(fleet, planner, door, canaries)
-        dispatcher = Dispatcher(fleet, planner, session, metrics, canaries)
-        api = Api(fleet, door, dispatcher, metrics, settings.max_body_bytes)
-        public = await enter(listening(api, settings.host, settings.port))
-
-        admin, host, port = (
-            Admin(fleet, planner, metrics, canaries),
-            settings.admin_host,
-            settings.admin_port,
+        history, metrics = (
+            History(settings.history),
+            GatewayMetrics(fleet, planner, door, canaries, sharing),
         )
-        try:
-            private = await enter(
-                listening(admin, host, DEFAULT_ADMIN_PORT if port is None else port)
+        fleet.on_leave += [planner.worker_left, lambda _: metrics.prune()]
+        records = Records(history, metrics, log, trace)
+
+        # The admin port opens first, so that it can still be watched while the other drains.
+        admin = Admin(
+            settings, fleet, membership, planner, door, history, metrics, canaries, sharing
+        )
+        private = await _open_admin(stack, Guarded(admin, settings.lock, is_private), settings)
+        api = Api(
+            fleet,
+            door,
+            Dispatcher(fleet, planner, records, canaries),
+            records,
+            settings.max_body_bytes,
+        )
+        public = await enter(
+            listening(
+                api,
+                settings.host,
+                settings.port,
+                drain_seconds=settings.drain_seconds,
+                stall_seconds=settings.client_timeout,
             )
-        except StartupError:
-            if port is not None:
-                raise
-            private = await enter(listening(admin, host, 0))
-        _log.info("kvatlas serves %s/v1, with /workers and /metrics on %s", public, private)
-        yield Urls(public, private)
+        )
+        _log.info("kvatlas serves %s/v1, with its dashboard and /metrics on %s", public, private)
+        try:
+            yield Urls(public, private)
+        finally:
+            if count := door.in_flight.total():
+                _log.info("stopping; %d requests get %g s to finish", count, settings.drain_seconds)
+
+
+async def _open_admin(stack: contextlib.AsyncExitStack, admin: Guarded, settings: Settings) -> str:
+    host, port = settings.admin_host, settings.admin_port
+    if port is None and settings.port != DEFAULT_ADMIN_PORT:
+        with contextlib.suppress(StartupError):
+            return await stack.enter_async_context(listening(admin, host, DEFAULT_ADMIN_PORT))
+    return await stack.enter_async_context(listening(admin, host, port or 0))

@@ -12,8 +12,6 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import aiohttp
-
 from kvatlas.engines.client import ServedModel
 from kvatlas.gateway.target import RANK_HEADER
 from kvatlas.gateway.worker import Worker
@@ -79,8 +77,8 @@ class _Record:
 
 
 class Canaries:
-    def __init__(self, session: aiohttp.ClientSession, *, allow_inconclusive: bool) -> None:
-        self._session, self._allow_inconclusive = session, allow_inconclusive
+    def __init__(self, *, allow_inconclusive: bool) -> None:
+        self._allow_inconclusive = allow_inconclusive
         self._records: dict[Worker, _Record] = {}
 
     def trusts(self, worker: Worker, lanes: Collection[Lane]) -> bool:
@@ -116,12 +114,18 @@ class Canaries:
             if found.verdict is not None
         ]
 
+    def forget(self, worker: Worker) -> None:
+        if worker in self._records:
+            _cancel(self._records.pop(worker))
+
     async def close(self) -> None:
         tasks = [task for record in self._records.values() for task in _cancel(record)]
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _record(self, worker: Worker) -> _Record:
         record, life = self._records.get(worker), worker.life()
+        if worker.gone:
+            return _Record(life)
         if record is None or record.life != life:
             if record is not None:
                 _cancel(record)
@@ -164,7 +168,7 @@ class Canaries:
     def _start(self, worker: Worker, lane: Lane) -> asyncio.Task[None] | None:
         record = self._record(worker)
         found = record.findings.setdefault((lane.model, lane.entry), _Finding())
-        if found.task is None and time.monotonic() >= found.due:
+        if found.task is None and time.monotonic() >= found.due and not worker.gone:
             # Embeddings have only counters, so both are tested before either gets any traffic.
             entries = (
                 [entry for entry in ENTRIES if entry.pooled] if lane.entry.pooled else [lane.entry]
@@ -216,7 +220,7 @@ class Canaries:
             Budget(_MAX_REQUESTS, _MAX_TOKENS),
         )
         headers = {} if rank is None else {RANK_HEADER: str(rank)}
-        prober = Prober(self._session, url, budget, [f"{url}/metrics"], (), headers)
+        prober = Prober(worker.session, url, budget, [f"{url}/metrics"], (), headers)
         trial = Trial(Site(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry)
         try:
             for _ in range(2):  # one refusal may be a passing one

@@ -1,58 +1,67 @@
-"""Sending a request to the worker that should have it."""
+"""Sending a request to the worker that should have it, and to another if that one cannot.
 
+A worker that is busy or dead has its request tried elsewhere, until the client has been sent a
+byte. An error that is the request's own is passed on.
+"""
+
+import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-import aiohttp
-
-from kvatlas.engines.session import as_payload, describe
+from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
 from kvatlas.gateway import proxy, responses
 from kvatlas.gateway.canaries import Canaries, Lane, lanes_of
+from kvatlas.gateway.explaining.story import Attempt, Story
 from kvatlas.gateway.fleet import Fleet, unavailable
-from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Choice, Planner, Reading
+from kvatlas.gateway.records import Records, since
 from kvatlas.gateway.target import RANK_HEADER, Target
-from kvatlas.gateway.visitors import Visitor
+from kvatlas.gateway.visitors import Visitor, has_room, overloaded
 from kvatlas.gateway.worker import Worker
+from kvatlas.prompts.limits import check_shape
 from kvatlas.prompts.members import with_members
 from kvatlas.prompts.routes import Inference, read_inference
 from kvatlas.tenants.sealing import Sealed
 from kvatlas.web.http import BOM, HttpError, Response
 
-MAX_ATTEMPTS = 3
+MAX_BUSY = 3
+MAX_BREAKS = 2
+"""A request that kills its worker must not go on to kill them all."""
+
+_BUSY = (429, 502, 503)
+_INLINE_BYTES = 128 << 10
 
 
 class Dispatcher:
     """With `canaries`, only workers that have passed them get inference."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        planner: Planner,
-        session: aiohttp.ClientSession,
-        metrics: GatewayMetrics,
-        canaries: Canaries | None,
+        self, fleet: Fleet, planner: Planner, records: Records, canaries: Canaries | None
     ) -> None:
-        self._fleet, self._planner, self._session, self._metrics = fleet, planner, session, metrics
-        self._canaries = canaries
+        self._fleet, self._planner, self._records, self._canaries = (
+            fleet,
+            planner,
+            records,
+            canaries,
+        )
 
     async def stored(self, identity: str, visitor: Visitor) -> Response | None:
         if (holder := await responses.holder_of(identity, self._fleet.workers, visitor)) is None:
             raise responses.not_found(identity)
-        return await self._pass_on(visitor, holder.worker, b"")
+        return await _pass_on(visitor, [holder.worker], b"")
 
     async def count(self, visitor: Visitor) -> Response | None:
-        body = visitor.sealed().body
-        model = read_inference("/v1/messages", body.removeprefix(BOM)).model
-        workers = (await self._fleet.resolve(model, visitor.may_use))[0].up()
-        return await self._pass_on(visitor, min(workers, key=self._planner.in_flight), body)
+        sealed, inference = await _read(visitor, "/v1/messages")
+        workers = (await self._fleet.resolve(inference.model, visitor.may_use))[0].up()
+        return await _pass_on(visitor, sorted(workers, key=self._planner.in_flight), sealed.body)
 
-    async def infer(self, visitor: Visitor) -> Response | None:
-        sealed = visitor.sealed()
-        inference = read_inference(visitor.request.path, sealed.body.removeprefix(BOM))
+    async def infer(self, story: Story, visitor: Visitor) -> Response | None:
+        sealed, inference = await _read(visitor, visitor.request.path)
         offers = await self._fleet.resolve(inference.model, visitor.may_use)
+        targets = [target for offer in offers for worker in offer.up() for target in worker.targets]
+        if not has_room(visitor.held, sum(map(self._planner.room, targets))):
+            raise _all_full()  # before the work of tokenizing
         readings = [
             await self._planner.read(inference, offer, len(sealed.body), visitor.authorization)
             for offer in offers
@@ -60,25 +69,93 @@ class Dispatcher:
         eligible, tried = await self._eligible(visitor, sealed, inference, readings), set[Worker]()
 
         def allowed(target: Target) -> bool:
-            return target.worker not in tried and eligible(target)
+            return (
+                target.worker not in tried and eligible(target) and self._planner.room(target) > 0
+            )
 
-        failure = unavailable()
-        while len(tried) < MAX_ATTEMPTS and (choice := self._planner.choose(readings, allowed)):
+        last: Response | HttpError | None = None
+        busy = breaks = 0
+        while (
+            busy < MAX_BUSY
+            and breaks < MAX_BREAKS
+            and (choice := self._planner.choose(readings, allowed))
+        ):
             tried.add(choice.worker)
-            # If the client leaves, this is cancelled: the booking ends and the connection closes.
-            with choice.booking:
-                body = _addressed(visitor, sealed.body, inference, choice)
-                try:
-                    async with self._send(visitor, choice.worker, body, choice.rank) as upstream:
-                        return await self._answer(
-                            visitor, upstream, choice, inference.stream_without_options
-                        )
-                except aiohttp.ClientError as error:  # the client has been sent nothing yet
-                    if isinstance(error, aiohttp.ClientConnectorError | TimeoutError):
-                        choice.worker.mark_down(describe(error))
-                    self._metrics.failed(choice.worker)
-                    failure = proxy.broken(error)
-        raise failure
+            try:
+                # If the client leaves, this is cancelled, which ends booking and connection.
+                with choice.booking:
+                    response = await self._attempt(story, visitor, sealed.body, inference, choice)
+            except UpstreamError as error:
+                self._failed(story, choice, error)
+                last, breaks = proxy.broken(error), breaks + (error.fault is Fault.BROKEN)
+                continue
+            if response is None or response.status not in _BUSY:
+                return response
+            story.failed_attempts.append(
+                Attempt(choice.target.name, f"busy: it answered {response.status}")
+            )
+            last, busy = response, busy + 1
+        if isinstance(last, Response):
+            if all(name != "retry-after" for name, _ in last.headers):
+                last.headers = [*last.headers, ("retry-after", "1")]
+            return last
+        raise last or (
+            _all_full() if any(t.worker.up and eligible(t) for t in targets) else unavailable()
+        )
+
+    async def _attempt(
+        self, story: Story, visitor: Visitor, body: bytes, inference: Inference, choice: Choice
+    ) -> Response | None:
+        """Raises UpstreamError only while the client has been sent nothing."""
+        past, worker = self._records.chosen(story, choice), choice.worker
+        ours = [
+            ("x-kvatlas-worker", worker.url),
+            *([] if choice.rank is None else [("x-kvatlas-rank", str(choice.rank))]),
+            ("x-kvatlas-predicted-tokens", str(choice.predicted)),
+            ("x-request-id", visitor.request_id),
+        ]
+
+        def first_token() -> None:
+            story.first_token_seconds = since(story)
+            choice.booking.prefilled(time.monotonic())
+
+        with await _send(
+            visitor, worker, _addressed(visitor, body, inference, choice), choice.rank
+        ) as upstream:
+            passage = proxy.Passage(
+                visitor.request, upstream, withhold_usage=inference.stream_without_options
+            )
+            await passage.begin()
+            if (faulty := passage.is_fault) and (why := await worker.health.after_error()):
+                worker.mark_down(why)
+                raise UpstreamError(Fault.BROKEN, why)
+            response = await passage.deliver(ours, (lambda: None) if faulty else first_token)
+        story.status, story.error = (
+            passage.status,
+            passage.failure.code if passage.failure else None,
+        )
+        self._records.metrics.answered(worker, story)
+        if passage.status == 200 and not faulty and passage.failure is None:
+            usage, worker.health.strikes = passage.usage, 0
+            if usage and worker.facts.omits_misses and not choice.reading.pooled:
+                usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
+            story.first_token_seconds = story.first_token_seconds or since(story)
+            self._records.served(story, choice, past, usage)
+            self._planner.answered(choice, usage)
+            if choice.target.stream is not None:
+                await choice.target.stream.catch_up()  # before the client can send its next turn
+        return response
+
+    def _failed(self, story: Story, choice: Choice, error: UpstreamError) -> None:
+        """Raises HttpError if no other worker should be tried."""
+        if error.fault is Fault.EXHAUSTED:
+            raise overloaded(f"the gateway {error}")
+        story.failed_attempts.append(Attempt(choice.target.name, str(error)))
+        self._records.metrics.failed(choice.worker)
+        if error.fault is Fault.SILENT:
+            raise proxy.broken(error)
+        if error.fault is Fault.UNREACHED:
+            choice.worker.mark_down(str(error))
 
     async def _eligible(
         self, visitor: Visitor, sealed: Sealed, inference: Inference, readings: list[Reading]
@@ -113,52 +190,43 @@ class Dispatcher:
 
         return eligible
 
-    async def _pass_on(self, visitor: Visitor, worker: Worker, body: bytes) -> Response | None:
-        """For requests that compute nothing."""
+
+def _all_full() -> HttpError:
+    return overloaded("the workers for this request have too many in flight")
+
+
+async def _read(visitor: Visitor, route: str) -> tuple[Sealed, Inference]:
+    def read() -> tuple[Sealed, Inference]:
+        check_shape(visitor.request.body)
+        sealed = visitor.sealed()
+        return sealed, read_inference(route, sealed.body.removeprefix(BOM))
+
+    return read() if len(visitor.request.body) <= _INLINE_BYTES else await asyncio.to_thread(read)
+
+
+async def _pass_on(visitor: Visitor, workers: list[Worker], body: bytes) -> Response | None:
+    """For requests that compute nothing: to the first of `workers` that answers."""
+    failure = unavailable()
+    for worker in workers[:MAX_BREAKS]:
         try:
-            async with self._send(visitor, worker, body, None) as upstream:
-                ours = [("x-kvatlas-worker", worker.url), ("x-request-id", visitor.request_id)]
-                return (await proxy.relay(visitor.request, upstream, ours))[0]
-        except aiohttp.ClientError as error:
-            raise proxy.broken(error) from None
+            with await _send(visitor, worker, body, None) as upstream:
+                await (passage := proxy.Passage(visitor.request, upstream)).begin()
+                return await passage.deliver(
+                    [("x-kvatlas-worker", worker.url), ("x-request-id", visitor.request_id)]
+                )
+        except UpstreamError as error:
+            failure = proxy.broken(error)
+    raise failure
 
-    def _send(
-        self, visitor: Visitor, worker: Worker, body: bytes, rank: int | None
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        request = visitor.request
-        return self._session.request(
-            request.method,
-            worker.base_url + request.path + (visitor.query and f"?{visitor.query}"),
-            data=as_payload(body) if body else None,
-            headers=visitor.headers
-            if rank is None
-            else {**visitor.headers, RANK_HEADER: str(rank)},
-            allow_redirects=False,
-        )
 
-    async def _answer(
-        self,
-        visitor: Visitor,
-        upstream: aiohttp.ClientResponse,
-        choice: Choice,
-        withhold_usage: bool,
-    ) -> Response | None:
-        ours = [
-            ("x-kvatlas-worker", choice.worker.url),
-            *([] if choice.rank is None else [("x-kvatlas-rank", str(choice.rank))]),
-            ("x-kvatlas-predicted-tokens", str(choice.predicted)),
-            ("x-request-id", visitor.request_id),
-        ]
-        request, prefilled = visitor.request, lambda: choice.booking.prefilled(time.monotonic())
-        response, usage = await proxy.relay(request, upstream, ours, prefilled, withhold_usage)
-        if usage and choice.worker.facts.omits_misses and not choice.reading.pooled:
-            usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
-        self._metrics.answered(choice, request.path, upstream.status, usage)
-        if upstream.status == 200:
-            self._planner.answered(choice, usage)
-            if choice.target.stream is not None:
-                await choice.target.stream.catch_up()  # before the client can send its next turn
-        return response
+async def _send(visitor: Visitor, worker: Worker, body: bytes, rank: int | None) -> Exchange:
+    request = visitor.request
+    return await worker.pool.send(
+        "POST" if request.method == "POST" else "GET",
+        request.path + (visitor.query and f"?{visitor.query}"),
+        visitor.headers if rank is None else {**visitor.headers, RANK_HEADER: str(rank)},
+        body,
+    )
 
 
 def _addressed(visitor: Visitor, body: bytes, inference: Inference, choice: Choice) -> bytes:

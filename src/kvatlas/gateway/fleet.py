@@ -5,11 +5,12 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from kvatlas.engines.client import ServedModel
+from kvatlas.gateway.settings import WorkerSpec
 from kvatlas.gateway.worker import Worker
 from kvatlas.scope import Adapter, Scope
 from kvatlas.web.http import HttpError
@@ -44,36 +45,68 @@ Permits = Callable[[str, Offer], bool]
 """Whether the caller may use an offer under a name."""
 
 
+class Watcher(Protocol):
+    def worker_joined(self, worker: Worker) -> None:
+        """It has come up, perhaps not for the first time."""
+
+    async def read_load(self, worker: Worker) -> None: ...
+
+
 class Fleet:
-    def __init__(
-        self,
-        workers: Sequence[Worker],
-        on_join: Callable[[Worker], None],
-        on_poll: Callable[[Worker], Coroutine[Any, Any, None]],
-    ) -> None:
-        self.workers = workers
-        self._on_join, self._on_poll = on_join, on_poll
+    def __init__(self, new_worker: Callable[[WorkerSpec], Worker], watcher: Watcher) -> None:
+        self.workers: list[Worker] = []
+        self.on_leave: list[Callable[[Worker], None]] = []
+        self._new_worker, self._watcher = new_worker, watcher
         self._offers: dict[str, list[Offer]] = {}
         self._refreshes: dict[Worker, asyncio.Task[None]] = {}
         self._reports: dict[Worker, asyncio.Task[None]] = {}
+        self._farewells: set[asyncio.Task[None]] = set()
         self._asked = 0.0
 
     @contextlib.asynccontextmanager
     async def watching(self, seconds: float) -> AsyncIterator[None]:
-        """Ask every worker once, and then every few `seconds`, each on its own."""
+        """Ask every worker every few `seconds`, each on its own."""
         poller = asyncio.create_task(self._poll(seconds))
         try:
-            await asyncio.wait(self._refresh_all())
-            if self._reports:
-                await asyncio.wait(self._reports.values(), timeout=_PATIENCE_SECONDS)
             yield
         finally:
-            tasks = [poller, *self._refreshes.values(), *self._reports.values()]
-            for task in tasks:
-                task.cancel()
+            poller.cancel()
+            self.become([])
+            await asyncio.wait([poller, *self._farewells])
+
+    async def settled(self, workers: Sequence[Worker]) -> None:
+        """Wait until they have been asked, whether or not they answer."""
+        for held, patience in (self._refreshes, None), (self._reports, _PATIENCE_SECONDS):
+            if tasks := [held[worker] for worker in workers if worker in held]:
+                await asyncio.wait(tasks, timeout=patience)
+
+    def become(self, specs: Sequence[WorkerSpec]) -> None:
+        """Workers that are not among these get no further request, and finish what they have."""
+        before = {worker.spec: worker for worker in self.workers}
+        for spec in before.keys() - set(specs):
+            self._dismiss(before[spec])
+        self.workers = [before.get(spec) or self._new_worker(spec) for spec in specs]
+        self._list_offers()
+        for worker in self.workers:
+            if worker not in self._refreshes:
+                self._refreshes[worker] = asyncio.create_task(self._refresh(worker))
+
+    def _dismiss(self, worker: Worker) -> None:
+        tasks = [
+            task for held in (self._refreshes, self._reports) if (task := held.pop(worker, None))
+        ]
+        for task in tasks:
+            task.cancel()
+        for tell in self.on_leave:
+            tell(worker)
+        worker.leave()
+
+        async def farewell() -> None:
             await asyncio.wait(tasks)
-            for worker in self.workers:
-                worker.close()
+            await worker.session.close()
+
+        self._farewells.add(last := asyncio.create_task(farewell()))
+        last.add_done_callback(self._farewells.discard)
 
     def models(self, permits: Permits) -> list[dict[str, Any]]:
         entries: dict[str, dict[str, Any]] = {}
@@ -106,7 +139,8 @@ class Fleet:
         if self._asked < arrived:
             self._asked = time.monotonic()
             self._refresh_all()
-        await asyncio.wait(self._refreshes.values(), timeout=_PATIENCE_SECONDS)
+        if self._refreshes:
+            await asyncio.wait(self._refreshes.values(), timeout=_PATIENCE_SECONDS)
 
     def _available(self, name: str | None, permits: Permits) -> list[Offer]:
         if not name:  # as with vLLM itself, it may be left out where there is no choice
@@ -123,24 +157,25 @@ class Fleet:
             await asyncio.sleep(seconds)
             self._refresh_all()
 
-    def _refresh_all(self) -> list[asyncio.Task[None]]:
+    def _refresh_all(self) -> None:
         for worker in self.workers:
-            if worker not in self._refreshes or self._refreshes[worker].done():
+            if self._refreshes[worker].done():
                 self._refreshes[worker] = asyncio.create_task(self._refresh(worker))
-        return list(self._refreshes.values())
 
     async def _refresh(self, worker: Worker) -> None:
         models = set(worker.models)
-        joined = await worker.refresh()
+        joined = await worker.refresh(
+            lambda: any(w.up and w.base == worker.base and w is not worker for w in self.workers)
+        )
         if joined:
-            self._on_join(worker)
+            self._watcher.worker_joined(worker)
         if joined or set(worker.models) != models:
             self._list_offers()
         if joined or worker.shares_events:
             self._find_shared_events()
         # On its own, since a slow answer there must not hold up the next poll.
         if worker.up and (worker not in self._reports or self._reports[worker].done()):
-            self._reports[worker] = asyncio.create_task(self._on_poll(worker))
+            self._reports[worker] = asyncio.create_task(self._watcher.read_load(worker))
 
     def _find_shared_events(self) -> None:
         """Containers on one host may all report `tcp://*:5557`, though one has that port."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from kvatlas.engines.client import ServedModel
 from kvatlas.engines.load import requests_by_rank, start_time
 from kvatlas.engines.usage import Usage
+from kvatlas.gateway.explaining.story import Standing
 from kvatlas.gateway.fleet import Offer
-from kvatlas.gateway.settings import ANY_MODEL, Settings
+from kvatlas.gateway.settings import Settings
 from kvatlas.gateway.target import Target
 from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized
 from kvatlas.gateway.worker import Worker
@@ -17,7 +18,7 @@ from kvatlas.index import Index, Match, View
 from kvatlas.prompts.inputs import Input, Opaque
 from kvatlas.prompts.routes import Inference
 from kvatlas.routing.credit import credit
-from kvatlas.routing.ledger import Booking
+from kvatlas.routing.ledger import Booking, Work
 from kvatlas.routing.policy import Candidate
 from kvatlas.routing.recollection import Recollection
 from kvatlas.routing.router import Router
@@ -43,6 +44,11 @@ class Reading:
     """An embedding. Engines take no rank header for those, and count all their prompts' hits."""
 
     @property
+    def doubted(self) -> bool:
+        """Whether the workers have lately counted other tokens for such a request."""
+        return any(one.trust is not None and one.trust.probation for one in self.tokenized)
+
+    @property
     def may_be_split(self) -> bool:
         return self.pooled and (not self.prompts or len(self.prompts) > len(self.tokenized))
 
@@ -57,6 +63,11 @@ class Choice:
     certain: bool
     """Whether the index knows all that it has of them."""
     drops: int
+    scores: list[Standing]
+    best: int
+    """The longest hit that any worker had."""
+    held: int
+    """The most whole blocks that any had, which a hybrid may lack the state to use."""
 
     @property
     def worker(self) -> Worker:
@@ -69,10 +80,11 @@ class Choice:
 
 class Planner:
     def __init__(self, settings: Settings, index: Index) -> None:
-        self._router, self._recollection = Router(), Recollection()
+        self._router, self._recollection = Router(settings.policy), Recollection()
         self.ledger = self._router.ledger
         self.tokenizers: dict[ServedModel, ModelTokenizer] = {}
         self._settings, self._index = settings, index
+        self._targets: dict[str, Target] = {}
 
     def worker_joined(self, worker: Worker) -> None:
         for target in worker.targets:
@@ -80,21 +92,30 @@ class Planner:
         if worker.base is not None:
             self.tokenizer(worker.base, worker.facts.tokenizer).start_over()
 
+    def worker_left(self, worker: Worker) -> None:
+        for target in worker.targets:
+            self._recollection.forget(target.name)
+            self._targets.pop(target.name, None)
+        self.ledger.keep(self._targets)
+
+    def served_elsewhere(self, work: Work) -> None:
+        """By another replica."""
+        if (target := self._targets.get(work.worker)) is not None and target.view is not View.EXACT:
+            self._recollection.served_keys(target.name, work.keys, None, time.monotonic())
+
     def events_arrived(self, worker: Worker) -> None:
         """An answer that is not streamed shows no first token, but the events show its prefill."""
         for target in worker.targets:
             for booking in self.ledger.prefilling(target.name, _WATCHED_PREFILLS):
                 if booking.prompt is not None and target.stream is not None:
                     held = target.match(self._index.match(booking.prompt)).longest_matched
-                    if (
-                        len(booking.prompt) - held
-                        <= target.stream.worker.layout.geometry.block_size
-                    ):
+                    if len(booking.prompt) - held <= target.block_size:
                         booking.prefilled(time.monotonic())
 
     async def read_load(self, worker: Worker) -> None:
         reported = requests_by_rank(metrics := await worker.client.metrics())
         worker.started = start_time(metrics) or worker.started
+        self._targets.update({target.name: target for target in worker.targets})
         for target in worker.targets:
             self.ledger.reported(
                 target.name, reported.total() if target.rank is None else reported[target.rank]
@@ -105,15 +126,24 @@ class Planner:
         loads = [self.ledger.load(target.name) for target in worker.targets]
         return sum(load.requests for load in loads), sum(load.queued_tokens for load in loads)
 
+    def others_requests(self, worker: Worker) -> int:
+        """Those that only its metrics show."""
+        return sum(self.ledger.load(target.name).foreign for target in worker.targets)
+
+    def room(self, target: Target) -> int:
+        """For how many more requests."""
+        load = self.ledger.load(target.name)
+        return max(self._settings.max_worker_requests - load.requests - load.foreign, 0)
+
     def answered(self, choice: Choice, usage: Usage | None) -> None:
         """Of a request that the worker has served."""
         reading, target = choice.reading, choice.target
-        counted, cached, _ = usage or (None, None, None)
+        counted, cached, *_ = usage or (None, None)
         # What was reported is about the tokens that we have only if there are as many.
         reported = cached if counted == reading.tokens and len(reading.prompts) == 1 else None
         if reported is not None and 0 <= reported < choice.predicted:
             target.correct(reading.prompts[0], reported, choice.predicted, choice.drops)
-        if not choice.certain:
+        if not choice.certain and not choice.worker.gone:
             for prompt in reading.prompts:
                 hit = reported if reading.predictable else None
                 self._recollection.served(target.name, prompt, hit, time.monotonic())
@@ -128,10 +158,9 @@ class Planner:
 
     def tokenizer(self, model: ServedModel, stated: str | None = None) -> ModelTokenizer:
         if model not in self.tokenizers:
-            sources, templates = self._settings.tokenizers, self._settings.chat_templates
-            source = sources.get(model.id) or sources.get(ANY_MODEL) or stated or model.root
-            template = templates.get(model.id) or templates.get(ANY_MODEL)
-            self.tokenizers[model] = ModelTokenizer(model, source, template)
+            self.tokenizers[model] = ModelTokenizer(
+                model, *self._settings.tokenizer_of(model, stated)
+            )
         return self.tokenizers[model]
 
     async def read(
@@ -173,8 +202,7 @@ class Planner:
                 prompt.pieces(longest) if longest and len(prompt) > longest else [prompt]
             )
             reading.tokenized.append(result)
-            if result.trust is not None and result.trust.probation:
-                reading.predictable = False
+        reading.predictable &= not reading.doubted
         return reading
 
     def choose(self, readings: list[Reading], allowed: Callable[[Target], bool]) -> Choice | None:
@@ -197,10 +225,30 @@ class Planner:
                 options[target.name] = target, reading, found, certain
         if not candidates:
             return None
-        booking, _ = self._router.route(candidates, time.monotonic())
-        target, reading, found, certain = options[booking.worker]
-        predicted = sum(map(_cached, found if reading.pooled else found[-1:]))
-        return Choice(target, booking, reading, predicted, certain, target.drops())
+        booking, scores = self._router.route(candidates, time.monotonic())
+        standings, held = [], 0
+        for score in scores:
+            target, reading, found, _ = options[score.worker]
+            cached, view = sum(map(_cached, found if reading.pooled else found[-1:])), target.view
+            if found:
+                held, view = max(held, found[-1].longest_matched), found[-1].view
+            standings.append(
+                Standing(
+                    score.worker,
+                    score.cost,
+                    cached,
+                    score.known,
+                    score.requests,
+                    score.queued_tokens,
+                    view,
+                )
+            )
+        target, reading, _, certain = options[booking.worker]
+        predicted = next(one.cached_tokens for one in standings if one.worker == booking.worker)
+        best = max(one.cached_tokens for one in standings)
+        return Choice(
+            target, booking, reading, predicted, certain, target.drops(), standings, best, held
+        )
 
 
 def _media_bytes(item: Input) -> int:

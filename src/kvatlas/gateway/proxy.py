@@ -1,16 +1,19 @@
 """Passing a request to a worker, and its answer back, with their bytes intact."""
 
+import asyncio
+import re
 from collections.abc import Callable, Iterable
 
-import aiohttp
 import msgspec
 
-from kvatlas.engines.session import describe
+from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
 from kvatlas.engines.usage import Usage, read_usage
-from kvatlas.web.http import HttpError, Request, Response, Write
+from kvatlas.web.http import Headers, HttpError, Request, Response, shutting_down
 from kvatlas.web.openai import error_body
 from kvatlas.web.sse import EventBuffer, event_data, split_events
 
+_USAGE = re.compile(rb'"usage"\s*:\s*\{')
+_ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{\s*"error"')
 _ONE_HOP = {
     "connection",
     "content-length",
@@ -41,61 +44,98 @@ def upstream_headers(headers: dict[str, str], request_id: str) -> dict[str, str]
 
 
 def downstream_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name.lower() not in _NOT_DOWNSTREAM]
+    return [(name, value) for name, value in headers if name not in _NOT_DOWNSTREAM]
 
 
-def broken(error: Exception) -> HttpError:
-    return HttpError(502, f"the worker's connection failed: {describe(error)}", "worker_failed")
+def broken(error: UpstreamError) -> HttpError:
+    if error.fault is Fault.SILENT:
+        return HttpError(504, f"the worker timed out: {error}", "worker_timeout")
+    return HttpError(502, f"the worker's connection failed: {error}", "worker_failed")
 
 
-async def relay(
-    request: Request,
-    upstream: aiohttp.ClientResponse,
-    ours: list[tuple[str, str]],
-    on_data: Callable[[], None] = lambda: None,
-    withhold_usage: bool = False,
-) -> tuple[Response | None, Usage | None]:
-    """A stream is written here, and any other answer returned."""
-    headers = [*downstream_headers(upstream.headers.items()), *ours]
-    if upstream.content_type != "text/event-stream":
-        response = Response(upstream.status, await upstream.read(), headers)
-        return response, read_usage(response.body)
-    write, named = (
-        request.start_stream(upstream.status, headers),
-        not request.path.endswith("completions"),
-    )
-    return None, await _relay_stream(
-        upstream, write, on_data, withhold_usage=withhold_usage, named_events=named
-    )
+class Passage:
+    """One answer on its way. Until `deliver`, the client has been sent nothing."""
 
+    def __init__(
+        self, request: Request, upstream: Exchange, *, withhold_usage: bool = False
+    ) -> None:
+        self.status = upstream.status
+        self.usage: Usage | None = None
+        self.failure: HttpError | None = None
+        """Why a stream ended early."""
+        self.has_data = False
+        """Whether more has come than comments that keep the connection alive."""
+        self._request, self._upstream, self._withhold_usage = request, upstream, withhold_usage
+        self._buffer, self._first = EventBuffer(), b""
+        kind = next((value for name, value in upstream.headers if name == "content-type"), "")
+        self.is_stream = self.status == 200 and kind.lower().startswith("text/event-stream")
 
-async def _relay_stream(
-    upstream: aiohttp.ClientResponse,
-    write: Write,
-    on_data: Callable[[], None],
-    *,
-    withhold_usage: bool,
-    named_events: bool,
-) -> Usage | None:
-    """Pass whole events on as they come. If the worker breaks off, end with an error event."""
-    buffer, usage = EventBuffer(), None
-    try:
-        while chunk := await upstream.content.readany():
-            events = buffer.complete(chunk)
-            if b"data:" in events:  # not just a comment that keeps the connection alive
+    @property
+    def is_fault(self) -> bool:
+        """Of the request or of the worker. A stream's status comes before an engine can know."""
+        return self.status >= 500 or (self.is_stream and bool(_ERROR_EVENT.match(self._first)))
+
+    async def begin(self) -> None:
+        """Wait for a stream's first event, or for all of another answer. Raises UpstreamError."""
+        if not self.is_stream:
+            self._first = await self._upstream.read()
+            self.usage = read_usage(self._first)
+        while self.is_stream and not self._first and (chunk := await self._upstream.next()):
+            self._first = self._buffer.complete(chunk)
+        self.has_data = b"data:" in self._first
+
+    def whole(self, ours: Headers) -> Response:
+        return Response(
+            self.status, self._first, [*downstream_headers(self._upstream.headers), *ours]
+        )
+
+    async def deliver(
+        self, ours: Headers, on_data: Callable[[], None] = lambda: None
+    ) -> Response | None:
+        """A stream is written here, in whole events; if it breaks, the last is an error."""
+        if not self.is_stream:
+            return self.whole(ours)
+        write = self._request.start_stream(
+            self.status, [*downstream_headers(self._upstream.headers), *ours]
+        )
+        complete, send, has_usage = self._buffer.complete, write.nowait, _USAGE.search
+
+        def forward(events: bytes) -> bool:
+            if not self.has_data and b"data:" in events:
+                self.has_data = True
                 on_data()
-            if b'"usage"' in events:
-                kept = []
-                for event in split_events(events):
-                    found = read_usage(event_data(event))
-                    usage = found or usage
-                    if not (withhold_usage and found and found.alone):
-                        kept.append(event)
-                events = b"".join(kept)
-            await write(events)
-    except aiohttp.ClientError as error:
-        name, kind = (b"event: error\n", {"type": "error"}) if named_events else (b"", {})
-        await write(name + b"data: %s\n\n" % msgspec.json.encode(kind | error_body(broken(error))))
-    else:
-        await write(buffer.rest())
-    return usage
+            return send(self._take_usage(events) if has_usage(events) else events)
+
+        if self.has_data:
+            on_data()
+        try:
+            forward(self._first)
+            while not await self._upstream.pump(lambda chunk: forward(complete(chunk))):
+                await write(b"")
+            send(self._buffer.rest())
+        except UpstreamError as error:
+            self.failure = broken(error)
+            send(self._error_event(self.failure))
+        except asyncio.CancelledError:  # a client that is still there has run into our shutdown
+            write.end(self._error_event(shutting_down()))
+            raise
+        return None
+
+    def _take_usage(self, events: bytes) -> bytes:
+        kept = []
+        for event in split_events(events):
+            if found := _USAGE.search(event) and read_usage(event_data(event)):
+                if self.usage is not None and found.prompt_tokens is None:  # as in Messages
+                    self.usage = self.usage._replace(output_tokens=found.output_tokens)
+                else:
+                    self.usage = found
+            if not (self._withhold_usage and found and found.alone):
+                kept.append(event)
+        return b"".join(kept)
+
+    def _error_event(self, error: HttpError) -> bytes:
+        if self._request.path.endswith("completions"):
+            return b"data: %s\n\n" % msgspec.json.encode(error_body(error))
+        return b"event: error\ndata: %s\n\n" % msgspec.json.encode(
+            {"type": "error"} | error_body(error)
+        )

@@ -1,11 +1,12 @@
 """The dump by which one replica of the gateway starts another warm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from kvatlas._native import xxh3
 from kvatlas.feeds.peers import copy_from_peers
 from kvatlas.gateway.fleet import Fleet
+from kvatlas.gateway.settings import Settings
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import worker as indexed
 from kvatlas.index.dump import Section
@@ -34,7 +35,7 @@ def dump_sections(fleet: Fleet) -> Iterator[Section]:
         yield Section(f"{model}:default", streams[0][2], SaltScheme.DEEPINFRA, workers)
 
 
-async def start_from_peers(fleet: Fleet, peers: Sequence[str]) -> None:
+async def start_from_peers(fleet: Fleet, settings: Settings) -> None:
     subscribers = {
         (f"{subscriber.worker.model}:default", _id(name)): subscriber
         for worker in fleet.workers
@@ -45,4 +46,4 @@ async def start_from_peers(fleet: Fleet, peers: Sequence[str]) -> None:
         subscriber = subscribers.get((title, worker_id))
         return subscriber.worker if subscriber else None
 
-    await copy_from_peers(peers, subscribers.values(), find)
+    await copy_from_peers(settings.peers, settings.credentials, subscribers.values(), find)

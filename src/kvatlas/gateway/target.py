@@ -37,6 +37,22 @@ class Target:
         number, hit = min(match.ranks.items(), key=lambda pair: pair[1].cached_tokens)
         return Match(hit.cached_tokens, hit.disk, View.PARTIAL, {number: hit})
 
+    @property
+    def block_size(self) -> int:
+        return (
+            self.stream.worker.layout.geometry.block_size
+            if self.stream
+            else self.worker.facts.block_size
+        )
+
+    @property
+    def view(self) -> View:
+        return (
+            View.PARTIAL
+            if self.stream is None or self.worker.shares_events
+            else self.stream.worker.view
+        )
+
     def drops(self) -> int:
         return self.stream.worker.drops() if self.stream else 0
 

@@ -10,11 +10,12 @@ from urllib.parse import parse_qsl, urlencode
 
 from kvatlas.gateway import proxy
 from kvatlas.gateway.fleet import Offer
+from kvatlas.gateway.settings import Settings
 from kvatlas.gateway.target import RANK_HEADER
 from kvatlas.prompts.routes import require_object
-from kvatlas.tenants.file import Watched
 from kvatlas.tenants.roster import Roster
 from kvatlas.tenants.sealing import Sealed, Traits, seal
+from kvatlas.web.guard import bearer
 from kvatlas.web.http import BOM, HttpError, Request
 
 # Anything else could carry a key, or name something in the engine.
@@ -31,10 +32,30 @@ _TENANT_HEADERS = frozenset(
 )
 _TENANT_QUERY = frozenset(["beta", "starting_after", "stream"])
 _NONCE_DIGITS = 24
+_BODIES_IN_FLIGHT = 32
+"""Of the largest size, or as many bytes in smaller ones."""
+_FAIRNESS = 4
+
+
+def has_room(held: int | None, free: int) -> bool:
+    """A tenant may hold at most four times what is still free.
+
+    So one alone can take four fifths, those who ask for too much end up with equal shares, and a
+    newcomer finds room at once, all without a queue.
+    """
+    return (held or 0) < _FAIRNESS * free
+
+
+def overloaded(why: str) -> HttpError:
+    return HttpError(429, why, "too_many_requests", [("retry-after", "1")])
 
 
 class Visitor:
     """Anyone, at a gateway without tenants."""
+
+    name: str | None = None
+    held: int | None = None
+    """Its other requests in flight, if there are other tenants to be fair to."""
 
     def __init__(self, request: Request, request_id: str) -> None:
         self.request, self.request_id = request, request_id
@@ -66,6 +87,7 @@ class Visitor:
 class TenantVisitor(Visitor):
     def __init__(self, request: Request, request_id: str, roster: Roster, name: str) -> None:
         super().__init__(request, request_id)
+        self.name = name
         self._tenant, self._derive = roster.tenants[name], partial(roster.derive, name)
         self.headers = {k: v for k, v in self.headers.items() if k in _TENANT_HEADERS}
         self.headers["content-type"] = "application/json"
@@ -95,19 +117,19 @@ class TenantVisitor(Visitor):
 
 
 class Door:
-    def __init__(self, tenants: Watched | None) -> None:
-        self.tenants = tenants
-        self.in_flight, self.admitted = Counter[str](), Counter[str]()
+    def __init__(self, settings: Settings) -> None:
+        self.tenants = settings.tenants
+        self.in_flight, self._bytes = Counter[str | None](), Counter[str | None]()
         """By the tenant's name."""
+        self._free = settings.max_in_flight
+        self._free_bytes = max(_BODIES_IN_FLIGHT * settings.max_body_bytes, 1 << 30)
 
-    @contextlib.contextmanager
-    def entered(self, request: Request, request_id: str) -> Iterator[Visitor]:
-        """Raises HttpError for a stranger, and for a tenant that is at its limit."""
+    def identify(self, request: Request, request_id: str) -> Visitor:
+        """Raises HttpError for a stranger."""
         if self.tenants is None:
-            yield Visitor(request, request_id)
-            return
-        scheme, _, key = request.headers.get("authorization", "").strip().partition(" ")
-        key = (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
+            return Visitor(request, request_id)
+        key = bearer(request)
+        key = request.headers.get("x-api-key", "").strip() if key is None else key
         if self.tenants.roster.owner(key) is None:
             self.tenants.refresh()  # it may have been added this moment
         if (name := (roster := self.tenants.roster).owner(key)) is None or not key:
@@ -117,13 +139,29 @@ class Door:
                 else "send an API key as `Authorization: Bearer KEY`"
             )
             raise HttpError(401, message, "invalid_api_key", [("www-authenticate", "Bearer")])
-        limit = roster.tenants[name].max_in_flight
-        if limit is not None and self.in_flight[name] >= limit:
-            message = f"this tenant may have only {limit} requests in flight"
-            raise HttpError(429, message, "too_many_requests", [("retry-after", "1")])
-        self.in_flight[name] += 1
-        self.admitted[name] += 1
+        return TenantVisitor(request, request_id, roster, name)
+
+    @contextlib.contextmanager
+    def entered(self, visitor: Visitor) -> Iterator[None]:
+        """Raises HttpError if there is no room for it."""
+        name, size, held_bytes = visitor.name, len(visitor.request.body), None
+        if self.tenants is not None and name is not None:
+            tenants = self.tenants.roster.tenants
+            if (limit := tenants[name].max_in_flight) is not None and self.in_flight[name] >= limit:
+                raise overloaded(f"this tenant may have only {limit} requests in flight")
+            if len(tenants) > 1:
+                visitor.held, held_bytes = self.in_flight[name], self._bytes[name]
+        if not (
+            has_room(visitor.held, self._free) and has_room(held_bytes, self._free_bytes - size)
+        ):
+            raise overloaded("the gateway has too many requests in flight")
+        self._count(name, 1, size)
         try:
-            yield TenantVisitor(request, request_id, roster, name)
+            yield
         finally:
-            self.in_flight[name] -= 1
+            self._count(name, -1, -size)
+
+    def _count(self, name: str | None, requests: int, size: int) -> None:
+        self.in_flight[name] += requests
+        self._bytes[name] += size
+        self._free, self._free_bytes = self._free - requests, self._free_bytes - size

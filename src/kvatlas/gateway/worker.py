@@ -6,18 +6,21 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
-import aiohttp
-
 from kvatlas.engines.client import Client, EngineError, ServedModel, engine_of
+from kvatlas.engines.credentials import Credentials
 from kvatlas.engines.discovery import EVENTS_FLAGS, discover
 from kvatlas.engines.facts import Facts
+from kvatlas.engines.session import new_session
+from kvatlas.engines.upstream import Pool
 from kvatlas.feeds.endpoint import Side
 from kvatlas.feeds.follower import Follower
 from kvatlas.feeds.opening import follow
 from kvatlas.feeds.recovery import Feed, Remedies, recover_url
-from kvatlas.gateway.settings import WorkerSpec
+from kvatlas.gateway.health import Health
+from kvatlas.gateway.settings import Settings, WorkerSpec
 from kvatlas.gateway.target import Target
 from kvatlas.index import Index, Status, View
 
@@ -31,12 +34,19 @@ class Worker:
     def __init__(
         self,
         spec: WorkerSpec,
-        session: aiohttp.ClientSession,
+        settings: Settings,
         index: Index,
         on_batches: Callable[["Worker"], None],
     ) -> None:
-        self.url, self.base_url = spec.url, spec.base_url
-        self.client = Client(session, spec.base_url)
+        self.spec, self.url, self.base_url = spec, spec.url, spec.base_url
+        self._ours = settings.credentials
+        self._theirs = Credentials(
+            spec.key or settings.worker_key, settings.ca_file, spec.server_name
+        )
+        self.session = new_session(self._theirs)
+        self.client = Client(self.session, spec.base_url)
+        self.pool = Pool(spec.base_url, self._theirs, settings.worker_timeout)
+        self.health, self.gone = Health(self.client), False
         self.facts = Facts()
         self.up = False
         self.problem: str | None = None
@@ -49,29 +59,38 @@ class Worker:
         self.targets = [Target(self, self.url)]
         self.unrendered: dict[str, float] = {}
         """When it last refused to render for each route."""
-        self._spec, self._index, self._on_batches = spec, index, on_batches
+        self._index, self._on_batches = index, on_batches
         self._streams: dict[str, Follower] = {}
         self._following: tuple[str, str, dict[int, Feed]] | None = None
-        self._obstacle: str | None = None
+        self.obstacle: str | None = None
+        """Why its events cannot be followed just now."""
         self._slow_polls = self._joins = 0
         self.started: bytes | None = None
         """When its process did, as its metrics have it."""
 
-    async def refresh(self) -> bool:
+    async def refresh(self, dispensable: Callable[[], bool] = lambda: False) -> bool:
         """Returns whether it has just come up, perhaps with other flags than before."""
+        asked = time.monotonic()
         try:
             models = await self.client.models()
             base = next((model for model in models if model.parent is None), None)
             if base is None:
                 raise EngineError("/v1/models lists no model")
+            routine = self.base is not None and self.facts.engine != "sglang"
+            if why := await self.health.at_poll(base.id, routine=routine, dispensable=dispensable):
+                raise EngineError(why)
             restarted = not self.up or base != self.base
             if restarted or self._following is None or not self._connected():
                 restarted |= await self._follow(
-                    base, self._spec.engine or engine_of(models.values())
+                    base, self.spec.engine or engine_of(models.values())
                 )
         except EngineError as error:
-            self._slow_polls += 1
-            if not (self.up and error.slow and self._slow_polls < _SLOW_POLLS):
+            # One that is slow to answer us, but does answer others, is busy and not dead.
+            silent = error.slow and self.pool.heard < asked
+            self._slow_polls = self._slow_polls + 1 if silent else 0
+            if hung := self._slow_polls >= _SLOW_POLLS:
+                self.pool.abandon(str(error))
+            if hung or not (self.up and (error.slow or error.status == 429)):
                 self.mark_down(str(error))
             return False
         self.models, self.base, self._slow_polls = models, base, 0
@@ -85,7 +104,7 @@ class Worker:
         return restarted
 
     def mark_down(self, problem: str) -> None:
-        if self.up or problem != self.problem:
+        if not self.gone and (self.up or problem != self.problem):
             _log.warning("worker %s is down: %s", self.url, problem)
         self.up, self.problem = False, problem
 
@@ -107,7 +126,13 @@ class Worker:
     def streams(self) -> dict[str, tuple[Follower, Status]]:
         return {name: (one, self._index.status(name)) for name, one in self._streams.items()}
 
-    def close(self) -> None:
+    def leave(self) -> None:
+        """Its answers in progress go on. Its session is for the caller to close."""
+        self.up, self.gone = False, True
+        self._unfollow()
+        self.pool.close()
+
+    def _unfollow(self) -> None:
         for name, subscriber in self._streams.items():
             subscriber.close()
             self._index.remove_worker(name)
@@ -130,7 +155,7 @@ class Worker:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
         self.facts = self.facts._replace(engine=engine or self.facts.engine)
         try:
-            facts = await discover(self.client, engine, with_sources=self._spec.events is None)
+            facts = await discover(self.client, engine, with_sources=self.spec.events is None)
         except EngineError as error:
             if error.status is None:
                 raise
@@ -138,7 +163,7 @@ class Worker:
         self.facts, feeds = facts, self._feeds(facts)
         changed = (base.id, facts.engine, feeds) != self._following
         if changed:
-            self.close()
+            self._unfollow()
             targets = []
             for rank, feed in feeds.items():
                 name = self.url if len(feeds) == 1 else f"{self.url} rank {rank}"
@@ -158,7 +183,7 @@ class Worker:
                 targets.append(
                     Target(self, name, rank if len(feeds) > 1 else None, self._streams[name])
                 )
-            self._following, self._obstacle = (base.id, facts.engine, feeds), None
+            self._following, self.obstacle = (base.id, facts.engine, feeds), None
             self.targets = targets or self.targets
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that,
@@ -173,15 +198,15 @@ class Worker:
 
     def _follow_later(self, obstacle: str) -> bool:
         """The worker can serve without its events, and the next poll tries again."""
-        self.close()
-        if obstacle != self._obstacle:
+        self._unfollow()
+        if obstacle != self.obstacle:
             _log.warning("worker %s gets no predictions for now: %s", self.url, obstacle)
-        self._obstacle = obstacle
+        self.obstacle = obstacle
         return False
 
     def _feeds(self, facts: Facts) -> dict[int, Feed]:
         """What the operator has named overrides what the worker says."""
-        spec, feeds = self._spec, {}
+        spec, feeds = self.spec, {}
         if spec.events is not None:
             for rank in range(1 if spec.events.side is Side.POLL else facts.ranks):
                 feeds[rank] = Feed(spec.events.of_rank(rank), Remedies())
@@ -190,14 +215,18 @@ class Worker:
                 feeds = {source.rank: Feed.parse(*source[1:]) for source in facts.sources}
             except ValueError as error:
                 _log.warning("worker %s names an %s", self.url, error)
-        for rank, (endpoint, (replay, recover)) in feeds.items():
+        for rank, (endpoint, (replay, recover, _), _) in feeds.items():
             replay = spec.replay.of_rank(rank) if spec.replay else replay
             recover = recover_url(spec.recover, rank) if spec.recover else recover
-            feeds[rank] = Feed(endpoint, Remedies(replay, recover))
+            keyed = self._theirs.bearer and endpoint.address.startswith(f"{self.base_url}/")
+            ours = replace(self._ours, server_name=spec.server_name)
+            feeds[rank] = Feed(
+                endpoint, Remedies(replay, recover, ours), self._theirs if keyed else ours
+            )
         return feeds
 
     def _warn_about_events(self) -> None:
-        if not self._streams and self._obstacle is None:
+        if not self._streams and self.obstacle is None:
             _log.warning(
                 "worker %s has no KV events that we can follow, so it gets no predictions; "
                 "start it with %s, or if it has that, name the endpoint: "

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
+from kvatlas.engines.credentials import Credentials
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.index.dump import dump_pieces
 from kvatlas.indexer import schema
@@ -17,6 +18,7 @@ from kvatlas.indexer.peers import start_from_peers
 from kvatlas.indexer.pods import admitting_pods
 from kvatlas.indexer.registry import Registry
 from kvatlas.indexer.settings import Settings
+from kvatlas.web.guard import Guarded
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
@@ -135,6 +137,7 @@ class Indexer:
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[str]:
     """Run an indexer, and give its URL."""
+    settings.lock.check(settings.host, "the index")
     async with contextlib.AsyncExitStack() as stack:
         access_log = None
         if settings.access_log is not None:
@@ -147,7 +150,9 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             except OSError as error:
                 raise StartupError(f"cannot open {settings.access_log}: {error.strerror}") from None
             stack.callback(access_log.close)
-        registry = Registry(settings.salt_scheme)
+        registry = Registry(
+            settings.salt_scheme, Credentials(settings.lock.token, settings.ca_file)
+        )
         stack.callback(registry.close)
         for worker in settings.workers:
             try:
@@ -162,7 +167,7 @@ async def running(settings: Settings) -> AsyncIterator[str]:
                 raise StartupError(str(error)) from None
         if settings.peers:
             await start_from_peers(registry, settings.peers)
-        indexer = Indexer(registry, settings.peers, access_log)
+        indexer = Guarded(Indexer(registry, settings.peers, access_log), settings.lock)
         url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))
         _log.info("kvatlas index is listening on %s", url)
         yield url

@@ -7,6 +7,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from kvatlas.engines.session import new_session
 from kvatlas.feeds.peers import TIMEOUT, copy_from_peers
 from kvatlas.index.worker import Worker
 from kvatlas.indexer.registry import Registry
@@ -36,11 +37,13 @@ class _Instance(Struct):
 
 
 async def start_from_peers(registry: Registry, peers: Sequence[str]) -> None:
-    async with aiohttp.ClientSession(timeout=TIMEOUT, raise_for_status=True) as session:
+    async with new_session(registry.credentials, TIMEOUT) as session:
         for peer in peers:
             try:
                 url = f"{peer.rstrip('/')}/workers"
-                async with session.get(url, allow_redirects=False) as response:
+                async with session.get(
+                    url, allow_redirects=False, raise_for_status=True
+                ) as response:
                     instances = msgspec.json.decode(await response.read(), type=list[_Instance])
             except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
                 _log.warning("cannot list the workers of the peer %s: %s", peer, error)
@@ -59,7 +62,9 @@ async def start_from_peers(registry: Registry, peers: Sequence[str]) -> None:
         ranks = by_id.get((title, worker_id), {})
         return next(iter(ranks.values())) if len(ranks) == 1 else ranks.get(rank)
 
-    await copy_from_peers(peers, [listener.subscriber for _, listener in listeners], find)
+    await copy_from_peers(
+        peers, registry.credentials, [listener.subscriber for _, listener in listeners], find
+    )
 
 
 def _inherit(registry: Registry, instance: _Instance) -> None:

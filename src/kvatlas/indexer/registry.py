@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from kvatlas.engines.credentials import Credentials
 from kvatlas.engines.facts import Facts
 from kvatlas.feeds.endpoint import Endpoint, Side, check_url
 from kvatlas.feeds.follower import Follower
@@ -51,8 +52,8 @@ class Group:
 
 
 class Registry:
-    def __init__(self, salt_scheme: SaltScheme) -> None:
-        self.salt_scheme = salt_scheme
+    def __init__(self, salt_scheme: SaltScheme, credentials: Credentials) -> None:
+        self.salt_scheme, self.credentials = salt_scheme, credentials
         self._groups: dict[tuple[str, str], Group] = {}
         self._inherited: set[tuple[str, str, str]] = set()
         """Listeners that came from a peer, and that nobody has registered here yet."""
@@ -94,10 +95,11 @@ class Registry:
             remedies = Remedies(
                 Endpoint.parse(replay, Side.CONNECT) if replay else None,
                 recover_url(check_url(recover)) if recover else None,
+                self.credentials,
             )
             self._check_conflicts(group, name, request, endpoint)
             facts = Facts(request.engine or "vllm", (), request.block_size, request.match_unit)
-            feed, model = Feed(endpoint, remedies), group.model
+            feed, model = Feed(endpoint, remedies, self.credentials), group.model
             subscriber = follow(
                 group.index, name, feed, facts, model=model, rank=rank, topics=[model]
             )

@@ -1,11 +1,12 @@
 """What an operator tells the indexer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvatlas.indexer import schema
 from kvatlas.keys import SaltScheme
+from kvatlas.web.guard import Lock
 
 
 @dataclass(frozen=True)
@@ -18,5 +19,7 @@ class Settings:
     access_log: Path | None = None
     access_log_local_time: bool = False
     trace_id_header: str = "x-trace-id"
+    lock: Lock = field(default_factory=Lock)
+    ca_file: str | None = None
     pods: schema.Register | None = None
     """With the endpoint to bind: how to register the engines that connect to it."""

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from kvatlas.engines.client import Client, EngineError
+from kvatlas.engines.credentials import ANONYMOUS, Credentials
 from kvatlas.engines.discovery import EVENTS_FLAGS, discover
 from kvatlas.engines.facts import Facts
 from kvatlas.engines.session import new_session
@@ -23,6 +24,7 @@ from kvatlas.index import Index
 from kvatlas.index.journal import StreamJournal
 from kvatlas.keys import SaltScheme
 from kvatlas.relay.backlog import Backlog
+from kvatlas.web.guard import Guarded, Lock
 from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import index_metrics, metrics_response, new_registry
 from kvatlas.web.recover import Dumper
@@ -46,6 +48,9 @@ class Settings:
     publish: str | None = None
     buffer_size: int
     salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
+    lock: Lock = field(default_factory=Lock)
+    credentials: Credentials = ANONYMOUS
+    """For the engine."""
 
 
 class _Following(NamedTuple):
@@ -95,7 +100,7 @@ class Relay:
 
     async def discover(self, url: str) -> None:
         """A restarted engine may publish at other ports, so it is asked while we are cut off."""
-        async with new_session() as session:
+        async with new_session(self._settings.credentials) as session:
             client = Client(session, url)
             while True:
                 if self._following is None or not self._following.subscriber.connected.is_set():
@@ -124,7 +129,9 @@ class Relay:
                 f"{EVENTS_FLAGS[facts.engine]}, or give the endpoint as --source"
             )
         found = Feed.parse(*source[1:])
-        feed = Feed(found.endpoint, Remedies(settings.replay or found.remedies.replay))
+        feed = Feed(
+            found.endpoint, Remedies(settings.replay or found.remedies.replay), settings.credentials
+        )
         if self._following is None or feed != self._following.feed:
             self.follow(feed, facts)
 
@@ -167,6 +174,7 @@ class Relay:
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[str]:
     """Run a relay, and give its URL. The engine need not be up."""
+    settings.lock.check(settings.host, "/kv_recover")
     async with contextlib.AsyncExitStack() as stack:
         try:
             republisher = None
@@ -176,7 +184,7 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             relay = Relay(settings, republisher)
             stack.callback(relay.close)
             if isinstance(settings.source, Endpoint):
-                feed = Feed(settings.source, Remedies(settings.replay))
+                feed = Feed(settings.source, Remedies(settings.replay), settings.credentials)
                 relay.follow(feed, Facts(settings.engine or "vllm"))
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
@@ -184,7 +192,9 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             task = asyncio.create_task(relay.discover(settings.source))
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)
-        url = await stack.enter_async_context(listening(relay, settings.host, settings.port))
+        url = await stack.enter_async_context(
+            listening(Guarded(relay, settings.lock), settings.host, settings.port)
+        )
         also = f", and publishes at {republisher.address}" if republisher else ""
         _log.info("kvatlas relay serves %s/kv_recover%s", url, also)
         yield url

@@ -40,10 +40,12 @@ class Recollection:
 
     def served(self, worker: str, prompt: Prompt, cached: int | None, now: float) -> None:
         """`cached` is what the engine reported, if it did."""
+        self.served_keys(worker, hint_chain(prompt).keys(), cached, now)
+
+    def served_keys(self, worker: str, keys: bytes, cached: int | None, now: float) -> None:
         if worker not in self._workers:
             self._workers[worker] = _Sent(self._table.add_holder())
-        sent, chain = self._workers[worker], hint_chain(prompt)
-        keys = chain.keys()
+        sent, chain = self._workers[worker], Chain.from_keys(keys)
         if cached is not None:
             self._learn(sent, chain, keys, cached // HINT_BLOCKS.block_size)
         self._table.store(sent.holder, keys, None, chain, 0)

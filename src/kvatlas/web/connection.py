@@ -6,16 +6,17 @@ or Granian take to deliver it. A handler that needs to wait for nothing is answe
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Any, cast
 
-from kvatlas.web.http import App, Headers, HttpError, Response, Write
+from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down
 from kvatlas.web.reader import RequestReader
 
 _log = logging.getLogger(__name__)
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _LINGER_SECONDS = 10.0
+_LAST_CHUNK = b"0\r\n\r\n"
 
 
 class Connection(asyncio.Protocol):
@@ -23,7 +24,8 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, app: App, peers: set["Connection"]) -> None:
         self.task: asyncio.Task[None] | None = None
-        self.idle_sweeps = 0
+        self._idle_seconds = self._stalled_seconds = 0.0
+        self._unsent = 0
         self._app, self._peers = app, peers
         self._reader = RequestReader(app.max_body_bytes, self._start_stream)
         self._writable = asyncio.Event()
@@ -43,7 +45,7 @@ class Connection(asyncio.Protocol):
             self.task.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self.idle_sweeps = 0
+        self._idle_seconds = 0
         self._reader.feed(data)
         self._advance()
 
@@ -52,13 +54,24 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable.set()
+        self._stalled_seconds = 0
         asyncio.get_running_loop().call_soon(self._advance)
 
     def stop(self) -> None:
         """Close once the answer in progress is complete."""
         self._stopping = True
-        if self.task is None:
+        if self.task is None and not self._reader.midway:
             self._transport.close()
+
+    def sweep(self, seconds: float, idle_limit: float, stall_limit: float) -> None:
+        """Called every so many seconds, to drop a client that neither sends nor reads."""
+        unsent = self._transport.get_write_buffer_size()
+        stuck, self._unsent = 0 < self._unsent <= unsent, unsent
+        self._stalled_seconds = self._stalled_seconds + seconds if stuck else 0
+        self._idle_seconds = 0 if self.task or unsent else self._idle_seconds + seconds
+        limit = stall_limit if self._reader.midway else idle_limit
+        if self._stalled_seconds >= stall_limit or self._idle_seconds > limit:
+            self.abort()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -98,13 +111,19 @@ class Connection(asyncio.Protocol):
     async def _await(self, answer: Coroutine[Any, Any, Response | None]) -> None:
         try:
             response = await answer
+        except asyncio.CancelledError:
+            if self._stopping and not self._transport.is_closing():  # its time has run out
+                if not self._streaming:
+                    self._finish(self._app.refuse(shutting_down()))
+                self._transport.close()
+            raise
         except Exception as error:
             response = self._refusal(error)
             if self._streaming:  # too late for a status; the client must not take it as complete
                 self._transport.close()
                 return
         self._finish(response)
-        self.task, self.idle_sweeps = None, 0
+        self.task, self._idle_seconds = None, 0
         self._advance()
 
     def _refusal(self, error: Exception) -> Response:
@@ -119,7 +138,7 @@ class Connection(asyncio.Protocol):
             head = self._head(response.status, response.headers, length)
             self._send(head if self._head_only else head + response.body)
         elif self._chunked and not self._head_only:
-            self._send(b"0\r\n\r\n")
+            self._send(_LAST_CHUNK)
         if self._stopping:
             self._reader.close()
             self._transport.close()
@@ -144,14 +163,29 @@ class Connection(asyncio.Protocol):
     def _start_stream(self, status: int, headers: Headers) -> Write:
         self._streaming = True
         self._send(self._head(status, headers, "transfer-encoding: chunked\r\n" * self._chunked))
-        return self._write
-
-    async def _write(self, data: bytes) -> None:
-        if data and not self._head_only:
-            self._send(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
-        if not self._writable.is_set():
-            await self._writable.wait()
+        return _Pieces(self._send, self._writable, chunked=self._chunked, mute=self._head_only)
 
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
+
+
+class _Pieces:
+    def __init__(
+        self, send: Callable[[bytes], None], writable: asyncio.Event, *, chunked: bool, mute: bool
+    ) -> None:
+        self._send, self._writable, self._chunked, self._mute = send, writable, chunked, mute
+
+    async def __call__(self, data: bytes) -> None:
+        if not self.nowait(data):
+            await self._writable.wait()
+
+    def nowait(self, data: bytes) -> bool:
+        if data and not self._mute:
+            self._send(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
+        return self._writable.is_set()
+
+    def end(self, data: bytes) -> None:
+        self.nowait(data)
+        if self._chunked and not self._mute:
+            self._send(_LAST_CHUNK)

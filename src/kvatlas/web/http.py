@@ -1,19 +1,31 @@
 """Requests, responses and errors, as handlers see them."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 Headers = Sequence[tuple[str, str]]
-Write = Callable[[bytes], Awaitable[None]]
 
 JSON: Headers = (("content-type", "application/json"),)
 BOM = b"\xef\xbb\xbf"
 """Some editors put it before a file's JSON. Engines accept it, so we do."""
 
 _T = TypeVar("_T")
+
+
+class Write(Protocol):
+    """Takes the pieces of an answer's body."""
+
+    async def __call__(self, data: bytes) -> None:
+        """Waits while the client is behind."""
+
+    def nowait(self, data: bytes) -> bool:
+        """Returns whether the client keeps up."""
+
+    def end(self, data: bytes) -> None:
+        """The last piece of a handler that is cancelled, which would else be seen to break off."""
 
 
 class Request(Struct):
@@ -45,6 +57,10 @@ class HttpError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.message, self.code, self.headers = status, message, code, headers
+
+
+def shutting_down() -> HttpError:
+    return HttpError(503, "the server is shutting down", "shutting_down", [("retry-after", "1")])
 
 
 class App(Protocol):

@@ -31,6 +31,8 @@ class RequestReader:
         self._reset()
 
     def _reset(self) -> None:
+        self.midway = False
+        """A request has begun to arrive."""
         self._target = b""
         self._headers: dict[str, str] = {}
         self._chunks: list[bytes] = []
@@ -75,6 +77,9 @@ class RequestReader:
         self._parser = httptools.HttpRequestParser(self)
         self._reset()
         self.feed(head + rest)
+
+    def on_message_begin(self) -> None:
+        self.midway = True
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece

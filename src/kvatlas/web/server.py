@@ -14,8 +14,10 @@ from kvatlas.web.connection import Connection
 from kvatlas.web.http import App
 
 IDLE_SECONDS = 600
+STALL_SECONDS = 60.0
+"""For a client that stops in the middle of its request, or stops reading its answer."""
 DRAIN_SECONDS = 5.0
-_SWEEPS = 10
+_SWEEPS = 4
 
 
 class StartupError(Exception):
@@ -23,8 +25,15 @@ class StartupError(Exception):
 
 
 @contextlib.asynccontextmanager
-async def listening(app: App, host: str, port: int) -> AsyncIterator[str]:
-    """Serve `app`, and give its URL. On leaving, answers in progress get a little time."""
+async def listening(
+    app: App,
+    host: str,
+    port: int,
+    *,
+    drain_seconds: float = DRAIN_SECONDS,
+    stall_seconds: float = STALL_SECONDS,
+) -> AsyncIterator[str]:
+    """Serve `app`, and give its URL. On leaving, answers in progress get `drain_seconds`."""
     connections: set[Connection] = set()
     try:
         server = await asyncio.get_running_loop().create_server(
@@ -33,29 +42,33 @@ async def listening(app: App, host: str, port: int) -> AsyncIterator[str]:
     except OSError as error:
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise StartupError(f"cannot listen on {host}:{port}: {why}") from None
-    sweeper = asyncio.create_task(_close_idle(connections))
+    sweeper = asyncio.create_task(_sweep(connections, stall_seconds))
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{server.sockets[0].getsockname()[1]}"
     finally:
         sweeper.cancel()
         server.close()
-        tasks = [connection.task for connection in connections if connection.task]
         for connection in list(connections):
             connection.stop()
-        if tasks:
-            await asyncio.wait(tasks, timeout=DRAIN_SECONDS)
-        for connection in list(connections):
-            connection.abort()
-        await asyncio.gather(sweeper, *tasks, return_exceptions=True)
-
-
-async def _close_idle(connections: set[Connection]) -> None:
-    while True:
-        await asyncio.sleep(IDLE_SECONDS / _SWEEPS)
-        for connection in list(connections):
-            connection.idle_sweeps += 1
-            if connection.idle_sweeps > _SWEEPS and connection.task is None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(drain_seconds):
+                    while connections:  # noqa: ASYNC110
+                        await asyncio.sleep(0.005)
+        finally:  # also on a second signal
+            tasks = [connection.task for connection in connections if connection.task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(sweeper, *tasks, return_exceptions=True)
+            for connection in list(connections):
                 connection.abort()
+
+
+async def _sweep(connections: set[Connection], stall_seconds: float) -> None:
+    while True:
+        await asyncio.sleep(pause := min(IDLE_SECONDS, stall_seconds) / _SWEEPS)
+        for connection in list(connections):
+            connection.sweep(pause, IDLE_SECONDS, stall_seconds)
 
 
 def run_until_signalled(service: AbstractAsyncContextManager[object]) -> None:

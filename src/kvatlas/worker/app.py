@@ -11,6 +11,7 @@ import msgspec
 
 from kvatlas.cache import FullAttention
 from kvatlas.feeds.publisher import publishing
+from kvatlas.web.guard import Guarded
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.openai import error_response, request_id_of
@@ -27,6 +28,7 @@ from kvatlas.worker.served import Served
 
 _log = logging.getLogger(__name__)
 _EMBEDDINGS = "/v1/embeddings"
+_PRIVATE = ("/kv_recover", "/kv_cache_events")
 
 
 class Api:
@@ -95,6 +97,8 @@ class Api:
 async def running(served: Served) -> AsyncIterator[str]:
     """Run a worker, and give its URL."""
     settings = served.settings
+    if settings.events.enabled or settings.trtllm_events is not None:
+        settings.lock.check(settings.host, "the worker's journal of events")
     async with contextlib.AsyncExitStack() as stack:
         events: Events | QueuedEvents | None = None
         if settings.trtllm_events is not None:
@@ -112,7 +116,7 @@ async def running(served: Served) -> AsyncIterator[str]:
             events = Events(served.engine.cache, publisher)
         runner = Runner(served.engine, events.publish if events else lambda: None)
         await stack.enter_async_context(_alongside(runner))
-        api = Api(served, runner, events)
+        api = Guarded(Api(served, runner, events), settings.lock, _PRIVATE.__contains__)
         url = await stack.enter_async_context(listening(api, settings.host, settings.port))
         _log.info("kvatlas worker serves %s on %s", ", ".join(served.variants), url)
         yield url

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.prompts.template import ChatTemplate
+from kvatlas.web.guard import Lock
 from kvatlas.worker.memory import Sizes
 
 
@@ -46,5 +47,7 @@ class Settings:
     """Where each adapter is, by its name."""
     chat_template: ChatTemplate | None = None
     events: EventsConfig = field(default_factory=EventsConfig)
+    lock: Lock = field(default_factory=Lock)
+    """For the routes that give out its events."""
     trtllm_events: HashAlgorithm | None = None
     """In place of vLLM's."""

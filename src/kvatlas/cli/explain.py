@@ -1,0 +1,74 @@
+"""`kvatlas explain`."""
+
+import asyncio
+from typing import Annotated
+from urllib.parse import urlencode
+
+import msgspec
+import typer
+
+from kvatlas.cli.common import CaFile, Token, fail
+from kvatlas.cli.config import Config
+from kvatlas.engines.credentials import Credentials
+from kvatlas.feeds.endpoint import check_url
+from kvatlas.gateway.explaining.story import Story
+from kvatlas.gateway.explaining.telling import tell
+from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT
+
+
+def explain(
+    request_id: Annotated[str, typer.Argument(metavar="REQUEST_ID", help="From x-request-id.")],
+    admin: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--admin",
+            "--admin-url",
+            metavar="URL",
+            help="The admin port; repeat it for each replica.  "
+            f"[default: http://127.0.0.1:{DEFAULT_ADMIN_PORT}]",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON.")] = False,
+    token: Token = None,
+    ca_file: CaFile = None,
+    config: Config = None,
+) -> None:
+    """Say why a request hit as much of the cache as it did, and why on that worker."""
+    try:
+        urls = [
+            check_url(url.strip()).rstrip("/")
+            for url in admin or [f"http://127.0.0.1:{DEFAULT_ADMIN_PORT}"]
+        ]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--admin") from None
+    if not (request_id := request_id.strip()):
+        raise typer.BadParameter("it is empty", param_hint="REQUEST_ID")
+    stories, problems = asyncio.run(_fetch(urls, request_id, Credentials(token, ca_file)))
+    if not stories:
+        unknown = f"no request {request_id!a} is known; it may be unfinished, too old, or elsewhere"
+        fail(ValueError("; ".join(problems or [unknown])))
+    if as_json:
+        typer.echo(msgspec.json.Encoder().encode_lines(stories).decode(), nl=False)
+    else:
+        typer.echo("\n\n".join(map(tell, stories)))
+
+
+async def _fetch(
+    urls: list[str], request_id: str, credentials: Credentials
+) -> tuple[list[Story], list[str]]:
+    # Imported here, so that other commands load no HTTP client.
+    from kvatlas.engines.client import Client, EngineError
+    from kvatlas.engines.session import new_session
+
+    stories, problems = list[Story](), []
+    query = urlencode({"request_id": request_id, "limit": 10}, errors="replace")
+    async with new_session(credentials) as session:
+        for url in urls:
+            try:
+                stories += await Client(session, url).get(f"/requests?{query}", list[Story])
+            except EngineError as error:
+                why = {401: "it needs its --token", 404: "that is no admin port"}.get(
+                    error.status or 0, error
+                )
+                problems.append(f"{url}: {why}")
+    return stories, problems

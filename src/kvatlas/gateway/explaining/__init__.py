@@ -1,0 +1,1 @@
+"""Why each request hit what it did."""

@@ -1,0 +1,104 @@
+"""Accounting for every prompt token that an engine had to compute.
+
+From the reported hit upward, each cause takes the tokens that it explains and no earlier one has.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from kvatlas.engines.usage import Usage
+from kvatlas.gateway.explaining.seen import Marks, Seen, marks_of
+from kvatlas.gateway.explaining.story import Cause
+from kvatlas.gateway.planner import Choice
+from kvatlas.gateway.target import Target
+from kvatlas.index import View
+
+_HALF = (1 << 32) - 1
+
+
+class Past(NamedTuple):
+    """What had been sent before a request was routed."""
+
+    marks: Marks
+    tokens: int
+    fate: Cause
+    """Of those, as far as no worker has them."""
+    any_scope: int
+
+
+class Causes:
+    def __init__(self) -> None:
+        self._seen = Seen()
+
+    def recall(self, choice: Choice) -> Past | None:
+        """At the time of the choice, since others may send the same prompt before the answer."""
+        if len(choice.reading.prompts) != 1:
+            return None
+        found = self._seen.find(marks := marks_of(choice.reading.prompts[0]))
+        fate = _fate(choice, found.place) if found.tokens > choice.best else Cause.EVICTED
+        return Past(marks, found.tokens, fate, found.any_scope)
+
+    def settle(
+        self, choice: Choice, past: Past | None, usage: Usage | None
+    ) -> tuple[Cause | None, dict[Cause, int]]:
+        """Of a request that has been served: its one cause, and the missed tokens of each."""
+        if past is not None:
+            self._seen.note(past.marks, _life(choice.target) << 32 | choice.drops & _HALF)
+        reading, unit = choice.reading, choice.target.block_size
+        tokens = (
+            reading.tokens if usage is None or usage.prompt_tokens is None else usage.prompt_tokens
+        )
+        if usage is None or usage.cached_tokens is None:
+            return Cause.NOT_REPORTED, {}
+        # An engine computes the last token, and with it the rest of its block.
+        level, most = max(usage.cached_tokens, 0), max(tokens - 1, 0) // unit * unit
+        if level and level >= most:
+            return None, {}
+        if reading.prompts and (tokens != reading.tokens or reading.doubted):
+            return Cause.TOKENIZER_MISMATCH, {Cause.TOKENIZER_MISMATCH: tokens - level}
+        if past is None or not reading.predictable:
+            return Cause.UNPREDICTABLE, {Cause.UNPREDICTABLE: max(tokens - level, 0)}
+
+        others = (one.likely_tokens for one in choice.scores if one.worker != choice.target.name)
+        waited_too_long = choice.drops != choice.target.drops()
+        missed = Counter[Cause]()
+        for cause, reach in (
+            (Cause.EVICTED if waited_too_long else Cause.STALE_VIEW, choice.predicted),
+            (
+                Cause.TRADED_FOR_LOAD,
+                max(choice.best, min(max(others, default=0) // unit * unit, most)),
+            ),
+            (Cause.LOST_STATE, min(choice.held, most)),
+            (past.fate, min(past.tokens // unit * unit, most)),
+            (Cause.OTHER_SCOPE, min(past.any_scope // unit * unit, most)),
+        ):
+            if reach > level:
+                missed[cause], level = missed[cause] + reach - level, reach
+        new = tokens - level if level < most or not missed else 0
+        return _chief(missed, new, choice.predicted > usage.cached_tokens), {
+            **missed,
+            **({Cause.NEW_PROMPT: new} if new else {}),
+        }
+
+
+def _chief(missed: Counter[Cause], new: int, over_predicted: bool) -> Cause:
+    """A wrong prediction always counts. A few tokens of a common template do not."""
+    if over_predicted:
+        return next(iter(missed))
+    largest = max(missed, key=missed.__getitem__, default=Cause.NEW_PROMPT)
+    return largest if 4 * missed[largest] >= missed.total() + new else Cause.NEW_PROMPT
+
+
+def _life(target: Target) -> int:
+    clears = target.stream.worker.filer.clears if target.stream else 0
+    return hash((target.name, target.worker.life(), clears)) & _HALF
+
+
+def _fate(choice: Choice, place: int) -> Cause:
+    targets = (target for worker in choice.reading.offer.up() for target in worker.targets)
+    if (holder := next((one for one in targets if _life(one) == place >> 32), None)) is None:
+        return Cause.LOST_STATE
+    if holder.view is View.EXACT:
+        return Cause.STALE_VIEW if holder.drops() & _HALF == place & _HALF else Cause.EVICTED
+    # Without events to go by, only a miss on that very worker shows an eviction.
+    return Cause.EVICTED if holder is choice.target else Cause.STALE_VIEW

@@ -1,0 +1,18 @@
+"""Refusing a body whose parsing would hold up everyone else."""
+
+from kvatlas._native import json_shape
+from kvatlas.prompts.routes import BodyError
+
+MAX_DEPTH = 128
+MAX_NODES = 500_000
+MAX_VALUES = 8_000_000
+
+
+def check_shape(body: bytes) -> None:
+    depth, nodes, commas = json_shape(body)
+    if depth > MAX_DEPTH:
+        raise BodyError(f"the body's JSON is nested too deeply; the limit is {MAX_DEPTH} levels")
+    if nodes > MAX_NODES:
+        raise BodyError(f"the body may have at most {MAX_NODES:,} strings, objects and arrays")
+    if commas >= MAX_VALUES:
+        raise BodyError(f"the body may have at most {MAX_VALUES:,} values")

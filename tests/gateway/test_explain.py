@@ -1,0 +1,308 @@
+import asyncio
+import json
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from kvatlas.cli import app
+from kvatlas.gateway.explaining.story import MEANINGS, Cause
+from kvatlas.web.server import StartupError
+from kvatlas.worker.memory import Sizes
+from tests.support.net import until
+
+PROMPT = list(range(200))
+STAGES = {}
+
+
+def stages(cause):
+    def register(stage):
+        STAGES[stage] = cause
+        return stage
+
+    return register
+
+
+async def warm(cluster, count=1, **options):
+    engines = [await cluster.engine(**options) for _ in range(count)]
+    gateway = await cluster.gateway(*engines)
+    await gateway.ask(prompt=PROMPT)
+    return gateway, *engines
+
+
+async def settled_ask(gateway, **body):
+    await asyncio.sleep(0.05)
+    await gateway.ask(model=(await gateway.workers())[0]["models"][0], max_tokens=1, **body)
+
+
+@stages(None)
+async def repeated(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("new_prompt")
+async def longer(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT + [1] * 100)
+    return gateway
+
+
+@stages("new_prompt")
+async def only_a_template_in_common_with_another_tenant(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT[:32] + [1] * 200, cache_salt="b")
+    return gateway
+
+
+@stages("new_prompt")
+async def sent_twice_at_once(cluster):
+    engine = await cluster.engine()
+    engine.caches, engine.before_prefill = False, asyncio.Event()
+    gateway = await cluster.gateway(engine)
+    both = asyncio.gather(gateway.ask(prompt=PROMPT), gateway.ask(prompt=PROMPT))
+    await until(lambda: engine.in_flight == 2)
+    engine.before_prefill.set()
+    await both
+    return gateway
+
+
+@stages("evicted")
+async def removed(cluster):
+    gateway, first, _ = await warm(cluster, 2)
+    first.evict()
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("evicted")
+async def removed_without_events(cluster):
+    gateway, engine = await warm(cluster, events=None)
+    engine.evict()
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("evicted")
+async def crowded_out_of_a_real_cache(cluster):
+    gateway = await cluster.gateway(
+        await cluster.own_worker(model="tiny", sizes=Sizes(16, None, 0, 20))
+    )
+    for prompt in PROMPT, PROMPT[::-1], [7] * 200, PROMPT:
+        await settled_ask(gateway, prompt=prompt)
+    return gateway
+
+
+@stages("other_scope")
+async def salted(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT, cache_salt="b")
+    return gateway
+
+
+@stages("other_scope")
+async def adapted(cluster):
+    gateway, _ = await warm(cluster, adapters=["sql"])
+    await gateway.ask(prompt=PROMPT, model="sql")
+    return gateway
+
+
+@stages("other_scope")
+async def another_image(cluster):
+    gateway = await cluster.gateway(await cluster.engine())
+    for image in "ab":
+        parts = [
+            {"type": "image_url", "image_url": {"url": f"data:{image}"}},
+            {"type": "text", "text": "x" * 200},
+        ]
+        await gateway.ask("chat/completions", messages=[{"role": "user", "content": parts}])
+    return gateway
+
+
+@stages("lost_state")
+async def restarted(cluster):
+    gateway, engine = await warm(cluster)
+    await engine.stop()
+    await engine.start()
+    await engine.publisher.subscribed()
+    await gateway.every_worker(lambda worker: worker["up"])
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("lost_state")
+async def died(cluster):
+    gateway, first, _ = await warm(cluster, 2)
+    await first.stop()
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("lost_state")
+async def a_hybrid_has_no_state_at_the_branch(cluster):
+    gateway = await cluster.gateway(await cluster.own_worker(model="tiny-hybrid"))
+    for prompt in PROMPT, PROMPT[:150] + [3] * 20:
+        await settled_ask(gateway, prompt=prompt)
+    return gateway
+
+
+@stages("traded_for_load")
+async def the_warm_worker_is_busy(cluster):
+    gateway, first, _ = await warm(cluster, 2)
+    first.running = 500
+    await gateway.every_worker(
+        lambda worker: worker["other_requests"] or worker["url"] != first.url
+    )
+    await gateway.ask(prompt=PROMPT)
+    story = await gateway.story()
+    assert [story[f"{name}_tokens"] for name in ("best", "predicted", "cached")] == [192, 0, 0]
+    assert [(one["cached_tokens"], one["requests"] > 400) for one in story["scores"]] == [
+        (192, True),
+        (0, False),
+    ]
+    return gateway
+
+
+@stages("stale_view")
+async def cleared_without_a_word(cluster):
+    gateway, engine = await warm(cluster)
+    engine.evict(silently=True)
+    await gateway.ask(prompt=PROMPT + [1] * 2000)
+    return gateway
+
+
+@stages("stale_view")
+async def the_events_are_late(cluster):
+    gateway, first, second = await warm(cluster, 2)
+    await gateway.ask(prompt=[1] * 40)
+    for engine in first, second:
+        engine.publisher.send = lambda _: None
+    await gateway.every_worker(lambda worker: worker["listeners"][0]["view"] == "exact")
+    assert len({(await gateway.ask(prompt=PROMPT[::-1])).worker for _ in range(2)}) == 2
+    return gateway
+
+
+@stages("tokenizer_mismatch")
+async def the_engine_has_another_template(cluster):
+    engine = await cluster.engine(prints_tools=True)
+    engine.has_tokenize = False
+    gateway = await cluster.gateway(engine)
+    await gateway.every_worker(lambda worker: worker["local_tokenizer"])
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    await gateway.ask(
+        "chat/completions", messages=[{"role": "user", "content": "x" * 99}], tools=tools
+    )
+    return gateway
+
+
+@stages("not_reported")
+async def no_details(cluster):
+    gateway, engine = await warm(cluster)
+    engine._details = lambda _: None
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages("unpredictable")
+async def log_probabilities(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT, prompt_logprobs=1)
+    return gateway
+
+
+def test_every_cause_is_staged_and_has_a_meaning():
+    assert set(STAGES.values()) - {None} == set(Cause) == set(MEANINGS)
+
+
+@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.__name__)
+async def test_a_staged_miss_gets_its_cause(cluster, stage):
+    gateway, cause = await stage(cluster), STAGES[stage]
+    story = await gateway.story()
+    assert (story["status"], story["cause"]) == (200, cause)
+    if cause is not None:
+        assert await gateway.metric("misses_total", cause=cause) >= 1
+    if cause not in (None, "not_reported"):  # the rest of the last block is nobody's fault
+        assert (
+            0
+            <= story["prompt_tokens"]
+            - story["cached_tokens"]
+            - sum(story["missed_tokens"].values())
+            <= 16
+        )
+
+
+async def test_the_history_is_bounded_private_and_logged(cluster, tmp_path):
+    gateway = await cluster.gateway(await cluster.engine(), history=3, request_log=tmp_path / "log")
+    for number in range(4):
+        await gateway.ask(
+            headers={"x-request-id": str(number)}, prompt="whisper", cache_salt="pepper"
+        )
+    await gateway.ask(headers={"x-request-id": "4"}, model="whisper")
+    kept, overview = await gateway.get("/requests"), await gateway.get("/overview")
+    assert [(one["request_id"], one["status"]) for one in kept] == [
+        ("4", 404),
+        ("3", 200),
+        ("2", 200),
+    ]
+    assert (overview["total"]["requests"], overview["total"]["failures"]) == (5, 1)
+    assert await gateway.get("/requests", status=404) == kept[:1]
+    assert "limit" in (await gateway.get("/requests", limit=0))["error"]
+    async with gateway.session.get(f"{gateway.url}/requests") as response:
+        assert response.status == 404
+    await gateway.stop()
+    log = (tmp_path / "log").read_text()
+    assert [*map(json.loads, log.splitlines())][:1:-1] == kept
+    assert not any(secret in log + json.dumps(overview) for secret in ("whisper", "pepper"))
+
+
+async def test_a_log_that_cannot_be_written_costs_no_request(cluster, tmp_path, caplog):
+    engine, log = await cluster.engine(), tmp_path / "folder" / "log"
+    with pytest.raises(StartupError, match="No such file"):
+        await cluster.gateway(engine.url, request_log=log)
+    log.parent.mkdir()
+    gateway = await cluster.gateway(engine, request_log=log)
+    log.parent.rename(tmp_path / "elsewhere")
+    assert (await gateway.ask(prompt=PROMPT)).status == 200
+    await until(lambda: "are lost" in caplog.text)
+
+
+async def test_explain_tells_one_request(cluster):
+    engine = await cluster.engine(names=["m\x1b[2J"])
+    gateway = await cluster.gateway(engine)
+    for salt in "ab":
+        await gateway.ask(
+            headers={"x-request-id": f"{salt}&"}, model=None, prompt=PROMPT, cache_salt=salt
+        )
+
+    async def explain(*arguments, admin=gateway.admin):
+        return await asyncio.to_thread(
+            CliRunner().invoke, app, ["explain", *arguments, "--admin", admin]
+        )
+
+    text = (await explain("b&")).output
+    assert all(part in text for part in ("Cause: other scope", f"* {engine.url}", "m\\x1b[2J"))
+    assert json.loads((await explain("a&", "--json")).output)["cause"] == "new_prompt"
+    unknown, misdirected = await explain("c"), await explain("a&", admin=gateway.url)
+    assert (unknown.exit_code, misdirected.exit_code) == (1, 1)
+    assert "no request 'c'" in unknown.output
+    assert "no admin port" in misdirected.output
+
+
+async def test_a_trace_has_the_shape_of_the_traffic_and_nothing_else(cluster, tmp_path):
+    worker, path = await cluster.own_worker(model="tiny"), tmp_path / "trace"
+    gateway = await cluster.gateway(worker, record_trace=path)
+    head = random.Random(1).choices(range(200), k=600)
+    for prompt, salt in (head, "a"), (head + [1] * 500, "a"), (head, "b"):
+        await gateway.ask(model=None, prompt=prompt, cache_salt=salt, max_tokens=3, ignore_eos=True)
+    await gateway.stop()
+    first, longer, other = lines = [*map(json.loads, path.read_text().splitlines())]
+    assert [
+        (one["input_length"], one["output_length"], len(one["hash_ids"]), len(one)) for one in lines
+    ] == [(600, 3, 2, 4), (1100, 3, 3, 4), (600, 3, 2, 4)]
+    assert set(first["hash_ids"]) & {*longer["hash_ids"], *other["hash_ids"]} == {
+        longer["hash_ids"][0]
+    }
+    assert first["timestamp"] <= longer["timestamp"] <= other["timestamp"]
+    with pytest.raises(StartupError, match="not empty"):
+        await cluster.gateway(worker, record_trace=path)

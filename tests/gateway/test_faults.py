@@ -1,0 +1,296 @@
+import asyncio
+import io
+import json
+from collections import Counter
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from kvatlas.engines import client
+from tests.support.engine import sse
+from tests.support.net import until
+from tests.support.tenants import tenant_file
+
+PROMPT = list(range(70))
+
+
+def answering(engine, status, when=lambda body: True, **headers):
+    async def answer(request, body):
+        if when(body):
+            return web.json_response({"error": "its own words"}, status=status, headers=headers)
+        return await engine._generate(request, body)
+
+    engine.answer = answer
+
+
+async def open_stream(request):
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    return response
+
+
+async def pair(cluster, **settings):
+    first, second = await cluster.engine(), await cluster.engine()
+    return await cluster.gateway(first, second, **settings), first, second
+
+
+async def test_a_thousand_requests_that_fail_cost_others_nothing(cluster):
+    gateway, *engines = await pair(cluster)
+    for engine in engines:
+        answering(engine, 500, lambda body: "poison" in body)
+    home = (await gateway.ask(prompt=PROMPT)).worker
+
+    async def poison():
+        statuses = []
+        for _ in range(100):
+            async with gateway.post(json={"prompt": [9] * 20, "poison": 1}) as response:
+                statuses.append((response.status, (await response.json())["error"]))
+        return statuses
+
+    bad, good = asyncio.gather(*(poison() for _ in range(10))), []
+    while not bad.done():
+        good.append(await gateway.ask(prompt=PROMPT))
+        assert all(worker["up"] for worker in await gateway.workers())
+    assert Counter(one for each in await bad for one in each) == {(500, "its own words"): 1000}
+    assert sum(b"poison" in body for engine in engines for body, _ in engine.received) == 1000
+    assert {reply.status for reply in good} == {200}
+    assert sum(reply.cached == 64 for reply in good) >= len(good) - 1
+    assert home in {reply.worker for reply in good}
+
+
+async def test_a_worker_that_fails_everything_is_ejected_and_returns(cluster):
+    gateway, broken, sound = await pair(cluster)
+    answering(broken, 500)
+    for number in range(12):
+        await gateway.ask(prompt=[number] * 20)
+    await gateway.every_worker(lambda worker: worker["up"] == (worker["url"] == sound.url))
+    assert "smallest request" in (await gateway.workers())[0]["problem"]
+    answering(sound, 500)  # the last one stays, since its errors say more than ours
+    for _ in range(8):
+        assert (await gateway.ask(prompt=PROMPT)).body == {"error": "its own words"}
+        await asyncio.sleep(0.02)
+    broken.answer = sound.answer = None
+    await gateway.every_worker(lambda worker: worker["up"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_error_from_a_dying_worker_is_not_the_requests(cluster, stream):
+    gateway, dying, sound = await pair(cluster, poll_seconds=60)
+
+    async def die(request, _):
+        dying.health = 503
+        if not stream:
+            return web.Response(status=500)
+        await (response := await open_stream(request)).write(sse({"error": {"code": 500}}))
+        return response
+
+    dying.answer = die
+    async with gateway.post(json={"prompt": "a", "stream": stream}) as response:
+        assert (response.headers["x-kvatlas-worker"], b"choices" in await response.read()) == (
+            sound.url,
+            True,
+        )
+    assert (await gateway.story())["failed_attempts"] == [
+        {"worker": dying.url, "outcome": "/health answered 503"}
+    ]
+    assert [worker["up"] for worker in await gateway.workers()] == [False, True]
+
+
+async def test_readiness_follows_the_workers_health(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine)
+    for engine.health, ready in (503, 503), (200, 200):
+        await gateway.every_worker(lambda worker: worker["up"] == (engine.health == 200))
+        async with gateway.session.get(f"{gateway.url}/ready") as response:
+            assert response.status == ready
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_worker_is_passed_over_and_stays(cluster, status):
+    gateway, first, second = await pair(cluster)
+    answering(first, status)
+    assert {(await gateway.ask(prompt=[n] * 20)).worker for n in range(12)} == {second.url}
+    answering(second, status)
+    async with gateway.post(json={"prompt": "a"}) as response:
+        assert (response.status, response.headers["retry-after"]) == (status, "1")
+    await asyncio.sleep(0.15)
+    assert all(worker["up"] for worker in await gateway.workers())
+
+
+async def test_a_stream_that_has_only_begun_moves_to_another_worker(cluster):
+    gateway, first, second = await pair(cluster)
+
+    async def half_an_event(request, _):
+        await (response := await open_stream(request)).write(b'data: {"cho')
+        request.transport.close()
+        return response
+
+    first.answer = half_an_event
+    async with gateway.post(json={"prompt": "a", "stream": True}) as response:
+        assert response.headers["x-kvatlas-worker"] == second.url
+        assert (
+            await response.content.readline()
+            == sse({"choices": [{"index": 0, "text": "usage", "delta": {"content": "usage"}}]})[:-1]
+        )
+
+
+async def test_a_request_that_kills_workers_gets_only_two(cluster):
+    engines = [await cluster.engine() for _ in range(4)]
+
+    async def crash(request, _):
+        request.transport.abort()
+        return web.Response()
+
+    for engine in engines:
+        engine.answer = crash
+    assert (await (await cluster.gateway(*engines)).ask(prompt="a")).status == 502
+    assert [len(engine.received) for engine in engines] == [1, 1, 0, 0]
+
+
+async def test_any_number_of_unreachable_workers_is_passed_over(cluster):
+    *dead, alive = engines = [await cluster.engine() for _ in range(6)]
+    gateway = await cluster.gateway(*engines, poll_seconds=60)
+    for engine in dead:
+        await engine.stop()
+    assert (await gateway.ask(prompt="a")).worker == alive.url
+
+
+async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(cluster, monkeypatch):
+    monkeypatch.setattr(
+        client.Client._call, "__defaults__", (None, None, aiohttp.ClientTimeout(0.3))
+    )
+    gateway, first, second = await pair(cluster)
+
+    async def trickle(request, _):
+        response, first.frozen = await open_stream(request), asyncio.Event()
+        for _ in range(75):
+            await response.write(sse({}))
+            await asyncio.sleep(0.02)
+        return response
+
+    first.answer = trickle
+    async with gateway.post(json={"prompt": PROMPT, "stream": True}) as response:
+        assert await response.read() == sse({}) * 75
+    await gateway.ask(prompt=[1])
+    assert (await gateway.ask(prompt=[2])).worker == second.url
+    assert "no answer" in (await gateway.story())["failed_attempts"][0]["outcome"]
+    first.frozen.set()
+    await gateway.every_worker(lambda worker: worker["up"])
+
+
+async def test_a_silent_answer_times_out_and_is_not_tried_again(cluster):
+    gateway, *engines = await pair(cluster, worker_timeout=0.2)
+    for engine in engines:
+        engine.before_finish = asyncio.Event()
+    reply = await gateway.ask(prompt="a")
+    assert (reply.status, reply.body["error"]["code"]) == (504, "worker_timeout")
+    async with gateway.post(json={"prompt": "b", "stream": True}) as response:
+        assert b"worker_timeout" in (await response.read()).split(b"\n\n")[1]
+    await until(lambda: sum(engine.cancelled for engine in engines) == 2)
+    assert sum(len(engine.received) for engine in engines) == 2
+
+
+@pytest.mark.parametrize("reads", [True, False])
+async def test_a_slow_reader_holds_back_its_worker_and_a_stalled_one_is_dropped(cluster, reads):
+    engine, event, written = await cluster.engine(), sse({"text": "x" * 65_000}), []
+    gateway = await cluster.gateway(engine, worker_timeout=0.3, client_timeout=60 if reads else 0.3)
+
+    async def flood(request, _):
+        response = await open_stream(request)
+        for _ in range(1000):
+            written.append(await response.write(event))
+        return response
+
+    engine.answer = flood
+    async with gateway.post(json={"prompt": "a", "stream": True}) as response:
+        await asyncio.sleep(0.5)
+        assert len(written) < 600
+        if reads:
+            assert await response.read() == event * 1000
+        else:
+            await until(lambda: engine.cancelled)
+    await gateway.every_worker(lambda worker: not worker["requests_in_flight"])
+
+
+async def test_a_client_that_stops_sending_is_dropped(cluster):
+    gateway = await cluster.gateway(await cluster.engine(), client_timeout=0.1)
+    reader, writer = await asyncio.open_connection("127.0.0.1", gateway.url.rpartition(":")[2])
+    writer.write(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+    assert await asyncio.wait_for(reader.read(), 5) == b""
+    writer.close()
+
+
+@pytest.mark.parametrize("limit", ["max_in_flight", "max_worker_requests"])
+async def test_overload_is_refused_at_once_and_fairly(cluster, tmp_path, limit):
+    engine, (tenants, keys) = await cluster.engine(), tenant_file(tmp_path, "greedy", "modest")
+    gateway = await cluster.gateway(engine, tenants=tenants, **{limit: 10})
+    await gateway.ask(headers=keys["modest"], prompt="a")  # for the canary
+    engine.before_finish, held = asyncio.Event(), []
+
+    async def send(name):
+        async with gateway.post(json={"prompt": [1]}, headers=keys[name]) as response:
+            return name, response.status, response.headers.get("retry-after")
+
+    for name in ["greedy"] * 30 + ["modest"] * 2:
+        before = engine.in_flight
+        held.append(asyncio.create_task(send(name)))
+        await until(lambda: held[-1].done() or engine.in_flight > before)  # noqa: B023
+    engine.before_finish.set()
+    assert Counter(await asyncio.gather(*held)) == {
+        ("greedy", 200, None): 8,
+        ("greedy", 429, "1"): 22,
+        ("modest", 200, None): 2,
+    }
+    assert (await send("greedy"))[1] == 200
+
+
+async def test_without_tenants_all_of_the_limit_can_be_used(cluster):
+    gateway, *engines = await pair(cluster, max_worker_requests=3)
+    engines[0].before_finish = engines[1].before_finish = finish = asyncio.Event()
+    replies = [asyncio.create_task(gateway.ask(prompt=PROMPT)) for _ in range(9)]
+    await until(lambda: sum(reply.done() for reply in replies) == 3)
+    await until(lambda: [engine.in_flight for engine in engines] == [3, 3])
+    finish.set()
+    assert Counter(reply.status for reply in await asyncio.gather(*replies)) == {200: 6, 429: 3}
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+async def test_stopping_drains(cluster, in_time):
+    engine = await cluster.engine()
+    engine.before_finish = asyncio.Event()
+    gateway = await cluster.gateway(engine, drain_seconds=10 if in_time else 0.2)
+    whole = asyncio.create_task(gateway.ask(prompt="a"))
+    async with gateway.post(json={"prompt": "a", "stream": True}) as response:
+        await response.content.readuntil(b"\n\n")
+        await until(lambda: engine.in_flight == 2)
+        stopping = asyncio.create_task(gateway.stop())
+        await asyncio.sleep(0.05)
+        with pytest.raises(aiohttp.ClientConnectionError):
+            await gateway.post(json={})
+        if in_time:
+            assert (await gateway.workers())[0]["requests_in_flight"] == 2
+            engine.before_finish.set()
+        assert (b"[DONE]" if in_time else b"shutting_down") in await response.read()
+    assert (await whole).status == (200 if in_time else 503)
+    await stopping
+
+
+@pytest.mark.parametrize(
+    ("value", "says"),
+    [
+        (b"[" * 127 + b"]" * 127, None),
+        (b"[" * 128 + b"]" * 128, "128 levels"),
+        (b"[%b]" % b",".join([b"{}"] * 500_000), "500,000 strings"),
+        (b"[%b0]" % (b"0," * 8_000_000), "8,000,000 values"),
+        (b"[%b0]" % (b"123456," * 2_000_000), None),
+    ],
+    ids=range(5),
+)
+async def test_a_bodys_shape_has_limits(cluster, value, says):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine, max_body_bytes=64 << 20)
+    async with gateway.post(data=io.BytesIO(b'{"prompt":"a","x":%b}' % value)) as response:
+        answer = json.loads(await response.read())
+    assert (response.status, len(engine.received)) == ((400, 0) if says else (200, 1))
+    assert not says or says in answer["error"]["message"]
