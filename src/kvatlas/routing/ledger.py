@@ -6,19 +6,15 @@ cannot say so yet. That is a hint for routing: it ends with the request, and nev
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvatlas._native import Chain, Table
-from kvatlas.keys.dynamo import Geometry, SaltScheme, prompt_chain
+from kvatlas.routing.hints import Hints, kept_keys, key_before, tokens_of
+from kvatlas.routing.pace import Pace, effort
 from kvatlas.scope import Prompt
-
-HINT_BLOCKS = Geometry(16)
-
-
-def hint_chain(prompt: Prompt) -> Chain:
-    return prompt_chain(prompt, HINT_BLOCKS, SaltScheme.DEEPINFRA)
 
 
 @dataclass(slots=True)
@@ -33,19 +29,21 @@ class Load:
     """Requests of ours that its next report may count."""
     last_booked: int = 0
     prefilling: dict["Booking", None] = field(default_factory=dict)
+    queued_effort: int = 0
+    active_tokens: int = 0
+    """Of the prompts in flight, counting once what they share."""
+    pace: Pace = field(default_factory=Pace)
 
+    def backlog(self, now: float) -> float:
+        """The effort that is left.
 
-class Hints:
-    """How much of one prompt is in flight on each worker, right now."""
-
-    def __init__(self, chain: Chain | None, table: Table, prompt: Prompt | None = None) -> None:
-        self.chain, self.prompt = chain, prompt
-        self._leading = [] if chain is None else table.leading(chain)
-
-    def tokens(self, load: Load) -> int:
-        if load.holder >= len(self._leading):
-            return 0
-        return self._leading[load.holder] * HINT_BLOCKS.block_size
+        Time is taken off the oldest prefill alone. So an error in the pace is bounded, and a
+        worker that has stopped answering does not come to look idle.
+        """
+        for oldest in self.prefilling:
+            done = self.pace.spent(oldest.booked_at, now) * self.pace.per_second
+            return self.queued_effort - min(done, oldest.effort)
+        return 0.0
 
 
 class Work(NamedTuple):
@@ -67,10 +65,17 @@ class Booking:
         self.work, self.worker, self.prompt, self.ours = work, work.worker, prompt, ours
         self.booked_at, self.open = now, True
         self._ledger, self._load = ledger, (load := ledger.load(work.worker))
-        ledger.table.store(load.holder, work.keys, None, Chain.from_keys(work.keys), 0)
+        self.effort = effort(known := work.tokens - work.uncached, work.tokens)
+        self._keys = keys = kept_keys(work.keys)
+        self._chain, self._fork = Chain.from_keys(keys), key_before(keys, known)
+        load.active_tokens += self._unshared()
+        ledger.table.store(load.holder, keys, None, self._chain, 0)
+        if self._fork:
+            ledger.forks[self._fork] += 1
         load.requests += 1
         load.recent = max(load.recent, load.requests)
         load.queued_tokens += work.uncached
+        load.queued_effort += self.effort
         load.prefilling[self] = None
         self._changed()
 
@@ -81,6 +86,10 @@ class Booking:
     def prefilled(self, now: float) -> None:
         """Its first token has come, or the worker's events show its prompt."""
         if self._dequeue():
+            pace = self._load.pace
+            if self.ours:  # news of another replica's may be very late
+                pace.learn(self.effort, pace.spent(self.booked_at, now))
+            pace.last = now
             self._changed()
 
     def close(self) -> None:
@@ -88,7 +97,10 @@ class Booking:
             self.open = False
             self._dequeue()
             self._load.requests -= 1
-            self._ledger.table.remove(self._load.holder, self.work.keys)
+            self._ledger.table.remove(self._load.holder, self._keys)
+            self._load.active_tokens -= self._unshared()
+            if (others := self._ledger.forks.pop(self._fork, 1) - 1) > 0:
+                self._ledger.forks[self._fork] = others
             self._changed()
 
     def __enter__(self) -> "Booking":
@@ -97,10 +109,16 @@ class Booking:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _unshared(self) -> int:
+        """Call it while its own keys are not in the table."""
+        shared = self._ledger.table.reach(self._load.holder, self._chain, 0)
+        return self.work.tokens - tokens_of(shared)
+
     def _dequeue(self) -> bool:
         if queued := self.is_prefilling:
             del self._load.prefilling[self]
             self._load.queued_tokens -= self.work.uncached
+            self._load.queued_effort -= self.effort
         return queued
 
     def _changed(self) -> None:
@@ -111,6 +129,8 @@ class Booking:
 class Ledger:
     def __init__(self) -> None:
         self.table = Table()
+        self.forks: Counter[bytes] = Counter()
+        """The requests in flight, by the key of the last block that each found cached."""
         self.on_change: Callable[[Booking], None] | None = None
         """Called when a booking of our own begins, is prefilled, or ends."""
         self._loads: dict[str, Load] = {}
@@ -133,12 +153,13 @@ class Ledger:
         load.foreign, load.recent = max(requests - load.recent, 0), load.requests
 
     def hints(self, prompt: Prompt | None) -> Hints:
-        return Hints(None if prompt is None else hint_chain(prompt), self.table, prompt)
+        return Hints(prompt, self.table, self.forks)
 
     def book(self, worker: str, tokens: int, uncached: int, hints: Hints, now: float) -> Booking:
         self.load(worker).last_booked = next(self._clock)
-        work = Work(worker, tokens, uncached, b"" if hints.chain is None else hints.chain.keys())
-        return Booking(self, work, hints.prompt, now, ours=True)
+        return Booking(
+            self, Work(worker, tokens, uncached, hints.keys), hints.prompt, now, ours=True
+        )
 
     def adopt(self, work: Work, now: float) -> Booking:
         """Book a request that another replica has sent."""

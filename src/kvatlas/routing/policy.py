@@ -1,8 +1,9 @@
 """What a routing rule sees, and what it answers."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from kvatlas.routing.hints import Hints
 from kvatlas.routing.ledger import Load
 from kvatlas.scope import Prompt
 
@@ -22,8 +23,10 @@ class Option(NamedTuple):
     load: Load
     known: int
     """Its cached tokens, or those of a prompt in flight there if they are more."""
+    requests: int
+    """In flight there, whoever sent them."""
+    hints: Hints
 
 
-class Policy(Protocol):
-    def costs(self, options: Sequence[Option], now: float) -> Sequence[float]:
-        """One for each. The lowest wins."""
+Policy = Callable[[Sequence[Option], float], Sequence[float]]
+"""From the options and the time to a cost for each. The lowest wins."""

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from kvatlas._native import Chain, Table
-from kvatlas.routing.ledger import HINT_BLOCKS, hint_chain
+from kvatlas.routing.hints import HINT_BLOCKS, hint_chain
 from kvatlas.scope import Prompt
 
 LIFETIME_SECONDS = 900.0

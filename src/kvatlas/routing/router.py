@@ -1,14 +1,23 @@
 """Choosing a worker by a policy, and booking the request there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvatlas.routing.ledger import Booking, Hints, Ledger
-from kvatlas.routing.lmetric import LMetric
+from kvatlas.routing import published
+from kvatlas.routing.delay import least_delay
+from kvatlas.routing.ledger import Booking, Ledger
 from kvatlas.routing.policy import Candidate, Option, Policy
 
-POLICIES: dict[str, Callable[[], Policy]] = {"lmetric": LMetric}
-DEFAULT_POLICY = "lmetric"
+POLICIES: dict[str, Policy] = {
+    "kvatlas": least_delay,
+    "round-robin": published.round_robin,
+    "least-load": published.least_load,
+    "lmetric": published.lmetric,
+    "dynamo": published.dynamo,
+    "llm-d": published.llm_d,
+    "trtllm": published.trtllm,
+}
+DEFAULT_POLICY = "kvatlas"
 
 
 class Score(NamedTuple):
@@ -29,32 +38,30 @@ class Decision(NamedTuple):
 
 class Router:
     def __init__(self, policy: str = DEFAULT_POLICY) -> None:
-        self.ledger, self._policy = Ledger(), POLICIES[policy]()
+        self.ledger, self._policy = Ledger(), POLICIES[policy]
 
     def route(self, candidates: Sequence[Candidate], now: float) -> Decision:
-        """Choose and book in one step, so that the next request already sees this one."""
-        ledger, hints, options = self.ledger, dict[int, Hints](), []
+        """Choose and book in one step, so that the next request already sees this one.
+
+        Ties go to the fewest requests, and then to the worker that was chosen longest ago.
+        """
+        ledger, hints, options = self.ledger, None, []
         for candidate in candidates:
-            if (key := id(candidate.prompt)) not in hints:
-                hints[key] = ledger.hints(candidate.prompt)
-            load = ledger.load(candidate.worker)
-            # The last token is computed even if all of them are there.
-            most = max(candidate.tokens - 1, 0)
-            options.append(
-                Option(candidate, load, min(max(candidate.cached, hints[key].tokens(load)), most))
-            )
-        scores = [
-            Score(candidate.worker, cost, known, load.requests + load.foreign, load.queued_tokens)
-            for (candidate, load, known), cost in zip(
-                options, self._policy.costs(options, now), strict=True
-            )
-        ]
-        at = min(
-            range(len(scores)),
-            key=lambda n: (scores[n].cost, scores[n].requests, options[n].load.last_booked),
+            worker, tokens, cached, prompt = candidate
+            if hints is None or hints.prompt is not prompt:
+                hints = ledger.hints(prompt)
+            load = ledger.load(worker)
+            known = max(cached, hints.tokens(load.holder))
+            if known >= tokens:  # the last token is computed even if all of them are there
+                known = max(tokens - 1, 0)
+            options.append(Option(candidate, load, known, load.requests + load.foreign, hints))
+        scores, ranking = list[Score](), []
+        for (candidate, load, known, requests, _), cost in zip(
+            options, self._policy(options, now), strict=True
+        ):
+            ranking.append((cost, requests, load.last_booked, len(scores)))
+            scores.append(Score(candidate.worker, float(cost), known, requests, load.queued_tokens))
+        best, _, known, _, hints = options[min(ranking)[-1]]
+        return Decision(
+            ledger.book(best.worker, best.tokens, best.tokens - known, hints, now), scores
         )
-        best, _, known = options[at]
-        booking = ledger.book(
-            best.worker, best.tokens, best.tokens - known, hints[id(best.prompt)], now
-        )
-        return Decision(booking, scores)
