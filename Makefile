@@ -12,7 +12,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 OLD_TOKENIZERS := 0.23.3
 DYNAMO := 1.6.1
 
-.PHONY: run test lint format fuzz wheel bench bench-cache bench-recovery bench-worker clean
+.PHONY: run test lint format fuzz wheel bench bench-cache bench-recovery bench-routing bench-worker clean
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -55,7 +55,7 @@ bench: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 bench-recovery: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 	$(BIN)/python -m benchmarks.recovery --dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
 
-bench-cache bench-worker: bench-%: $(VENV)/dev.ok
+bench-cache bench-routing bench-worker: bench-%: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 clean:

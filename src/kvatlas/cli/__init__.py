@@ -9,6 +9,7 @@ from kvatlas.cli.audit import audit
 from kvatlas.cli.index import index
 from kvatlas.cli.relay import relay
 from kvatlas.cli.serve import serve
+from kvatlas.cli.simulate import simulate
 from kvatlas.cli.tenants import tenants
 from kvatlas.cli.worker import worker
 
@@ -25,6 +26,7 @@ app.command()(index)
 app.command()(relay)
 app.command()(worker)
 app.command()(audit)
+app.command()(simulate)
 app.add_typer(tenants, name="tenants")
 
 

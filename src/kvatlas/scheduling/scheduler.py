@@ -47,11 +47,14 @@ class Scheduler(Generic[_J]):
         if job.lease is not None:
             job.lease.close()
 
-    def schedule(self) -> list[tuple[_J, Step]]:
-        """The next batch. Commit its steps, and append what they sample, before the next call."""
+    def schedule(self, riders: int = 0) -> list[tuple[_J, Step]]:
+        """The next batch. Commit its steps, and append what they sample, before the next call.
+
+        `riders` are sequences that the owner steps by itself. Each takes a place and a token.
+        """
         batch: list[tuple[_J, Step]] = []
-        left, preemptions = self._budget, self.preemptions
-        while left and (len(batch) < len(self.running) or self._admit(preemptions)):
+        left, preemptions = self._budget - riders, self.preemptions
+        while left > 0 and (len(batch) < len(self.running) or self._admit(preemptions, riders)):
             job = self.running[len(batch)]
             if (step := self._plan(job, left)) is None:
                 if not self._make_room():
@@ -71,9 +74,9 @@ class Scheduler(Generic[_J]):
         loaded = lease.plan_load(end) if lease.computed < end else None
         return loaded or lease.plan(budget)
 
-    def _admit(self, preemptions: int) -> bool:
+    def _admit(self, preemptions: int, riders: int) -> bool:
         """Nobody is admitted to a batch for which someone has had to leave."""
-        full = len(self.running) >= self._max_running or self.preemptions > preemptions
+        full = len(self.running) + riders >= self._max_running or self.preemptions > preemptions
         if full or not self.waiting:
             return False
         job = self.waiting[0]
