@@ -57,6 +57,7 @@ def test_the_report_stands_alone_and_keeps_a_name_as_text(tmp_path):
         ("--workers 2.5", "whole number"),
         ("--cache-tokens 1,000,000", "write a million as"),
         ("--cache-tokens 64", "no request fits"),
+        ("--cache-tokens 200 --layout mamba", "a block has 512"),
         ("--layout dense", "full, window, mamba"),
         ("--policy random", "one of kvatlas"),
         ("--rate nan", "requests a second"),

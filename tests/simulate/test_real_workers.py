@@ -8,8 +8,8 @@ import pytest
 from kvatlas.routing.router import DEFAULT_POLICY
 from kvatlas.simulate.reuse import ceiling
 from kvatlas.simulate.run import simulate
-from kvatlas.simulate.settings import Engine, Fleet
-from kvatlas.simulate.trace import SEGMENT, Request
+from kvatlas.simulate.settings import SEGMENT, Engine, Fleet
+from kvatlas.simulate.trace import Request
 from tests.support.net import kvatlas_process
 
 PAGES = 256
@@ -38,5 +38,6 @@ async def test_the_simulated_hit_rate_is_that_of_real_workers(cluster):
             hits += (await gateway.ask(prompt=tokens, max_tokens=2, ignore_eos=True)).cached
     real = hits / sum(request.input_length for request in requests)
     simulated = simulate(requests, Fleet(2, 16 * PAGES), Engine(), DEFAULT_POLICY).hit_rate
+    print(f"simulated {simulated:.1%}, real {real:.1%}")
     assert simulated == pytest.approx(real, abs=0.02)
     assert 0.2 < real < ceiling(requests, [0] * len(requests), 16) - 0.05, "evictions must matter"

@@ -88,9 +88,17 @@ def test_the_host_gives_back_what_the_device_lost_and_takes_time():
 
 
 def test_a_mamba_model_cannot_resume_at_a_branch_until_a_second_request_has_shown_it():
-    requests = [request(10 * n, 0, n) for n in (1, 2, 3)]
-    hits = [run(requests, replace(ONE, layout=layout)).hit_rate * 6 for layout in Layout]
+    requests = [request(10 * n, 0, n, n) for n in (1, 2, 3)]
+    hits = [run(requests, replace(ONE, layout=layout)).hit_rate * 9 for layout in Layout]
     assert hits == pytest.approx([2, 2, 1])
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_every_layout_resumes_a_conversation_from_the_host(layout):
+    turns = [(0, 2300, [1, 2, 3, 4, 5]), (10, 4000, range(10, 18)), (20, 2800, [1, 2, 3, 4, 6, 7])]
+    requests = [Request(at, length, 1, [*segments]) for at, length, segments in turns]
+    engine = replace(ROUND, window=600, tokens_per_state=1024)
+    assert run(requests, Fleet(1, 4096, 8192, layout), engine).hit_rate == 2048 / 9100
 
 
 @pytest.mark.parametrize(("lag", "hits"), [(1, 512), (100, 0)])
@@ -102,9 +110,9 @@ def test_the_router_knows_only_what_events_have_told_it(lag, hits):
 @pytest.mark.parametrize("layout", Layout)
 def test_an_overloaded_fleet_with_little_memory_serves_all_that_fit(layout):
     requests = generate("chat", 150)
-    fleet = Fleet(2, 6000, 9000, layout, rate=1000)
+    fleet = Fleet(2, 6144, 9000, layout, rate=1000)
     outcome = run(requests, fleet, Engine(batch_tokens=1024, window=256, tokens_per_state=2000))
-    too_long = sum(one.input_length + one.output_length > 6001 for one in requests)
+    too_long = sum(one.input_length + one.output_length > 6145 for one in requests)
     assert outcome.refused == too_long > 0
     assert outcome.utilization > 1
 

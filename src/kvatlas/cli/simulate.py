@@ -102,7 +102,7 @@ def simulate(
 
     axes: list[list[Any]] = [
         _values(workers, "--workers", lambda text: _count(text, 1, MAX_WORKERS)),
-        _values(cache_tokens, "--cache-tokens", lambda text: _size(text, block_size)),
+        _values(cache_tokens, "--cache-tokens", lambda text: _size(text, 1)),
         _values(host_tokens, "--host-tokens", lambda text: _size(text, 0)),
         _values(layout, "--layout", lambda text: Layout(_one_of(text, [*Layout]))),
         [None] if rate is None else _values(rate, "--rate", _rate),
@@ -113,8 +113,17 @@ def simulate(
     fleets = [*itertools.starmap(Fleet, itertools.product(*axes))]
     policies = _values(",".join(policy or POLICIES), "--policy", lambda n: _one_of(n, [*POLICIES]))
     engine = Engine(
-        *(block_size, max_num_batched_tokens, max_num_seqs, window, tokens_per_state),
-        *(step_seconds, prefill_rate, attention_tokens, read_rate, host_rate, event_lag),
+        block_size=block_size,
+        batch_tokens=max_num_batched_tokens,
+        batch_requests=max_num_seqs,
+        window=window,
+        tokens_per_state=tokens_per_state,
+        step_seconds=step_seconds,
+        prefill_rate=prefill_rate,
+        attention_tokens=attention_tokens,
+        read_rate=read_rate,
+        host_rate=host_rate,
+        event_lag=event_lag,
     )
     if html is not None and not html.parent.is_dir():  # found out now, not after a long sweep
         raise typer.BadParameter(f"there is no folder {html.parent}", param_hint="--html")
@@ -127,6 +136,8 @@ def simulate(
             result = sweep(name, replayed, fleets, engine, policies, progress.advance)
     except TraceError as error:
         fail(TraceError(f"{trace}: {error}"))
+    except MemoryError:
+        fail(MemoryError("out of memory; take fewer --requests, --workers or --cache-tokens"))
     typer.echo(json.dumps(result.as_json(), indent=2) if as_json else table.as_text(result))
     if html is not None:
         try:

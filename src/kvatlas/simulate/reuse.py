@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 
-from kvatlas.simulate.trace import SEGMENT, Request
+from kvatlas.simulate.settings import SEGMENT
+from kvatlas.simulate.trace import Request
 
 
 class _Prefixes(dict[tuple[int, int], int]):

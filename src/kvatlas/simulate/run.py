@@ -16,8 +16,8 @@ from kvatlas.routing.policy import Candidate
 from kvatlas.routing.router import Router
 from kvatlas.scope import Prompt, Scope
 from kvatlas.simulate.reuse import assign_tenants
-from kvatlas.simulate.settings import Engine, Fleet
-from kvatlas.simulate.trace import SEGMENT, Request, TraceError, mean_rate
+from kvatlas.simulate.settings import SEGMENT, Engine, Fleet
+from kvatlas.simulate.trace import Request, TraceError, mean_rate
 from kvatlas.simulate.worker import Sequence, Worker, make_cache
 
 MODEL = "simulated"
@@ -62,11 +62,11 @@ def simulate(
     policy: str,
     on_request: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Raises TraceError if the fleet can serve none of them."""
+    """Calls `on_request` as each is over. Raises TraceError if the caches do not suit them."""
+    engine = engine.fitted(fleet.layout)
     lengths = [request.input_length + max(request.output_length - 1, 0) for request in requests]
-    simulation = _Simulation(
-        fleet, engine, policy, sum(n // engine.block_size + 4 for n in lengths)
-    )
+    enough_pages = sum(length // engine.block_size + 4 for length in lengths)
+    simulation = _Simulation(fleet, engine, policy, enough_pages, on_request)
     most = simulation.workers[0].cache.max_tokens
     if min(lengths) > most:
         raise TraceError(f"no request fits in {most:,} tokens; raise --cache-tokens")
@@ -76,13 +76,22 @@ def simulate(
         if length <= most:
             prompt = prompt_of(request, tenant)
             simulation.arrive(prompt, length - len(prompt), request.at * stretch)
-        on_request()
+        else:
+            on_request()
     simulation.run_until(math.inf)
     return simulation.outcome(len(requests), requests[-1].at * stretch)
 
 
 class _Simulation:
-    def __init__(self, fleet: Fleet, engine: Engine, policy: str, enough_pages: int) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        engine: Engine,
+        policy: str,
+        enough_pages: int,
+        on_end: Callable[[], None],
+    ) -> None:
+        self._on_end = on_end
         self._router, self._index, self._lag = Router(policy), Index(), engine.event_lag
         self.workers = [
             Worker(make_cache(fleet, engine, enough_pages), engine) for _ in range(fleet.workers)
@@ -96,7 +105,7 @@ class _Simulation:
         """A heap of the times at which workers are due, or once were."""
         self._events: deque[tuple[float, int, Batch]] = deque()
         self._published = [0] * fleet.workers
-        self._tokens = self._hits = 0
+        self._tokens = self._hits = self._host_hits = 0
         self._ttfts: list[float] = []
         self._tpots: list[float] = []
 
@@ -123,6 +132,7 @@ class _Simulation:
                 continue
             for sequence in worker.advance():
                 self._count(sequence, now)
+                self._on_end()
             if worker.due < math.inf:
                 heapq.heappush(self._agenda, (worker.due, number))
             # Once the last request is routed, nobody reads the index.
@@ -135,6 +145,7 @@ class _Simulation:
         assert sequence.first_token is not None
         self._tokens += len(sequence.prompt)
         self._hits += sequence.cached_tokens or 0
+        self._host_hits += sequence.host_tokens or 0
         self._ttfts.append(sequence.first_token - sequence.arrived)
         if sequence.decodes:
             self._tpots.append((now - sequence.first_token) / sequence.decodes)
@@ -144,7 +155,7 @@ class _Simulation:
         ttft = dict(zip(PERCENTILES, np.percentile(self._ttfts, PERCENTILES).tolist(), strict=True))
         return Outcome(
             hit_rate=self._hits / self._tokens,
-            host_hit_rate=sum(worker.host_tokens for worker in self.workers) / self._tokens,
+            host_hit_rate=self._host_hits / self._tokens,
             ttft_mean=fmean(self._ttfts),
             ttft_p50=ttft[50],
             ttft_p90=ttft[90],

@@ -1,7 +1,10 @@
 """What is simulated: a fleet, its engines, and what their work costs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+
+SEGMENT = 512
+"""Tokens for each hash id of a trace."""
 
 
 class Layout(StrEnum):
@@ -46,6 +49,15 @@ class Engine:
     host_rate: float = 200_000
     """Tokens that come back from the host in a second."""
     event_lag: float = 0.02
+
+    def fitted(self, layout: Layout) -> "Engine":
+        """A hybrid's blocks are whole segments.
+
+        It keeps a state or a window at a prompt's last boundary. A trace shows the next turn to
+        share only whole segments, so with a finer boundary it would never reach that.
+        """
+        size = 1 if layout is Layout.FULL else SEGMENT
+        return replace(self, block_size=-(-self.block_size // size) * size)
 
     def prefill_seconds(self, start: int, end: int) -> float:
         return (end - start) * (1 + (start + end) / 2 / self.attention_tokens) / self.prefill_rate

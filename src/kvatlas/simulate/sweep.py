@@ -56,16 +56,18 @@ def sweep(
         raise TraceError("its requests all have one timestamp, so --rate has nothing to stretch")
 
     @cache
-    def ceiling_with(tenants: int) -> float:
-        return ceiling(requests, assign_tenants(requests, tenants), engine.block_size)
+    def ceiling_with(tenants: int, block_size: int) -> float:
+        return ceiling(requests, assign_tenants(requests, tenants), block_size)
 
     points = [
         Point(
             fleet,
-            ceiling_with(fleet.tenants),
+            ceiling_with(fleet.tenants, engine.fitted(fleet.layout).block_size),
             {p: simulate(requests, fleet, engine, p, partial(on_request, p)) for p in policies},
         )
         for fleet in fleets
     ]
     tokens = sum(request.input_length for request in requests)
-    return Sweep(trace, len(requests), tokens, rate, ceiling_with(1), engine, points)
+    return Sweep(
+        trace, len(requests), tokens, rate, ceiling_with(1, engine.block_size), engine, points
+    )

@@ -10,8 +10,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-SEGMENT = 512
-"""Tokens for each hash id."""
+from kvatlas.simulate.settings import SEGMENT
+
 MAX_REQUESTS = 1_000_000
 MAX_LENGTH = 1 << 24
 """Of a request's input, and of its output."""

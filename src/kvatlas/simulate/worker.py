@@ -23,6 +23,7 @@ from kvatlas.cache.groups import MAX_PAGES
 from kvatlas.routing.ledger import Booking
 from kvatlas.scheduling.scheduler import Job, Scheduler
 from kvatlas.simulate.settings import Engine, Fleet, Layout
+from kvatlas.simulate.trace import TraceError
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,6 +33,8 @@ class Sequence(Job):
     decodes: int
     """Steps after the one that gives its first token."""
     first_token: float | None = None
+    host_tokens: int | None = None
+    """Of its hit. What comes back after a preemption is no hit."""
 
     @property
     def context(self) -> int:
@@ -41,18 +44,22 @@ class Sequence(Job):
 
 def make_cache(fleet: Fleet, engine: Engine, enough: int) -> PrefixCache:
     """No tier gets more than `enough` pages, which stands in for unlimited."""
-    block, enough = engine.block_size, min(enough, MAX_PAGES)
+    block = engine.block_size
 
     def tiers(each: int) -> list[int]:
         sizes = fleet.cache_tokens, fleet.host_tokens
         return [enough if size is None else min(size // each, enough) for size in sizes]
 
     pages, host_pages = tiers(block)
+    if not pages:
+        raise TraceError(f"a block has {block} tokens; raise --cache-tokens")
+    if max(pages, host_pages) > MAX_PAGES:
+        raise TraceError(f"a tier can have {MAX_PAGES:,} pages; shrink it, or raise --block-size")
     groups: list[Group] = [FullAttention(block, pages, host_pages=host_pages)]
     if fleet.layout is Layout.WINDOW:
         groups.append(SlidingWindow(engine.window, block, pages, host_pages=host_pages))
     elif fleet.layout is Layout.MAMBA:
-        slots, host_slots = tiers(engine.tokens_per_state)
+        slots, host_slots = tiers(max(engine.tokens_per_state, block))
         groups.append(RecurrentState(max(slots, 1), host_slots=host_slots, saves_within_steps=True))
     return PrefixCache(groups, events=True)
 
@@ -62,8 +69,8 @@ class Worker:
 
     def __init__(self, cache: PrefixCache, engine: Engine) -> None:
         self.cache, self.due = cache, math.inf
-        self.work_seconds, self.host_tokens = 0.0, 0
-        """The first leaves out what a step costs by itself, which a fuller batch would share."""
+        self.work_seconds = 0.0
+        """It leaves out what a step costs by itself, which a fuller batch would share."""
         self._engine = engine
         self._scheduler = Scheduler[Sequence](cache, engine.batch_tokens, engine.batch_requests)
         self._decoding: list[tuple[int, int, Sequence]] = []
@@ -124,12 +131,12 @@ class Worker:
         engine, riders = self._engine, len(self._decoding)
         self._batch = self._scheduler.schedule(riders)
         self._each = engine.step_seconds + engine.decode_seconds(riders, self._context)
-        for _, step in self._batch:
-            self._each += engine.prefill_seconds(step.start, step.end)
-            for copy in step.copies:
-                if copy.group == 0 and copy.source_tier is Tier.HOST:
-                    self.host_tokens += (tokens := len(copy.sources) * engine.block_size)
-                    self._each += tokens / engine.host_rate
+        for sequence, step in self._batch:
+            loads = (c for c in step.copies if c.group == 0 and c.source_tier is Tier.HOST)
+            loaded = sum(len(copy.sources) for copy in loads) * engine.block_size
+            self._each += engine.prefill_seconds(step.start, step.end) + loaded / engine.host_rate
+            if sequence.host_tokens is None:
+                sequence.host_tokens = loaded
         self.cache.take_offloads()
         if self._batch:
             self._count = 1

@@ -7,7 +7,8 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvatlas.simulate.trace import SEGMENT, Request
+from kvatlas.simulate.settings import SEGMENT
+from kvatlas.simulate.trace import Request
 
 DEFAULT_REQUESTS = 4000
 
