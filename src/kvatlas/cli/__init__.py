@@ -11,6 +11,7 @@ from kvatlas.cli.explain import explain
 from kvatlas.cli.index import index
 from kvatlas.cli.relay import relay
 from kvatlas.cli.serve import serve
+from kvatlas.cli.simulate import simulate
 from kvatlas.cli.tenants import tenants
 from kvatlas.cli.worker import worker
 
@@ -29,6 +30,7 @@ app.command()(index)
 app.command()(relay)
 app.command()(worker)
 app.command()(audit)
+app.command()(simulate)
 app.add_typer(tenants, name="tenants")
 
 
