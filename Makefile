@@ -11,8 +11,10 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 # Engines' environments hold tokenizers 0.2x, whose API differs from that of 1.x.
 OLD_TOKENIZERS := 0.23.3
 DYNAMO := 1.6.1
+ROUTERS := smg==1.13.0 vllm-router==0.1.17
 
-.PHONY: run test lint format fuzz wheel bench bench-cache bench-recovery bench-routing bench-worker clean
+.PHONY: run test lint format fuzz wheel soak clean \
+	bench bench-cache bench-gateway bench-recovery bench-replicas bench-routing bench-worker
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -55,7 +57,13 @@ bench: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 bench-recovery: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 	$(BIN)/python -m benchmarks.recovery --dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
 
-bench-cache bench-routing bench-worker: bench-%: $(VENV)/dev.ok
+bench-gateway: $(VENV)/dev.ok $(VENV)/routers.ok
+	$(BIN)/python -m benchmarks.gateway --peers $(VENV)/routers/bin $(ARGS)
+
+soak: $(VENV)/dev.ok
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-cache bench-replicas bench-routing bench-worker: bench-%: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 clean:
@@ -79,6 +87,11 @@ $(VENV)/dev.ok: $(VENV)/tools.ok $(SOURCES)
 
 $(VENV)/tokenizers-$(OLD_TOKENIZERS): | $(VENV)/tools.ok
 	$(PIP) --no-deps --target $@ tokenizers==$(OLD_TOKENIZERS)
+
+$(VENV)/routers.ok: | $(VENV)/tools.ok
+	$(PYTHON) -m venv $(VENV)/routers
+	$(VENV)/routers/bin/pip install --quiet $(ROUTERS)
+	touch $@
 
 # Dynamo gets an environment of its own. One dependency of ai-dynamo cannot be installed, and its
 # indexer does not need it.

@@ -1,21 +1,18 @@
 """One indexer process, driven through ZMQ and HTTP as any client would. Both get the same."""
 
 import contextlib
-import ctypes
 import http.client
-import os
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 import zmq
 
-from benchmarks import fleet
+from benchmarks import fleet, processes
 from benchmarks.fleet import BLOCK_SIZE, WORKERS, Fleet, Sequence
 from benchmarks.trace import VOCABULARY
 
@@ -29,8 +26,6 @@ class WrongAnswerError(Exception):
 class Server:
     def __init__(self, pid: int, port: int, context: zmq.Context) -> None:
         self._pid = pid
-        self._clock = ctypes.c_int()
-        ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(self._clock))
         self._http = http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_SECONDS)
         self._sent = [0] * WORKERS
         self._markers = 0
@@ -38,12 +33,10 @@ class Server:
         self._wait_until_applied()  # so that the first use of every path is not measured
 
     def cpu_seconds(self) -> float:
-        """User and system time of all the process's threads."""
-        return time.clock_gettime(self._clock.value)
+        return processes.cpu_seconds(self._pid)
 
     def resident_bytes(self) -> int:
-        pages = Path(f"/proc/{self._pid}/statm").read_text().split()[1]
-        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+        return processes.resident_bytes(self._pid)
 
     def ingest(self, messages: list[tuple[int, bytes]], pace: int | None = None) -> float:
         """Returns the CPU seconds used. With a `pace`, no more messages than that ever queue."""

@@ -19,7 +19,7 @@ def test_a_pages_code_runs_as_written(page):
 )
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        text = (page.parent / (path or page.name)).read_text("utf-8")
+        text = (page.parent / (path or page.name)).read_text("utf-8", "replace")
         headings = [
             line.lower().replace(" ", "-").lstrip("/") for line in re.findall(r"(?m)^#+ (.*)", text)
         ]

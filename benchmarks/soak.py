@@ -1,0 +1,127 @@
+"""Streams through two replicas, while workers, a replica and Valkey are killed and started again.
+
+It fails if a request does, other than one in mid-stream on a killed process; if load is left over;
+or if the surviving replica's memory grows.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+
+import aiohttp
+import uvloop
+
+from benchmarks.processes import Gateway, Process, kvatlas, valkey
+
+_PAUSE_SECONDS, _DOWN_SECONDS = 15, 5
+_MOST_GROWTH = 1.03
+
+
+class Soak:
+    def __init__(
+        self, session: aiohttp.ClientSession, gateways: list[Gateway], seconds: float
+    ) -> None:
+        self.outcomes, self.kills = Counter[str](), Counter[str]()
+        self.memory: list[int] = []
+        self._session, self._gateways, self._end = session, gateways, time.monotonic() + seconds
+        self._down: Process | None = None
+
+    async def converse(self, number: int) -> None:
+        rng, prompt = random.Random(number), list[int]()
+        while time.monotonic() < self._end:
+            prompt = prompt if len(prompt) < 200 else []
+            prompt += rng.choices(range(256), k=rng.randint(20, 60))
+            # As a load balancer would choose.
+            gateway = rng.choice([one for one in self._gateways if one is not self._down])
+            body = {"prompt": prompt, "max_tokens": rng.randint(4, 16), "stream": True}
+            self.outcomes[await self._stream(gateway, body | {"cache_salt": f"{number % 8}"})] += 1
+
+    async def disturb(self, victims: list[Process]) -> None:
+        for victim in itertools.cycle(victims):
+            await asyncio.sleep(_PAUSE_SECONDS)
+            if time.monotonic() > self._end - _DOWN_SECONDS:
+                return
+            self._down = victim
+            self.kills[victim.url] += 1
+            victim.kill()
+            await asyncio.sleep(_DOWN_SECONDS)
+            await asyncio.to_thread(victim.start)
+            self._down = None
+
+    async def watch(self, gateway: Gateway) -> None:
+        while time.monotonic() < self._end:
+            self.memory.append(gateway.resident_bytes())
+            await asyncio.sleep(1)
+
+    async def _stream(self, gateway: Gateway, body: dict[str, object]) -> str:
+        before, worker, began = self.kills.copy(), "", time.monotonic()
+        try:
+            async with self._session.post(f"{gateway.url}/v1/completions", json=body) as response:
+                worker, answer = response.headers.get("x-kvatlas-worker", ""), await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return (
+                "on the killed replica"
+                if (self.kills - before)[gateway.url]
+                else f"FAILED: {error!r}"
+            )
+        if response.status == 200 and answer.endswith(b"[DONE]\n\n") and b'"error"' not in answer:
+            return "complete"
+        if (
+            response.status == 200
+            and (self.kills - before)[worker]
+            and b'"choices"' in answer
+            and b"worker_failed" in answer
+        ):
+            return "in mid-stream on a killed worker, with an error event"
+        return f"FAILED after {time.monotonic() - began:.0f} s: {response.status} {answer[-200:]!r}"
+
+
+async def run(seconds: float, streams: int) -> bool:
+    with contextlib.ExitStack() as stack:
+        command = kvatlas(
+            "worker", "--model=tiny", "--max-num-seqs=48", "--num-gpu-blocks-override=2000"
+        )
+        workers = [stack.enter_context(Process(command)) for _ in range(3)]
+        store = stack.enter_context(valkey())
+        flag = f"--shared-state=valkey://127.0.0.1:{store.port}"
+        gateways = [stack.enter_context(Gateway(workers, flag, "--history=1000")) for _ in range(2)]
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(120)
+        ) as session:
+            soak = Soak(session, gateways, seconds)
+            victims = [workers[0], gateways[1], workers[1], store, workers[2]]
+            await asyncio.gather(
+                soak.disturb(victims), soak.watch(gateways[0]), *map(soak.converse, range(streams))
+            )
+            await asyncio.sleep(6)
+            left, replicas = 0, []
+            for gateway in gateways:
+                async with session.get(f"{gateway.admin}/overview") as response:
+                    overview = await response.json()
+                replicas.append(overview["replicas"])
+                for one in overview["workers"]:
+                    left += one["requests_in_flight"] + one["other_requests"] + one["queued_tokens"]
+    size = len(soak.memory) // 5
+    fifths = [statistics.median(soak.memory[n * size : (n + 1) * size]) / 1e6 for n in range(5)]
+    kills = [sum(soak.kills[one.url] for one in kind) for kind in (workers, gateways, [store])]
+    print("Kills: {} of workers, {} of a replica, {} of Valkey".format(*kills))
+    for outcome, count in soak.outcomes.most_common():
+        print(f"{count:8,} {outcome}")
+    print(f"Load left over: {left}; replicas that each one hears: {replicas}")
+    print("The surviving replica's MB in each fifth of the run:", *(f"{mb:.1f}" for mb in fifths))
+    failed = any(outcome.startswith("FAILED") for outcome in soak.outcomes)
+    return not failed and not left and replicas == [2, 2] and fifths[-1] <= _MOST_GROWTH * fifths[1]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--streams", type=int, default=200)
+    arguments = parser.parse_args()
+    sys.exit(0 if uvloop.run(run(arguments.seconds, arguments.streams)) else 1)

@@ -1,0 +1,52 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: kvatlas-workers}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: kvatlas-worker}}
+  template:
+    metadata: {labels: {app: kvatlas-worker}}
+    spec:
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 120
+      initContainers:
+        # A sidecar that starts before the engine, so that its journal has the first event.
+        - name: relay
+          image: kvatlas
+          restartPolicy: Always
+          args: [relay, "--source=http://127.0.0.1:8000", --host=0.0.0.0, --port=8091]
+          env:
+            - name: KVATLAS_TOKEN
+              valueFrom: {secretKeyRef: {name: kvatlas, key: token}}
+          startupProbe: {httpGet: {path: /health, port: 8091}, periodSeconds: 1, failureThreshold: 60}
+          resources: {requests: {cpu: 250m, memory: 256Mi}}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.33.0
+          command: [vllm, serve]
+          args:
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --port=8000
+            - --enable-prompt-tokens-details
+            - --kv-events-config
+            - >-
+              {"enable_kv_cache_events": true, "publisher": "zmq",
+              "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}
+          readinessProbe: {httpGet: {path: /health, port: 8000}, timeoutSeconds: 5}
+          # It leaves DNS first, and has this long to finish what the gateways have sent.
+          lifecycle: {preStop: {exec: {command: [sleep, "90"]}}}
+          resources: {limits: {nvidia.com/gpu: "1"}}
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: kvatlas-workers}
+spec:
+  clusterIP: None
+  selector: {app: kvatlas-worker}
+  ports: [{name: http, port: 8000}]
