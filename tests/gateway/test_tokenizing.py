@@ -2,6 +2,7 @@ import pytest
 
 from kvatlas.gateway.tokenizing import PROOFS, SAMPLE_EVERY
 from kvatlas.prompts.template import ChatTemplate
+from kvatlas.prompts.tokenizer import LocalTokenizer
 from tests.support.tokenizer import TEMPLATE_WITH_TOOLS
 
 MESSAGES = [{"role": "user", "content": "the quick brown fox " * 5}]
@@ -103,3 +104,13 @@ async def test_with_neither_the_request_is_still_served(cluster, tmp_path):
     gateway = await cluster.gateway(engine)
     replies = [await gateway.ask("chat/completions", messages=MESSAGES) for _ in range(2)]
     assert [(reply.status, reply.predicted) for reply in replies] == [(200, 0)] * 2
+
+
+async def test_earlier_turns_are_reused_within_one_scope_and_key(cluster, monkeypatch):
+    owners = []
+    monkeypatch.setattr(LocalTokenizer, "tokenize", lambda _, item, owner: owners.append(owner))
+    gateway = await cluster.gateway(await cluster.engine())
+    await gateway.every_worker(lambda worker: worker["local_tokenizer"])
+    for key, salt in "aa", "aa", "ab", "ba":
+        await gateway.ask(headers={"authorization": key}, prompt="x", cache_salt=salt)
+    assert [owners.index(owner) for owner in owners] == [0, 0, 2, 3]

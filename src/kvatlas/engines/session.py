@@ -45,7 +45,7 @@ def describe(error: Exception) -> str:
 
 def cannot_connect(cause: Exception) -> str:
     if isinstance(cause, ssl.SSLCertVerificationError):
-        return f"its certificate is refused ({cause.verify_message}); --ca-file names an authority"
+        return f"its certificate is refused ({cause.verify_message}); give kvatlas --ca-file"
     if (
         isinstance(cause, OSError)
         and not isinstance(cause, ssl.SSLError)

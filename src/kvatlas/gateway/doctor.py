@@ -119,7 +119,8 @@ class _Exam:
     async def reachable(self) -> _Result:
         worker = self._worker
         if worker.base is None or not worker.up:
-            return State.BROKEN, str(worker.problem), "check its URL, and its --host and --port"
+            why, _, remedy = str(worker.problem).partition("; ")
+            return State.BROKEN, why, remedy or "check its URL, and its --host and --port"
         self._base = worker.base
         for self._entry in (entry for entry in _PLAIN if entry.name != "chat"):
             try:

@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from kvatlas.engines.client import EngineError, Rendered, ServedModel
@@ -30,7 +31,7 @@ SAMPLE_EVERY = 64
 MAX_SHAPES = 1024
 
 _log = logging.getLogger(__name__)
-_INLINE_BYTES = 8 << 10
+_INLINE_BYTES, _INLINE_MESSAGES = 8 << 10, 256
 _NO_TENSORS = {"mm_payload": "none"}
 _NOT_OFFERED = (403, 404, 405)
 
@@ -102,10 +103,12 @@ class ModelTokenizer:
     ) -> Tokenized | None:
         """`size` is that of the request's body. None if nobody could do it."""
         trust = self._trust_in(item.shape())
-        if size <= _INLINE_BYTES:
-            ours, illustrated, repeated = self._attempt(item, scope, trust)
+        attempt = partial(self._attempt, item, scope, trust, authorization)
+        quick = self._local.quick_bytes if self._local else _INLINE_BYTES
+        if size <= quick and (size <= _INLINE_BYTES or _has_few_messages(item)):
+            ours, illustrated, repeated = attempt()
         else:
-            ours, illustrated, repeated = await asyncio.to_thread(self._attempt, item, scope, trust)
+            ours, illustrated, repeated = await asyncio.to_thread(attempt)
         trust.uses += 1
         sampled = trust.uses % SAMPLE_EVERY == 0
         if repeated is not None and not sampled:
@@ -126,11 +129,13 @@ class ModelTokenizer:
         self.sources["none" if ours is None else "local"] += 1
         return None if ours is None else Tokenized(ours.tokens, trust, True, ours.media)
 
-    def _attempt(self, item: Text | Chat | Opaque, scope: Scope, trust: Trust) -> _Attempt:
+    def _attempt(
+        self, item: Text | Chat | Opaque, scope: Scope, trust: Trust, authorization: str | None
+    ) -> _Attempt:
         """What can be done without a worker. It may run in a thread."""
         plain, text = item.chat if isinstance(item, Opaque) else item, None
         if plain is not None and self._local is not None and not trust.lost:
-            text = self._local.tokenize(plain)
+            text = self._local.tokenize(plain, (scope, authorization))
         if isinstance(item, Opaque) and item.chat is not None and item.chat.media():
             try:
                 illustrated = Illustrated(self._images, item, item.chat, scope, text)
@@ -219,3 +224,9 @@ class ModelTokenizer:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("model %s: %s", self._name, message)
+
+
+def _has_few_messages(item: Text | Chat | Opaque) -> bool:
+    return isinstance(item, Text) or (
+        isinstance(item, Chat) and len(item.messages) <= _INLINE_MESSAGES
+    )

@@ -1,20 +1,36 @@
 """A model's own tokenizer and chat template, from a folder or from Hugging Face."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple, TypedDict
 
+import msgspec
 import tokenizers
 
 from kvatlas._native import pack_tokens
 from kvatlas.prompts.files import ModelFiles, first_line
 from kvatlas.prompts.inputs import Chat, Text
 from kvatlas.prompts.template import ChatTemplate
+from kvatlas.prompts.turns import Turns, seams
 
 
 class _Codec(NamedTuple):
     encode: Callable[[str, bool], list[int]]
     decode: Callable[..., str]
+    quick_bytes: int
+    """What it encodes in a millisecond or two."""
+
+
+class _Model(TypedDict, total=False):
+    dropout: float | None
+
+
+class _Definition(TypedDict, total=False):
+    """What `seams` reads. The vocabulary is passed over."""
+
+    added_tokens: list[dict[str, Any]] | None
+    model: _Model
 
 
 class LocalTokenizer:
@@ -25,20 +41,25 @@ class LocalTokenizer:
         codec: _Codec,
         templates: Mapping[str, ChatTemplate],
         special_tokens: Mapping[str, str],
+        definition: dict[str, Any],
     ) -> None:
         self._codec, self._templates, self._special_tokens = codec, templates, special_tokens
+        self.quick_bytes, seam = codec.quick_bytes, self._last_seam(definition)
+        self._turns = seam and Turns(seam, lambda text: pack_tokens(codec.encode(text, False)))
 
-    def tokenize(self, item: Text | Chat) -> bytes | None:
+    def tokenize(self, item: Text | Chat, owner: Hashable = None) -> bytes | None:
         """The tokens as u32, or None for what only the engine can do."""
         try:
-            return self.encode(item)
+            return self.encode(item, owner)
         except ValueError:
             return None
 
-    def encode(self, item: Text | Chat) -> bytes:
-        """The tokens as u32. Raises ValueError with the cause."""
+    def encode(self, item: Text | Chat, owner: Hashable = None) -> bytes:
+        """The tokens as u32. Raises ValueError. With an `owner`, its earlier turns are reused."""
         try:
             text = item.text if isinstance(item, Text) else self._render(item)
+            if owner is not None and self._turns and not item.add_special_tokens:
+                return self._turns.encode(text, owner)
             return pack_tokens(self._codec.encode(text, item.add_special_tokens))
         except Exception as error:  # a template is a program, and the chat is a stranger's
             cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
@@ -46,6 +67,21 @@ class LocalTokenizer:
 
     def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
         return self._codec.decode(tokens, skip_special_tokens=skip_special)
+
+    def _last_seam(self, definition: dict[str, Any]) -> str | None:
+        """The last that the template still has in its place one turn later."""
+        turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
+        try:
+            texts = [
+                self._render(Chat(turns[:n], None, True, {}, False, True, False, None))
+                for n in (1, 3)
+            ]
+            shared = "".join(
+                a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False))
+            )
+            return max(seams(definition, shared), key=shared.rfind, default=None)
+        except Exception:  # a template is a program
+            return None
 
     def _render(self, chat: Chat) -> str:
         template = self._templates.get("tool_use") if chat.tools else None
@@ -61,7 +97,8 @@ def load_tokenizer(source: str, template: ChatTemplate | None = None) -> LocalTo
     """Blocks while it downloads. Raises ValueError, with the cause, if it cannot be loaded."""
     try:
         files = ModelFiles(source)
-        codec = _codec(files.required_text("tokenizer.json"))
+        codec = _codec(text := files.required_text("tokenizer.json"))
+        definition = msgspec.to_builtins(msgspec.json.decode(text, type=_Definition))
         config = json.loads(files.text("tokenizer_config.json") or "{}")
         named = {**json.loads(files.text("special_tokens_map.json") or "{}"), **config}
         special_tokens = {
@@ -70,12 +107,12 @@ def load_tokenizer(source: str, template: ChatTemplate | None = None) -> LocalTo
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         if template is not None:
-            return LocalTokenizer(codec, {"default": template}, special_tokens)
+            return LocalTokenizer(codec, {"default": template}, special_tokens, definition)
         sources = files.text("chat_template.jinja") or config.get("chat_template") or []
         if isinstance(sources, str):
             sources = [{"name": "default", "template": sources}]
         templates = {entry["name"]: ChatTemplate(entry["template"]) for entry in sources}
-        return LocalTokenizer(codec, templates, special_tokens)
+        return LocalTokenizer(codec, templates, special_tokens, definition)
     except Exception as error:  # tokenizers raises plain Exception
         raise ValueError(f"cannot load the tokenizer of {source}: {first_line(error)}") from error
 
@@ -89,6 +126,7 @@ def _codec(definition: str) -> _Codec:
         return _Codec(
             lambda text, special: compiled.encode(text, add_special_tokens=special).ids,
             compiled.decode,
+            64 << 10,
         )
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -96,4 +134,5 @@ def _codec(definition: str) -> _Codec:
     return _Codec(
         lambda text, special: tokenizer.encode_batch([text], add_special_tokens=special)[0].ids,
         tokenizer.decode,
+        8 << 10,
     )

@@ -41,17 +41,18 @@ function fill(table, columns, items, { empty = "", rows = (row) => [row] } = {})
 
 const wide = (className, colSpan, ...children) => element("tr", { className }, element("td", { colSpan }, ...children));
 
-function chart(svg, { series, time, bucket_seconds: step }, lines, top, label) {
-  const [left, right, upper, lower] = [52, 414, 8, 148];
+function chart(svg, { series, time, bucket_seconds: step }, lines, ticks, label, scale = (value) => value) {
+  const [left, right, upper, lower] = [52, 414, 8, 214];
   const start = Math.min(series[0]?.time ?? time, time - 60);
   const x = (t) => left + ((right - left) * (t - start)) / (time - start);
-  const y = (value) => lower - ((lower - upper) * Math.min(value, top)) / top;
-  const parts = [0, top / 4, top / 2, (3 * top) / 4, top].flatMap((value) => [
+  const [least, most] = [scale(ticks[0]), scale(ticks.at(-1))];
+  const y = (value) => lower - (lower - upper) * Math.min(Math.max((scale(value) - least) / (most - least), 0), 1);
+  const parts = ticks.flatMap((value) => [
     shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
     shape("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, label(value)),
   ]);
-  parts.push(shape("text", { x: left, y: 166 }, clock(start)));
-  parts.push(shape("text", { x: right, y: 166, "text-anchor": "end" }, clock(time)));
+  parts.push(shape("text", { x: left, y: 232 }, clock(start)));
+  parts.push(shape("text", { x: right, y: 232, "text-anchor": "end" }, clock(time)));
   for (const [name, valueOf] of Object.entries(lines)) {
     const points = series.filter((one) => Number.isFinite(valueOf(one)));
     const moves = points.map((one, n) => {
@@ -68,10 +69,12 @@ function drawCharts(overview) {
   $("hit-rate").textContent = share(total.cached_tokens, total.prompt_tokens);
   $("first-token").textContent = duration(total.p50);
   const rate = (name) => (one) => one[name] / one.prompt_tokens;
-  chart($("hits"), overview, { second: rate("best_tokens"), first: rate("cached_tokens") }, 1, (v) => `${100 * v}%`);
-  const slowest = Math.max(0.004, ...series.map((one) => one.p90 ?? 0));
-  const top = [1, 2, 4, 8, 10].map((n) => n * 10 ** Math.floor(Math.log10(slowest))).find((n) => n >= slowest);
-  chart($("times"), overview, { second: (one) => one.p90, first: (one) => one.p50 }, top, duration);
+  const hits = { second: rate("best_tokens"), first: rate("cached_tokens") };
+  chart($("hits"), overview, hits, [0, 0.25, 0.5, 0.75, 1], (value) => `${100 * value}%`);
+  const times = [total.p50 ?? 0.1, ...series.flatMap((one) => (one.p50 ? [one.p50, one.p90] : []))].map(Math.log10);
+  const least = Math.floor(Math.min(...times));
+  const decades = Array.from({ length: Math.floor(Math.max(...times)) + 2 - least }, (_, n) => 10 ** (least + n));
+  chart($("times"), overview, { second: (one) => one.p90, first: (one) => one.p50 }, decades, duration, Math.log10);
 }
 
 function drawCauses(causes) {

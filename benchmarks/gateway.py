@@ -1,0 +1,218 @@
+"""The gateway's CPU time for a request, beside smg's and vllm-router's, before a mock worker."""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from io import BytesIO
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import aiohttp
+import uvloop
+
+from benchmarks.processes import Gateway, Process, free_port
+
+_LINES = [line.strip() for text in topics.values() for line in text.splitlines() if line.strip()]
+_CHUNKS, _MANY_CHUNKS = 16, 516
+_JSON = {"content-type": "application/json"}
+
+
+def _text(rng: random.Random, size: int) -> str:
+    text = f"{rng.random()} "
+    while len(text) < size:
+        text += " ".join(rng.choices(_LINES, k=max(size // 500, 1))) + "\n"
+    return text[:size]
+
+
+def _body(texts: list[str], chunks: int = _CHUNKS) -> bytes:
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
+    return json.dumps(
+        {"model": "m", "messages": messages, "stream": True, "max_tokens": chunks}
+    ).encode()
+
+
+_Case = Callable[[random.Random], tuple[list[bytes], list[bytes]]]
+"""Gives the requests that prepare, and those that are measured."""
+
+
+def _follow_ups(rng: random.Random) -> tuple[list[bytes], list[bytes]]:
+    chats = [[_text(rng, 2200) for _ in range(21)] for _ in range(20)]
+    first, turns = [*map(_body, chats)], []
+    for chat in chats * 10:
+        chat += [_text(rng, 400), _text(rng, 300)]
+        turns.append(_body(chat))
+    return first, turns
+
+
+_CASES: dict[str, _Case] = {
+    "small": lambda rng: ([], [_body([_text(rng, 1000)]) for _ in range(200)]),
+    "long answer": lambda rng: ([], [_body([_text(rng, 1000)], _MANY_CHUNKS) for _ in range(8)]),
+    "follow-up": _follow_ups,
+    "new": lambda rng: ([], [_body([_text(rng, 50_000)]) for _ in range(100)]),
+}
+_ROWS = [
+    ("A 1 KB chat", "small", "smg", 1.25),
+    ("A 50 KB follow-up turn", "follow-up", "smg", 1.25),
+    ("Each further chunk", "chunk", "smg", 1.25),
+    ("A new 50 KB prompt", "new", "vllm-router", 1 / 3),
+]
+
+
+async def _send(session: aiohttp.ClientSession, router: Process, body: bytes) -> list[float]:
+    """When each piece of the answer came."""
+    times, answer = [], b""
+    async with session.post(
+        f"{router.url}/v1/chat/completions", data=BytesIO(body), headers=_JSON
+    ) as response:
+        async for piece in response.content.iter_any():
+            times.append(time.perf_counter())
+            answer += piece
+    if answer.count(b'" word"') != int(body[body.rindex(b" ") : -1]) or b"[DONE]" not in answer:
+        raise ValueError(f"{router.url} answered {response.status}: {answer[-300:]!r}")
+    return times
+
+
+async def _measure(
+    session: aiohttp.ClientSession, router: Process, case: _Case, seed: int
+) -> float:
+    before, bodies = case(random.Random(seed))
+    for body in before:
+        await _send(session, router, body)
+    started = router.cpu_seconds()
+    for body in bodies:
+        await _send(session, router, body)
+    await asyncio.sleep(0.02)  # for the last events
+    return (router.cpu_seconds() - started) / len(bodies)
+
+
+async def _longest_pause(session: aiohttp.ClientSession, router: Process, seed: int) -> float:
+    """In streams of the model `other`, while a prompt of a million tokens passes."""
+    huge = _body([_text(random.Random(seed), 4_400_000)])
+    small = _body(["Hello"], 100).replace(b'"m"', b'"other"')
+    task, pauses = asyncio.create_task(_send(session, router, huge)), [0.0]
+    while not task.done():
+        times = [time.perf_counter(), *await _send(session, router, small)]
+        pauses += [later - earlier for earlier, later in itertools.pairwise(times)]
+    await task
+    return max(pauses)
+
+
+def _mock(tokenizer: str, name: str = "m") -> Process:
+    return Process([sys.executable, "-m", "benchmarks.mock", tokenizer, name, "{port}"])
+
+
+def _peer(name: str, folder: Path, worker: Process, events: str) -> Process:
+    flags = {
+        "smg": [
+            "launch",
+            "--policy",
+            "cache_aware",
+            "--disable-tokenizer-autoload",
+            "--log-level=warn",
+        ],
+        "vllm-router": [
+            "--policy",
+            "kv_aware",
+            "--kv-event-model",
+            "m",
+            "--kv-event-source",
+            f"{worker.url}={events}",
+            "--log-level=warning",
+        ],
+    }
+    ports = ["--port", "{port}", "--prometheus-port", free_port()]
+    hosts = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
+    return Process(
+        [
+            folder / name,
+            *flags[name],
+            *hosts,
+            *ports,
+            "--worker-urls",
+            worker.url,
+        ]
+    )
+
+
+async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:
+    """Until it has found its worker, and has done its first checks."""
+    for _ in range(120):
+        with contextlib.suppress(ValueError):
+            await _send(session, router, _body(["Hello"]))
+            break
+        await asyncio.sleep(0.5)
+    await asyncio.sleep(3)
+    for case in "small", "follow-up", "new":
+        await _measure(session, router, _CASES[case], -1 - len(case) * 1000)
+
+
+async def run(peers: Path, tokenizer: str, rounds: int) -> None:
+    results: dict[str, list[dict[str, float]]] = {"kvatlas": [], "smg": [], "vllm-router": []}
+    async with aiohttp.ClientSession() as session:
+        with contextlib.ExitStack() as stack:
+            routers = {}
+            for name in results:  # each has a worker of its own, and so hears only its own events
+                worker = stack.enter_context(_mock(tokenizer))
+                async with session.get(f"{worker.url}/kv_event_sources") as response:
+                    events = (await response.json())["0"]["endpoint"]
+                router = (
+                    Gateway([worker]) if name == "kvatlas" else _peer(name, peers, worker, events)
+                )
+                await _warm_up(session, stack.enter_context(router))
+                routers[name] = router
+            for number in range(rounds):
+                print(f"round {number + 1} of {rounds}", file=sys.stderr)
+                for found in results.values():
+                    found.append({})
+                for at, (case, name) in enumerate(itertools.product(_CASES, routers)):
+                    seed = number * 100 + at // len(routers)
+                    results[name][-1][case] = await _measure(
+                        session, routers[name], _CASES[case], seed
+                    )
+            async with session.get(f"{routers['kvatlas'].admin}/metrics") as response:
+                if (
+                    'outcome="over"' in (metrics := await response.text())
+                    or 'source="local"' not in metrics
+                ):
+                    sys.exit("the gateway has not tokenized these requests correctly")
+        with (
+            _mock(tokenizer) as worker,
+            _mock(tokenizer, "other") as other,
+            Gateway([worker, other]) as ours,
+        ):
+            await _warm_up(session, ours)
+            pauses = [await _longest_pause(session, ours, seed) for seed in range(rounds)]
+    _report(results, pauses)
+
+
+def _report(results: dict[str, list[dict[str, float]]], pauses: list[float]) -> None:
+    for found in itertools.chain(*results.values()):
+        found["chunk"] = (found["long answer"] - found["small"]) / (_MANY_CHUNKS - _CHUNKS)
+    print(f"| CPU µs | {' | '.join(results)} | Ours, as a share (range) | Target |\n{'|---' * 6}|")
+    for title, case, peer, target in _ROWS:
+        figures = [
+            f"{1e6 * statistics.median(one[case] for one in each):,.0f}"
+            for each in results.values()
+        ]
+        ratios = [a[case] / b[case] for a, b in zip(results["kvatlas"], results[peer], strict=True)]
+        share = f"{statistics.median(ratios):.2f} of {peer}'s ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(f"| {title} | {' | '.join(figures)} | {share} | {target:.2f} |")
+    usual, worst = 1000 * statistics.median(pauses), 1000 * max(pauses)
+    print(f"Longest pause beside a million-token prompt: {usual:.0f} ms (worst {worst:.0f})")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, required=True, help="the folder with their programs")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    uvloop.run(run(arguments.peers, arguments.tokenizer, arguments.rounds))
