@@ -306,3 +306,23 @@ async def test_a_trace_has_the_shape_of_the_traffic_and_nothing_else(cluster, tm
     assert first["timestamp"] <= longer["timestamp"] <= other["timestamp"]
     with pytest.raises(StartupError, match="not empty"):
         await cluster.gateway(worker, record_trace=path)
+
+
+@pytest.mark.parametrize("leaves_at", [b"choices", b"[DONE]"])
+async def test_a_client_may_leave_at_the_last_event(cluster, leaves_at):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(engine)
+
+    async def linger(request, body):
+        engine.before_finish = asyncio.Event() if leaves_at == b"choices" else None
+        await engine._generate(request, body)
+        await asyncio.sleep(60)
+
+    engine.answer = linger
+    async with gateway.post(json={"prompt": PROMPT, "stream": True}) as response:
+        await response.content.readuntil(leaves_at)
+    await until(lambda: engine.cancelled)
+    story = await gateway.story()
+    assert (story["status"], story["cause"]) == (
+        (499, None) if leaves_at == b"choices" else (200, "new_prompt")
+    )

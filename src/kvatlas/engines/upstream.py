@@ -87,7 +87,7 @@ class Exchange(asyncio.Protocol):
         return self._take()
 
     async def pump(self, sink: Callable[[bytes], bool]) -> bool:
-        """Feed the body to `sink`. Returns True at its end, and False once `sink` has."""
+        """Feed the body to `sink`, until that returns False or only the last piece is left."""
         self._sink = sink
         self._pause(False)
         self._deliver()
@@ -126,8 +126,10 @@ class Exchange(asyncio.Protocol):
         return data
 
     def _deliver(self) -> None:
-        if self._sink is not None and self._chunks and not self._sink(self._take()):
-            self._pause(True)
+        if self._sink is not None and self._chunks and not self._done:
+            chunks, self._chunks = self._chunks, []
+            if not self._sink(chunks[0] if len(chunks) == 1 else b"".join(chunks)):
+                self._pause(True)
 
     def _pause(self, paused: bool) -> None:
         if paused != self.paused:

@@ -20,7 +20,7 @@ from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.gateway.visitors import Visitor, has_room, overloaded
 from kvatlas.gateway.worker import Worker
 from kvatlas.prompts.limits import check_shape
-from kvatlas.prompts.members import with_members
+from kvatlas.prompts.members import with_members, with_new_member
 from kvatlas.prompts.routes import Inference, read_inference
 from kvatlas.tenants.sealing import Sealed
 from kvatlas.web.http import BOM, HttpError, Response
@@ -108,6 +108,8 @@ class Dispatcher:
     ) -> Response | None:
         """Raises UpstreamError only while the client has been sent nothing."""
         past, worker = self._records.chosen(story, choice), choice.worker
+        if inference.streamed:  # its first event will show its prefill, so the index need not
+            choice.booking.prompt = None
         ours = [
             ("x-kvatlas-worker", worker.url),
             *([] if choice.rank is None else [("x-kvatlas-rank", str(choice.rank))]),
@@ -233,7 +235,7 @@ def _addressed(visitor: Visitor, body: bytes, inference: Inference, choice: Choi
     """With what we need of the answer, and what depends on the worker."""
     changes: dict[str, Any] = {}
     if inference.stream_without_options:
-        changes["stream_options"] = {"include_usage": True}
+        body = with_new_member(body, b'"stream_options":{"include_usage":true}')
     if visitor.request.path == responses.ROUTE and not inference.names_response:
         changes["request_id"] = responses.new_id(visitor, choice.target)
     if (name := choice.reading.offer.name_on(choice.worker)) not in (None, inference.model):

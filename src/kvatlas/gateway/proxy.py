@@ -13,6 +13,9 @@ from kvatlas.web.openai import error_body
 from kvatlas.web.sse import EventBuffer, event_data, split_events
 
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
+_LAST_EVENT = re.compile(
+    rb"^(data: ?\[DONE]|event: ?(message_stop|response\.completed))", re.MULTILINE
+)
 _ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{\s*"error"')
 _ONE_HOP = {
     "connection",
@@ -63,10 +66,11 @@ class Passage:
         self.usage: Usage | None = None
         self.failure: HttpError | None = None
         """Why a stream ended early."""
-        self.has_data = False
+        self._has_data = False
         """Whether more has come than comments that keep the connection alive."""
         self._request, self._upstream, self._withhold_usage = request, upstream, withhold_usage
         self._buffer, self._first = EventBuffer(), b""
+        self._latest = b""
         kind = next((value for name, value in upstream.headers if name == "content-type"), "")
         self.is_stream = self.status == 200 and kind.lower().startswith("text/event-stream")
 
@@ -82,7 +86,6 @@ class Passage:
             self.usage = read_usage(self._first)
         while self.is_stream and not self._first and (chunk := await self._upstream.next()):
             self._first = self._buffer.complete(chunk)
-        self.has_data = b"data:" in self._first
 
     def whole(self, ours: Headers) -> Response:
         return Response(
@@ -98,28 +101,37 @@ class Passage:
         write = self._request.start_stream(
             self.status, [*downstream_headers(self._upstream.headers), *ours]
         )
-        complete, send, has_usage = self._buffer.complete, write.nowait, _USAGE.search
 
-        def forward(events: bytes) -> bool:
-            if not self.has_data and b"data:" in events:
-                self.has_data = True
+        def prepared(events: bytes) -> bytes:
+            if not self._has_data and b"data:" in events:
+                self._has_data = True
                 on_data()
-            return send(self._take_usage(events) if has_usage(events) else events)
+            self._latest = events
+            return (
+                self._take_usage(events)
+                if b'"usage"' in events and _USAGE.search(events)
+                else events
+            )
 
-        if self.has_data:
-            on_data()
+        complete, send = self._buffer.complete, write.nowait
         try:
-            forward(self._first)
-            while not await self._upstream.pump(lambda chunk: forward(complete(chunk))):
+            send(prepared(self._first))
+            while not await self._upstream.pump(lambda chunk: send(prepared(complete(chunk)))):
                 await write(b"")
-            send(self._buffer.rest())
+            write.end(prepared(complete(await self._upstream.read())) + self._buffer.rest())
         except UpstreamError as error:
-            self.failure = broken(error)
-            send(self._error_event(self.failure))
-        except asyncio.CancelledError:  # a client that is still there has run into our shutdown
-            write.end(self._error_event(shutting_down()))
-            raise
+            if not self._has_ended():
+                self.failure = broken(error)
+                write.end(self._error_event(self.failure))
+        except asyncio.CancelledError:
+            # A client may leave at the last event. One that is still there has met our shutdown.
+            if not self._has_ended():
+                write.end(self._error_event(shutting_down()))
+                raise
         return None
+
+    def _has_ended(self) -> bool:
+        return bool(_LAST_EVENT.search(self._latest))
 
     def _take_usage(self, events: bytes) -> bytes:
         kept = []

@@ -64,6 +64,12 @@ def with_members(body: bytes, values: Mapping[str, Any]) -> bytes:
     return b"".join([view[:first], *pieces, view[last:]])
 
 
+def with_new_member(body: bytes, member: bytes) -> bytes:
+    """The same without a search, for an object that has members, but none of that name."""
+    view, close = memoryview(body), body.rindex(b"}")
+    return b"".join([view[:close], b",", member, view[close:]])
+
+
 def _skip(body: bytes, at: int) -> int:
     gap = _GAP.match(body, at)
     assert gap is not None

@@ -44,6 +44,7 @@ class Inference(Struct):
     names_response: bool = False
     """The client has chosen the id of its response."""
     pooled: bool = False
+    streamed: bool = False
 
 
 class _Body(Struct):
@@ -206,6 +207,7 @@ def _inference(route: str, body: _Body, inputs: list[Input], reads_cache: bool) 
         body.previous_response_id if route == "/v1/responses" else None,
         body.request_id is not None,
         route == "/v1/embeddings",
+        bool(body.stream),
     )
 
 

@@ -13,6 +13,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvatlas.prompts.inputs import Chat, is_text
@@ -36,8 +37,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Most of a template's time would go to checking these two harmless look-ups."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 # Templates are written for the settings and helpers that Hugging Face's library gives them.
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+_ENVIRONMENT = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
@@ -53,6 +65,7 @@ class ChatTemplate:
             tree = _ENVIRONMENT.parse(source)
             self._takes_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
             self._template = _ENVIRONMENT.from_string(tree)
+            self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of the chat template: {error.message}") from None
 
@@ -67,6 +80,8 @@ class ChatTemplate:
 
     def _message(self, sent: dict[str, Any]) -> dict[str, Any]:
         role, content = sent["role"], sent.get("content")
+        if len(sent) == 2 and isinstance(content, str) and not self._takes_parts:
+            return {"role": role, "content": content}
         parts = [] if content is None else content if isinstance(content, list) else [content]
         texts = [_text(part) for part in parts]
         message: dict[str, Any] = {"role": role, "content": "\n".join(filter(None, texts))}

@@ -6,7 +6,7 @@ or Granian take to deliver it. A handler that needs to wait for nothing is answe
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -16,7 +16,6 @@ from kvatlas.web.reader import RequestReader
 _log = logging.getLogger(__name__)
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _LINGER_SECONDS = 10.0
-_LAST_CHUNK = b"0\r\n\r\n"
 
 
 class Connection(asyncio.Protocol):
@@ -32,7 +31,8 @@ class Connection(asyncio.Protocol):
         self._writable.set()
         self._paused = self._stopping = False
         # Of the request that is being answered:
-        self._keep_alive = self._chunked = self._head_only = self._streaming = False
+        self._keep_alive = self._chunked = self._head_only = False
+        self._stream: _Pieces | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,7 +89,7 @@ class Connection(asyncio.Protocol):
 
     def _answer_next(self) -> None:
         incoming = self._reader.ready.popleft()
-        self._streaming = False
+        self._stream = None
         if isinstance(incoming, HttpError):
             self._keep_alive = self._head_only = False
             self._finish(self._app.refuse(incoming))
@@ -113,13 +113,15 @@ class Connection(asyncio.Protocol):
             response = await answer
         except asyncio.CancelledError:
             if self._stopping and not self._transport.is_closing():  # its time has run out
-                if not self._streaming:
+                if self._stream is None:
                     self._finish(self._app.refuse(shutting_down()))
                 self._transport.close()
             raise
         except Exception as error:
             response = self._refusal(error)
-            if self._streaming:  # too late for a status; the client must not take it as complete
+            if (
+                self._stream is not None
+            ):  # too late for a status; the client must not take it as complete
                 self._transport.close()
                 return
         self._finish(response)
@@ -137,8 +139,8 @@ class Connection(asyncio.Protocol):
             length = f"content-length: {len(response.body)}\r\n"
             head = self._head(response.status, response.headers, length)
             self._send(head if self._head_only else head + response.body)
-        elif self._chunked and not self._head_only:
-            self._send(_LAST_CHUNK)
+        elif self._stream is not None:
+            self._stream.end(b"")
         if self._stopping:
             self._reader.close()
             self._transport.close()
@@ -161,9 +163,11 @@ class Connection(asyncio.Protocol):
         return f"{head}\r\n".encode("utf-8", "surrogateescape")
 
     def _start_stream(self, status: int, headers: Headers) -> Write:
-        self._streaming = True
-        self._send(self._head(status, headers, "transfer-encoding: chunked\r\n" * self._chunked))
-        return _Pieces(self._send, self._writable, chunked=self._chunked, mute=self._head_only)
+        head = self._head(status, headers, "transfer-encoding: chunked\r\n" * self._chunked)
+        self._stream = _Pieces(
+            self._transport, self._writable, head, chunked=self._chunked, mute=self._head_only
+        )
+        return self._stream
 
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
@@ -171,21 +175,35 @@ class Connection(asyncio.Protocol):
 
 
 class _Pieces:
+    """The head goes with the first piece and the end with the last, to save system calls."""
+
     def __init__(
-        self, send: Callable[[bytes], None], writable: asyncio.Event, *, chunked: bool, mute: bool
+        self,
+        transport: asyncio.Transport,
+        writable: asyncio.Event,
+        head: bytes,
+        *,
+        chunked: bool,
+        mute: bool,
     ) -> None:
-        self._send, self._writable, self._chunked, self._mute = send, writable, chunked, mute
+        self._transport, self._writable, self._head = transport, writable, head
+        self._chunked, self._mute = chunked, mute
 
     async def __call__(self, data: bytes) -> None:
         if not self.nowait(data):
             await self._writable.wait()
 
-    def nowait(self, data: bytes) -> bool:
-        if data and not self._mute:
-            self._send(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
+    def nowait(self, data: bytes, last: bytes = b"") -> bool:
+        if self._mute:
+            data = b""
+        elif self._chunked:
+            data = b"%x\r\n%s\r\n%s" % (len(data), data, last) if data else last
+        if self._head:
+            data, self._head = self._head + data, b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
         return self._writable.is_set()
 
     def end(self, data: bytes) -> None:
-        self.nowait(data)
-        if self._chunked and not self._mute:
-            self._send(_LAST_CHUNK)
+        self.nowait(data, b"0\r\n\r\n")
+        self._mute = True

@@ -25,7 +25,7 @@ class Write(Protocol):
         """Returns whether the client keeps up."""
 
     def end(self, data: bytes) -> None:
-        """The last piece of a handler that is cancelled, which would else be seen to break off."""
+        """The last piece. The answer is then whole, even if its handler is cancelled."""
 
 
 class Request(Struct):
@@ -36,7 +36,7 @@ class Request(Struct):
     """Names are in lower case, and the values of a repeated name are joined."""
     body: bytes
     start_stream: Callable[[int, Headers], Write]
-    """Send a status and headers now, and the body in pieces. The handler then returns None."""
+    """Send a status and headers with the first piece of the body. The handler returns None."""
 
 
 class Response(Struct):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -80,6 +81,7 @@ def run_until_signalled(service: AbstractAsyncContextManager[object]) -> None:
 
     async def hold() -> None:
         async with service:
+            gc.freeze()  # or each full collection would go through all that was imported
             await asyncio.Event().wait()
 
     async def main() -> None:

@@ -47,6 +47,7 @@ class Generator:
             news = self._news(choices, ready, arrived, streams=bool(body.stream))
             if body.stream:
                 write = request.start_stream(200, [*headers, ("content-type", "text/event-stream")])
+                await write(b"")  # as with vLLM, the head comes before the first token
                 try:
                     async for chunk in _chunks(news, choices, wording, body):
                         await write(_event({**head, **chunk}))
