@@ -7,7 +7,6 @@ from kvatlas.gateway import app as gateway
 
 TOML = """
 token = "from-the-top"
-block-size = 32  # serve has no such option
 
 [serve]
 worker = ["http://a:1", "http://b:2,engine=sglang"]
@@ -57,6 +56,8 @@ def test_flags_go_before_the_environment_and_that_before_the_file(serve, encodin
 def test_the_environment_alone_will_do(serve):
     got = serve("", KVATLAS_SERVE_WORKER="http://a:1 http://b:2", KVATLAS_WORKER_KEY="k\n")
     assert (len(got.workers), got.worker_key) == (2, "k")
+    got = serve("worker = 'http://a:1'", KVATLAS_TOKEN="all", KVATLAS_SERVE_TOKEN="own")
+    assert got.lock.token == "own"
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,9 @@ def test_the_environment_alone_will_do(serve):
         ("prot = 1", "did you mean port?"),
         ("[serve]\nblock-size = 1", "not an option of serve"),
         ("[server]", "did you mean serve?"),
+        ("workers = ['http://a:1']", "did you mean worker?"),
+        ("[tenants]\nfile = 'x'", "must be text"),
+        ("token = false", "leave it out"),
         ("port = ", "at end of document"),
         ("port = 1.5", "--port"),
         ("port = [1, 2]", "one value"),

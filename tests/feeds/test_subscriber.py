@@ -70,7 +70,7 @@ async def test_a_backlog_is_applied_whole_and_lets_other_work_run(link):
     assert len(seen) > 5
 
 
-async def test_a_tcp_probe_of_a_bound_socket_costs_nothing():
+async def test_a_tcp_probe_or_another_subscriber_of_a_bound_socket_costs_nothing():
     worker, port = Fed(), free_port()
     address = f"tcp://127.0.0.1:{port}"
     with following(worker, address, Side.BIND), Publisher(address, connect=True) as publisher:
@@ -80,7 +80,8 @@ async def test_a_tcp_probe_of_a_bound_socket_costs_nothing():
             _, writer = await asyncio.open_connection("127.0.0.1", port)
             writer.write(greeting)
             writer.close()
-        await asyncio.sleep(0.2)
+        with following(Fed(), address, Side.CONNECT):
+            await asyncio.sleep(0.2)
         assert (worker.matched(T), worker.status.view) == (8, "exact")
 
 

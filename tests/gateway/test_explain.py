@@ -3,6 +3,7 @@ import json
 import random
 
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
@@ -10,6 +11,7 @@ from kvatlas.gateway.explaining.story import MEANINGS, Cause
 from kvatlas.web.server import StartupError
 from kvatlas.worker.memory import Sizes
 from tests.support.net import until
+from tests.support.wire import removed as removal
 
 PROMPT = list(range(200))
 STAGES = {}
@@ -161,6 +163,78 @@ async def the_warm_worker_is_busy(cluster):
         (192, True),
         (0, False),
     ]
+    return gateway
+
+
+@stages("traded_for_load")
+async def the_warm_worker_is_full(cluster):
+    gateway, first, _ = await warm(cluster, 2)
+    first.running = 5000
+    await gateway.every_worker(
+        lambda worker: worker["other_requests"] or worker["url"] != first.url
+    )
+    await gateway.ask(prompt=PROMPT)
+    assert [one["cost"] is None for one in (await gateway.story())["scores"]] == [True, False]
+    return gateway
+
+
+@stages("traded_for_load")
+async def the_warm_worker_says_that_it_is_busy(cluster):
+    gateway, first, _ = await warm(cluster, 2)
+
+    async def refuse(*_):
+        return web.Response(status=429)
+
+    first.answer = refuse
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+async def while_it_waits(cluster, silently):
+    gateway, engine = await warm(cluster)
+    engine.evict()
+    await gateway.ask(prompt=[1] * 40)
+    others = [*engine._cache]
+    await gateway.ask(prompt=PROMPT)
+    engine.before_prefill, engine.before_finish = asyncio.Event(), asyncio.Event()
+    reply = asyncio.create_task(gateway.ask(prompt=PROMPT))
+    await until(lambda: engine.in_flight)
+    engine.evict(silently=silently)
+    engine.publisher.send(removal(*others))
+    engine.before_prefill.set()
+    await asyncio.sleep(0.05)
+    await until(gateway.caught_up)
+    engine.before_finish.set()
+    await reply
+    return gateway
+
+
+@stages("evicted")
+async def removed_after_the_prediction(cluster):
+    return await while_it_waits(cluster, silently=False)
+
+
+@stages("stale_view")
+async def lost_while_other_blocks_are_removed(cluster):
+    return await while_it_waits(cluster, silently=True)
+
+
+@stages("evicted")
+async def removed_after_its_client_had_left(cluster):
+    engine = await cluster.engine()
+    gateway, engine.before_finish = await cluster.gateway(engine), asyncio.Event()
+    async with gateway.post(json={"prompt": PROMPT, "stream": True}) as response:
+        await response.content.readline()
+    await until(lambda: engine.cancelled)
+    engine.before_finish = engine.evict()
+    await gateway.ask(prompt=PROMPT)
+    return gateway
+
+
+@stages(None)
+async def too_short_for_a_block(cluster):
+    gateway, _ = await warm(cluster)
+    await gateway.ask(prompt=PROMPT[:16])
     return gateway
 
 

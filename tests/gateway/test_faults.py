@@ -156,10 +156,25 @@ async def test_any_number_of_unreachable_workers_is_passed_over(cluster):
     assert (await gateway.ask(prompt="a")).worker == alive.url
 
 
-async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(cluster, monkeypatch):
+@pytest.fixture
+def _impatient(monkeypatch):
     monkeypatch.setattr(
         client.Client._call, "__defaults__", (None, None, aiohttp.ClientTimeout(0.3))
     )
+
+
+@pytest.mark.usefixtures("_impatient")
+async def test_a_hung_engine_behind_a_live_front_is_ejected(cluster):
+    gateway, hung, sound = await pair(cluster, worker_timeout=0.1)
+    hung.before_prefill = asyncio.Event()
+    assert (await gateway.ask(prompt="a")).status == 504
+    await gateway.every_worker(lambda worker: worker["up"] == (worker["url"] == sound.url))
+    hung.before_prefill.set()
+    await gateway.every_worker(lambda worker: worker["up"])
+
+
+@pytest.mark.usefixtures("_impatient")
+async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(cluster):
     gateway, first, second = await pair(cluster)
 
     async def trickle(request, _):
@@ -180,7 +195,7 @@ async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(clust
 
 
 async def test_a_silent_answer_times_out_and_is_not_tried_again(cluster):
-    gateway, *engines = await pair(cluster, worker_timeout=0.2)
+    gateway, *engines = await pair(cluster, worker_timeout=0.2, poll_seconds=60)
     for engine in engines:
         engine.before_finish = asyncio.Event()
     reply = await gateway.ask(prompt="a")
@@ -256,10 +271,10 @@ async def test_without_tenants_all_of_the_limit_can_be_used(cluster):
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-async def test_stopping_drains(cluster, in_time):
-    engine = await cluster.engine()
+async def test_stopping_drains(cluster, tmp_path, in_time):
+    engine, log = await cluster.engine(), tmp_path / "log"
     engine.before_finish = asyncio.Event()
-    gateway = await cluster.gateway(engine, drain_seconds=10 if in_time else 0.2)
+    gateway = await cluster.gateway(engine, drain_seconds=10 if in_time else 0.2, request_log=log)
     whole = asyncio.create_task(gateway.ask(prompt="a"))
     async with gateway.post(json={"prompt": "a", "stream": True}) as response:
         await response.content.readuntil(b"\n\n")
@@ -274,6 +289,8 @@ async def test_stopping_drains(cluster, in_time):
         assert (b"[DONE]" if in_time else b"shutting_down") in await response.read()
     assert (await whole).status == (200 if in_time else 503)
     await stopping
+    stories = [*map(json.loads, log.read_text().splitlines())]
+    assert [story["error"] for story in stories] == [None if in_time else "shutting_down"] * 2
 
 
 @pytest.mark.parametrize(
@@ -283,9 +300,10 @@ async def test_stopping_drains(cluster, in_time):
         (b"[" * 128 + b"]" * 128, "128 levels"),
         (b"[%b]" % b",".join([b"{}"] * 500_000), "500,000 strings"),
         (b"[%b0]" % (b"0," * 8_000_000), "8,000,000 values"),
+        (b"0" + b',"a":0' * 1023, "1,024 fields"),
         (b"[%b0]" % (b"123456," * 2_000_000), None),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_a_bodys_shape_has_limits(cluster, value, says):
     engine = await cluster.engine()
@@ -294,3 +312,60 @@ async def test_a_bodys_shape_has_limits(cluster, value, says):
         answer = json.loads(await response.read())
     assert (response.status, len(engine.received)) == ((400, 0) if says else (200, 1))
     assert not says or says in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("before", [0, 1])
+async def test_an_engines_error_event_is_no_success(cluster, before):
+    engine = await cluster.engine()
+    gateway, events = await cluster.gateway(engine), [sse({"text": 'data: {"error"'})] * before
+    events += [sse({"error": {"code": 400}}), b"data: [DONE]\n\n"]
+
+    async def fail(request, _):
+        response = await open_stream(request)
+        for event in events:
+            await response.write(event)
+            await asyncio.sleep(0.01)
+        return response
+
+    engine.answer = fail
+    async with gateway.post(json={"prompt": "a", "stream": True}) as response:
+        assert await response.read() == b"".join(events)
+    story = await gateway.story()
+    assert (story["error"], story["cause"], bool(story["first_token_seconds"])) == (
+        "worker_error",
+        None,
+        bool(before),
+    )
+
+
+async def test_a_retry_finds_a_worker_that_has_come_meanwhile(cluster):
+    old, new = await cluster.engine(), await cluster.engine()
+    gateway, old.before_prefill = await cluster.gateway(old), asyncio.Event()
+    reply = asyncio.create_task(gateway.ask(prompt="a"))
+    await until(lambda: old.in_flight)
+    async with gateway.session.post(f"{gateway.admin}/workers", json={"url": new.url}):
+        await old.stop()
+    assert (await reply).worker == new.url
+
+
+async def test_a_tenants_load_on_one_model_leaves_it_another(cluster, tmp_path):
+    full, idle = await cluster.engine(), await cluster.engine(names=["b"])
+    others = [await cluster.engine() for _ in range(5)]
+    tenants, keys = tenant_file(tmp_path, "a", "b")
+    gateway = await cluster.gateway(full, idle, *others, tenants=tenants, max_worker_requests=1)
+    await gateway.ask(headers=keys["a"], prompt="a")
+    for engine in full, *others:
+        engine.before_finish = finish = full.before_finish or asyncio.Event()
+    held = asyncio.gather(*(gateway.ask(headers=keys["a"], prompt=[n]) for n in range(4)))
+    await until(lambda: sum(engine.in_flight for engine in (full, *others)) == 4)
+    assert (await gateway.ask(headers=keys["a"], model="b", prompt="a")).status == 200
+    finish.set()
+    await held
+
+
+async def test_absurd_usage_breaks_no_metric(cluster):
+    engine = await cluster.engine()
+    engine._details = lambda _: {"cached_tokens": 10**400}
+    gateway = await cluster.gateway(engine)
+    await gateway.ask(prompt="a")
+    assert await gateway.metric("misses_total", cause="not_reported") == 1

@@ -6,6 +6,7 @@ import pytest
 import trustme
 
 from kvatlas.gateway.membership import read_workers
+from kvatlas.gateway.settings import WorkerSpec
 from kvatlas.web.server import StartupError
 from tests.support.net import until
 from tests.support.tenants import tenant_file
@@ -98,6 +99,7 @@ async def test_dns_names_the_workers(cluster, names, caplog):
     names.append(socket.EAI_NONAME)
     text = f"{engine.url},events=connect:{events}".replace("127.0.0.1", "fleet.test")
     gateway = await cluster.gateway(workers_dns=[text])
+    assert "names no worker" in caplog.text
     names.append(["127.0.0.1"])
     await has(gateway, engine.url)
     assert (await gateway.workers())[0]["listeners"][0]["endpoint"] == events
@@ -144,3 +146,21 @@ async def test_https_workers_are_verified(cluster, tmp_path, names):
     assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(2)] == [0, 64]
     async with gateway.post(json={"prompt": "a", "stream": True}) as response:
         assert (await response.read()).endswith(b"[DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://a key=%s",
+        "http://a,api_key=%s",
+        "http://a,key:%s",
+        "http://a,%s",
+        "http://u:%s@a:99999",
+        "key=%s",
+        "http://a,events=tcp://a key=%s",
+        "http://a,engine=vllm key=%s",
+    ],
+)
+def test_a_misplaced_key_is_not_repeated(text):
+    with pytest.raises(ValueError, match=r"^(?!.*secret)"):
+        WorkerSpec.parse(text % "secret")

@@ -7,6 +7,7 @@ import pytest
 
 from kvatlas.web import server
 from kvatlas.web.http import HttpError, Response
+from kvatlas.web.reader import RequestReader, Uploads
 from tests.support.net import until
 
 
@@ -193,3 +194,21 @@ async def test_only_idle_connections_time_out(monkeypatch):
         writer.write(post(b"", path="/wait"))
         asyncio.get_running_loop().call_later(0.2, app.release.set)
         assert (await reader.read()).endswith(b"released")
+
+
+def test_unfinished_uploads_share_a_limit_that_small_requests_pass():
+    uploads = Uploads(0)
+    uploads.free = room = 1 << 20
+    first, second, small = (RequestReader(1 << 20, uploads, None) for _ in range(3))
+    for reader in first, second:
+        reader.feed(post(bytes(900_000))[:-1])
+    uploads.free -= room
+    small.feed(post(b"hello"))
+    uploads.free += room
+    assert (list(first.ready), second.ready[0].status, small.ready[0].request.body) == (
+        [],
+        429,
+        b"hello",
+    )
+    first.close()
+    assert uploads.free == room

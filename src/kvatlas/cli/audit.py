@@ -55,7 +55,9 @@ def audit(
     longest_prompt: Annotated[
         int, typer.Option(min=256, help="In tokens; prompts grow to this until they hit.")
     ] = 4096,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="KVATLAS_AUDIT_JSON", help="Print the result as JSON.")
+    ] = False,
     config: Config = None,
 ) -> None:
     """Test whether callers of a live server can hit each other's cache.

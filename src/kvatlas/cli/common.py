@@ -1,6 +1,7 @@
 """What the commands that run a server share."""
 
 import logging
+import os
 import re
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
@@ -23,8 +24,10 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")]
 
 
-def _secret(text: str | None) -> str | None:
+def _secret(context: typer.Context, option: typer.CallbackParam, text: str | None) -> str | None:
     """One that comes from a file has often kept its line break."""
+    if text == os.environ.get(str(option.envvar)):  # the command's own variable goes before that
+        text = os.environ.get(f"{context.auto_envvar_prefix}_{option.name}".upper()) or text
     if text is not None and not re.fullmatch("[!-~]+", text := text.strip()):
         raise typer.BadParameter("it must be one word of visible ASCII characters")
     return text
@@ -33,7 +36,7 @@ def _secret(text: str | None) -> str | None:
 def _authorities(path: str | None) -> str | None:
     try:
         if path is not None:
-            _ = Credentials(authorities=path).tls
+            _ = Credentials(authorities=(path := os.path.expanduser(path))).tls  # noqa: PTH111
     except OSError as error:
         raise typer.BadParameter(f"{path}: {error.strerror or error}") from None
     return path

@@ -11,6 +11,9 @@ import typer
 
 from kvatlas.web.text import read_text
 
+_COMMON = ("token", "insecure-no-token", "worker-key", "ca-file")
+"""These may stand at the top, also for a command that has no use for them."""
+
 
 def _load(context: typer.Context, path: Path | None) -> None:
     if path is not None:
@@ -33,23 +36,21 @@ Config = Annotated[
 
 
 def _options(context: typer.Context, file: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Keys at the top are for every command that has them; a command's table overrides them."""
+    """A command's table overrides the keys at the top. Other commands' tables are passed over."""
     commands = getattr(context.find_root().command, "commands", {})
-    ours, anyones = (
-        _by_flag(context.command),
-        {flag for one in commands.values() for flag in _by_flag(one)},
-    )
-    shared, own = dict[str, Any](), dict[str, Any]()
+    ours, kind = _by_flag(context.command), f"an option of {context.info_name}"
+    tables = {name for name, command in commands.items() if _by_flag(command)}
+    top, own = dict[str, Any](), dict[str, Any]()
     for key, value in _spelled(file).items():
-        if not isinstance(value, dict) or (key in anyones and key not in commands):
-            shared[_known(key, anyones, "an option")] = value
-        elif _known(key, set(commands), "a command") == context.info_name:
-            own = {
-                _known(k, set(ours), f"an option of {key}"): v for k, v in _spelled(value).items()
-            }
-    for key, value in (shared | own).items():
-        if key in ours:
-            yield ours[key].name, _as_typed(key, value, several=ours[key].multiple)
+        if not isinstance(value, dict) or key in ours:
+            if key in ours or key not in _COMMON:
+                top[_known(key, set(ours), kind)] = value
+        elif _known(key, tables, "a command with options") == context.info_name:
+            own = {_known(k, set(ours), kind): v for k, v in _spelled(value).items()}
+    for key, value in (top | own).items():
+        if isinstance(value, bool) and not ours[key].is_flag:
+            raise ValueError(f"{key} takes a value, not true or false; to do without, leave it out")
+        yield ours[key].name, _as_typed(key, value, several=ours[key].multiple)
 
 
 def _by_flag(command: Any) -> dict[str, Any]:
@@ -78,10 +79,11 @@ def _as_typed(key: str, value: Any, *, several: bool) -> str | list[str]:
     if isinstance(value, dict) and key.endswith("-config"):
         return json.dumps(value, default=str)
     values = value if isinstance(value, list) else [value]
-    if not all(isinstance(one, str | int | float) for one in values):
-        raise ValueError(
-            f"{key} must be text, a number, true or false" + ", or a list of those" * several
-        )
+    if not all(
+        isinstance(one, str | int | float) and not (several and isinstance(one, bool))
+        for one in values
+    ):
+        raise ValueError(f"{key} must be text or a number" + ", or a list of those" * several)
     if isinstance(value, list) and not several and key not in ("peers", "workers"):
         raise ValueError(f"{key} takes one value, not a list")
     return [*map(str, values)] if several else ",".join(map(str, values))

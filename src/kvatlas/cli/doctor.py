@@ -32,7 +32,9 @@ def doctor(
     ],
     tokenizer: Tokenizers = None,
     chat_template: ChatTemplates = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="KVATLAS_DOCTOR_JSON", help="Print the result as JSON.")
+    ] = False,
     token: Token = None,
     worker_key: WorkerKey = None,
     ca_file: CaFile = None,

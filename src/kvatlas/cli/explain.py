@@ -28,7 +28,9 @@ def explain(
             f"[default: http://127.0.0.1:{DEFAULT_ADMIN_PORT}]",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="KVATLAS_EXPLAIN_JSON", help="Print a line of JSON.")
+    ] = False,
     token: Token = None,
     ca_file: CaFile = None,
     config: Config = None,

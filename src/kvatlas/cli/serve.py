@@ -202,8 +202,8 @@ def serve(
         client_timeout=client_timeout,
         drain_seconds=drain_seconds,
         history=history,
-        request_log=request_log,
-        record_trace=record_trace,
+        request_log=request_log and request_log.expanduser(),
+        record_trace=record_trace and record_trace.expanduser(),
     )
     if named or local_workers == 0:
         run_server(running(settings))

@@ -23,6 +23,7 @@ MAX_ANSWER_BYTES = 512 << 20
 """Of one that is not a stream."""
 
 _MAX_HEAD_BYTES = 1 << 20
+_CROSSING_SECONDS = 0.1
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 # A host that vanishes sends no FIN. These notice it in about ten seconds.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
@@ -212,7 +213,7 @@ class Pool:
             if (
                 kept.received
                 or error.fault is not Fault.BROKEN
-                or time.monotonic() - kept.heard > 1
+                or time.monotonic() - kept.heard > _CROSSING_SECONDS
             ):
                 raise
             # It may have closed an idle connection just then. If it has died, this fails as well.

@@ -1,9 +1,9 @@
 """What an answer says about its prompt, in the words of each API."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 
 class Usage(NamedTuple):
@@ -14,20 +14,23 @@ class Usage(NamedTuple):
     output_tokens: int | None = None
 
 
+_Count = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
+
+
 class _Details(Struct):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    output_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    output_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int | None = None
+    input_tokens: _Count | None = None
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    prompt_cache_hit_tokens: int | None = None  # DeepSeek's
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
+    prompt_cache_hit_tokens: _Count | None = None  # DeepSeek's
 
 
 class _Inner(Struct):

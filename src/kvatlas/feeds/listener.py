@@ -37,11 +37,14 @@ class Listener(ABC):
         """Returns whether it has bound the endpoint, or raises OSError."""
         self._loop = asyncio.get_running_loop()
         self._next_slice: asyncio.Handle | None = None
+        self._unproven: set[int] = set()
+        """Connections that have come since the last handshake."""
         sockets: list[zmq.Socket[bytes]] = []
         try:
             sockets.append(context().socket(zmq.SUB))
             self._socket = sockets[0]
             events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
+            events |= zmq.EVENT_ACCEPTED
             sockets.append(self._socket.get_monitor_socket(events, f"inproc://{next(_monitors)}"))
             self._monitor = sockets[1]
             bound = self._open(endpoint)
@@ -108,7 +111,14 @@ class Listener(ABC):
     def _watch(self) -> None:
         while self._monitor.poll(0):
             header, _ = self._monitor.recv_multipart()
-            self._peer_changed(
-                int.from_bytes(header[:2], "little"), int.from_bytes(header[2:], "little")
-            )
+            event, descriptor = (int.from_bytes(one, "little") for one in (header[:2], header[2:]))
+            if event == zmq.EVENT_ACCEPTED:
+                self._unproven.add(descriptor)
+                continue
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._unproven.clear()
+            elif event == zmq.EVENT_DISCONNECTED and descriptor in self._unproven:
+                self._unproven.remove(descriptor)  # ZMQ reports no failure for another subscriber
+                self._peer_changed(zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, descriptor)
+            self._peer_changed(event, descriptor)
         self._read()  # also lets a bound socket send its subscription to a new publisher

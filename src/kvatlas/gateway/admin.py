@@ -138,7 +138,9 @@ class Admin:
             "problem": worker.problem,
             "engine": worker.facts.engine,
             "models": [model.id for model in worker.models],
-            "local_tokenizer": bool(worker.base and self.planner.tokenizer(worker.base).is_local),
+            "local_tokenizer": bool(
+                worker.base and self.planner.reader.tokenizer(worker.base).is_local
+            ),
             "requests_in_flight": requests,
             "other_requests": self.planner.others_requests(worker),
             "queued_tokens": queued,

@@ -1,5 +1,6 @@
 """The public port: OpenAI's routes, and Anthropic's Messages."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -75,6 +76,13 @@ class Api:
             return await self._enter(partial(self._dispatcher.infer, story), visitor)
         except HttpError as error:
             story.status, story.error = error.status, error.code
+            raise
+        except asyncio.CancelledError as cancelled:
+            for why in cancelled.args:  # there is none if the client has left
+                story.status, story.error = (
+                    (200 if story.first_token_seconds else 503),
+                    getattr(why, "code", None),
+                )
             raise
         except Exception:
             story.status, story.error = 500, "internal_error"

@@ -6,6 +6,7 @@ byte. An error that is the request's own is passed on.
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,14 @@ from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
 from kvatlas.gateway import proxy, responses
 from kvatlas.gateway.canaries import Canaries, Lane, lanes_of
 from kvatlas.gateway.explaining.story import Attempt, Story
-from kvatlas.gateway.fleet import Fleet, unavailable
-from kvatlas.gateway.planner import Choice, Planner, Reading
+from kvatlas.gateway.fleet import Fleet, Offer, unavailable
+from kvatlas.gateway.planner import Choice, Planner
+from kvatlas.gateway.reading import Reading
 from kvatlas.gateway.records import Records, since
 from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.gateway.visitors import Visitor, has_room, overloaded
 from kvatlas.gateway.worker import Worker
-from kvatlas.prompts.limits import check_shape
+from kvatlas.prompts.limits import within_limits
 from kvatlas.prompts.members import with_members, with_new_member
 from kvatlas.prompts.routes import Inference, read_inference
 from kvatlas.tenants.sealing import Sealed
@@ -45,6 +47,8 @@ class Dispatcher:
             records,
             canaries,
         )
+        self._in_flight = Counter[tuple[str | None, str]]()
+        """By tenant and base model."""
 
     async def stored(self, identity: str, visitor: Visitor) -> Response | None:
         if (holder := await responses.holder_of(identity, self._fleet.workers, visitor)) is None:
@@ -59,49 +63,56 @@ class Dispatcher:
     async def infer(self, story: Story, visitor: Visitor) -> Response | None:
         sealed, inference = await _read(visitor, visitor.request.path)
         offers = await self._fleet.resolve(inference.model, visitor.may_use)
-        targets = [target for offer in offers for worker in offer.up() for target in worker.targets]
-        if not has_room(visitor.held, sum(map(self._planner.room, targets))):
+        share = visitor.name, offers[0].base.id
+        held = self._in_flight[share] if visitor.has_rivals else None
+        if not has_room(held, sum(map(self._planner.room, _targets(offers)))):
             raise _all_full()  # before the work of tokenizing
-        readings = [
-            await self._planner.read(inference, offer, len(sealed.body), visitor.authorization)
-            for offer in offers
-        ]
-        eligible, tried = await self._eligible(visitor, sealed, inference, readings), set[Worker]()
+        self._in_flight[share] += 1
+        try:
+            read, size = self._planner.reader.read, len(sealed.body)
+            readings = [await read(inference, one, size, visitor.authorization) for one in offers]
+            return await self._try_workers(story, visitor, sealed, inference, readings)
+        finally:
+            self._in_flight[share] -= 1
 
-        def allowed(target: Target) -> bool:
-            return (
-                target.worker not in tried and eligible(target) and self._planner.room(target) > 0
-            )
-
+    async def _try_workers(
+        self,
+        story: Story,
+        visitor: Visitor,
+        sealed: Sealed,
+        inference: Inference,
+        readings: list[Reading],
+    ) -> Response | None:
+        failed, busy, breaks = set[Worker](), set[Worker](), 0
         last: Response | HttpError | None = None
-        busy = breaks = 0
-        while (
-            busy < MAX_BUSY
-            and breaks < MAX_BREAKS
-            and (choice := self._planner.choose(readings, allowed))
-        ):
-            tried.add(choice.worker)
+        while len(busy) < MAX_BUSY and breaks < MAX_BREAKS:
+            eligible = await self._eligible(visitor, sealed, inference, readings, failed)
+            if (choice := self._planner.choose(readings, eligible, busy)) is None:
+                full = any(map(eligible, _targets([reading.offer for reading in readings])))
+                last = last or (_all_full() if full else unavailable())
+                break
             try:
                 # If the client leaves, this is cancelled, which ends booking and connection.
                 with choice.booking:
                     response = await self._attempt(story, visitor, sealed.body, inference, choice)
+                if response is None or response.status not in _BUSY:
+                    return response
+                story.failed_attempts.append(
+                    Attempt(choice.target.name, f"busy: it answered {response.status}")
+                )
+                last = response
+                busy.add(choice.worker)
             except UpstreamError as error:
                 self._failed(story, choice, error)
                 last, breaks = proxy.broken(error), breaks + (error.fault is Fault.BROKEN)
-                continue
-            if response is None or response.status not in _BUSY:
-                return response
-            story.failed_attempts.append(
-                Attempt(choice.target.name, f"busy: it answered {response.status}")
-            )
-            last, busy = response, busy + 1
-        if isinstance(last, Response):
-            if all(name != "retry-after" for name, _ in last.headers):
-                last.headers = [*last.headers, ("retry-after", "1")]
-            return last
-        raise last or (
-            _all_full() if any(t.worker.up and eligible(t) for t in targets) else unavailable()
-        )
+                failed.add(choice.worker)
+            for reading in readings:
+                reading.offer = self._fleet.current(reading.offer)
+        if not isinstance(last, Response):
+            raise last or unavailable()
+        if all(name != "retry-after" for name, _ in last.headers):
+            last.headers = [*last.headers, ("retry-after", "1")]
+        return last
 
     async def _attempt(
         self, story: Story, visitor: Visitor, body: bytes, inference: Inference, choice: Choice
@@ -128,22 +139,27 @@ class Dispatcher:
                 visitor.request, upstream, withhold_usage=inference.stream_without_options
             )
             await passage.begin()
-            if (faulty := passage.is_fault) and (why := await worker.health.after_error()):
+            if passage.is_fault and not worker.gone and (why := await worker.health.after_error()):
                 worker.mark_down(why)
                 raise UpstreamError(Fault.BROKEN, why)
-            response = await passage.deliver(ours, (lambda: None) if faulty else first_token)
+            try:
+                response = await passage.deliver(ours, first_token)
+            except asyncio.CancelledError:
+                if story.first_token_seconds is not None:
+                    self._records.left(choice, past)
+                raise
         story.status, story.error = (
             passage.status,
             passage.failure.code if passage.failure else None,
         )
         self._records.metrics.answered(worker, story)
-        if passage.status == 200 and not faulty and passage.failure is None:
+        if passage.status == 200 and passage.failure is None:
             usage, worker.health.strikes = passage.usage, 0
             if usage and worker.facts.omits_misses and not choice.reading.pooled:
                 usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
             story.first_token_seconds = story.first_token_seconds or since(story)
-            self._records.served(story, choice, past, usage)
             self._planner.answered(choice, usage)
+            self._records.served(story, choice, past, usage)
             if choice.target.stream is not None:
                 await choice.target.stream.catch_up()  # before the client can send its next turn
         return response
@@ -155,12 +171,18 @@ class Dispatcher:
         story.failed_attempts.append(Attempt(choice.target.name, str(error)))
         self._records.metrics.failed(choice.worker)
         if error.fault is Fault.SILENT:
+            choice.worker.health.after_silence()
             raise proxy.broken(error)
         if error.fault is Fault.UNREACHED:
             choice.worker.mark_down(str(error))
 
     async def _eligible(
-        self, visitor: Visitor, sealed: Sealed, inference: Inference, readings: list[Reading]
+        self,
+        visitor: Visitor,
+        sealed: Sealed,
+        inference: Inference,
+        readings: list[Reading],
+        failed: set[Worker],
     ) -> Callable[[Target], bool]:
         """Which targets may have the request. Raises HttpError if none can."""
         holder, previous, canaries = None, inference.previous_response, self._canaries
@@ -175,13 +197,18 @@ class Dispatcher:
             needed = lanes_of(
                 model, route, sealed.traits, follows=follows, long=reading.may_be_split
             )
-            lanes |= {w: needed for w in reading.offer.up() if holder is None or w is holder.worker}
+            lanes |= {
+                w: needed
+                for w in reading.offer.up()
+                if w not in failed and (holder is None or w is holder.worker)
+            }
         if canaries and lanes:
             await canaries.require(lanes)
         wanted = visitor.headers.get(RANK_HEADER)
 
         def eligible(target: Target) -> bool:
-            worker = target.worker
+            if (worker := target.worker) in failed:
+                return False
             if canaries and not (worker in lanes and canaries.trusts(worker, lanes[worker])):
                 return False
             if holder is not None:
@@ -193,15 +220,19 @@ class Dispatcher:
         return eligible
 
 
+def _targets(offers: list[Offer]) -> list[Target]:
+    return [target for offer in offers for worker in offer.up() for target in worker.targets]
+
+
 def _all_full() -> HttpError:
     return overloaded("the workers for this request have too many in flight")
 
 
 async def _read(visitor: Visitor, route: str) -> tuple[Sealed, Inference]:
     def read() -> tuple[Sealed, Inference]:
-        check_shape(visitor.request.body)
-        sealed = visitor.sealed()
-        return sealed, read_inference(route, sealed.body.removeprefix(BOM))
+        with within_limits(visitor.request.body):
+            sealed = visitor.sealed()
+            return sealed, read_inference(route, sealed.body.removeprefix(BOM))
 
     return read() if len(visitor.request.body) <= _INLINE_BYTES else await asyncio.to_thread(read)
 

@@ -145,6 +145,9 @@ class _Exam:
         for one in (target.stream for target in worker.targets if target.stream):
             if not await _until(one.connected.is_set):
                 remedy = f"open that port; if it is reached at another address, give {name}"
+                remedy += ". If it connects to a gateway, stop that first" * (
+                    one.address not in self._listening()
+                )
                 return State.BROKEN, f"nothing publishes at {one.address}", remedy
         if not await self._blocks_arrive():
             counts = self._counts()
@@ -326,6 +329,9 @@ class _Exam:
 
     def _match(self) -> Match:
         return self._target.match(self._index.match(self._prompt))
+
+    def _listening(self) -> list[str]:
+        return [source.endpoint for source in self._worker.facts.sources if source.listens]
 
     def _caching(self) -> str:
         return _CACHING_FLAGS.get(self._engine, "start it with --enable-prefix-caching")

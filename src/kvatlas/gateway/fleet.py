@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 2.0
 class Offer:
     """The workers on which one name means the same weights."""
 
+    name: str
     base: ServedModel
     adapter: Adapter | None
     workers: list[Worker] = field(default_factory=list)
@@ -132,6 +133,13 @@ class Fleet:
         message = f"the model `{name[:200]}` does not exist; choose one of: {names}"
         raise HttpError(404, message, "model_not_found")
 
+    def current(self, offer: Offer) -> Offer:
+        """With the workers that have come since."""
+        offers = self._offers.get(offer.name, ())
+        return next(
+            (o for o in offers if (o.base, o.adapter) == (offer.base, offer.adapter)), offer
+        )
+
     async def _ask_again(self) -> None:
         """Requests share these polls, so that no number of them can flood the workers."""
         arrived = time.monotonic()
@@ -202,7 +210,7 @@ class Fleet:
                 # Further names for the same weights share the cache of the first.
                 base = worker.base if adapter or model.root == worker.base.root else model
                 offer = offers.setdefault(model.id, {}).setdefault(
-                    (base, adapter), Offer(base, adapter)
+                    (base, adapter), Offer(model.id, base, adapter)
                 )
                 offer.workers.append(worker)
         self._offers = {name: list(by_base.values()) for name, by_base in offers.items()}

@@ -31,7 +31,7 @@ class Membership:
 
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self.problems: dict[str, str] = {}
-        """Of the sources that cannot be read just now, and stay as they were."""
+        """Of the sources that are empty, or cannot be read and stay as they were."""
         self._fleet, self._settings = fleet, settings
         self._readers: dict[str, _Read] = {}
         if settings.workers_file is not None:
@@ -114,14 +114,20 @@ class Membership:
             if len(specs := await read()) > MAX_WORKERS:
                 raise ValueError(f"{name} names over {MAX_WORKERS} workers")
         except ValueError as error:
-            if self.problems.get(name) != str(error) and self._sources[name]:
-                _log.warning("keeping the workers as they were: %s", error)
-            elif self.problems.get(name) != str(error):
-                _log.warning("no workers from %s: %s", name, error)
-            self.problems[name] = str(error)
+            self._note(
+                name, str(error), "keeping the workers as they were: " * bool(self._sources[name])
+            )
             return None
-        self.problems.pop(name, None)
+        if specs:
+            self.problems.pop(name, None)
+        else:
+            self._note(name, f"{name} names no worker")
         return specs
+
+    def _note(self, name: str, problem: str, consequence: str = "") -> None:
+        if self.problems.get(name) != problem:
+            _log.warning("%s%s", consequence, problem)
+        self.problems[name] = problem
 
 
 def read_workers(path: Path) -> list[WorkerSpec]:

@@ -134,7 +134,7 @@ class GatewayMetrics:
         yield from index_metrics(["worker"], streams)
 
         counts: Counter[tuple[str, str]] = Counter()
-        for model, tokenizer in self._planner.tokenizers.items():
+        for model, tokenizer in self._planner.reader.tokenizers.items():
             counts.update({(model.id, source): n for source, n in tokenizer.sources.items()})
         tokenized = CounterMetricFamily(
             "kvatlas_tokenized", "Prompts by who tokenized them", labels=["model", "source"]

@@ -16,7 +16,7 @@ _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _LAST_EVENT = re.compile(
     rb"^(data: ?\[DONE]|event: ?(message_stop|response\.completed))", re.MULTILINE
 )
-_ERROR_EVENT = re.compile(rb'event: ?error|data: ?\{\s*"error"')
+_ERROR_EVENT = re.compile(rb'^(event: ?error|data: ?\{\s*"error")', re.MULTILINE)
 _ONE_HOP = {
     "connection",
     "content-length",
@@ -103,7 +103,9 @@ class Passage:
         )
 
         def prepared(events: bytes) -> bytes:
-            if not self._has_data and b"data:" in events:
+            if b"error" in events and _ERROR_EVENT.search(events):
+                self.failure = HttpError(502, "the worker has sent an error event", "worker_error")
+            elif not (self._has_data or self.failure) and b"data:" in events:
                 self._has_data = True
                 on_data()
             self._latest = events

@@ -36,7 +36,7 @@ class Records:
             warmest = max(story.scores, key=lambda one: one.cached_tokens)
             story.scores = sorted(
                 story.scores,
-                key=lambda one: (one.worker != story.worker and one is not warmest, one.cost),
+                key=lambda one: (one.worker != story.worker and one is not warmest, one.rank()),
             )[:MAX_SCORES]
         return self._causes.recall(choice)
 
@@ -48,6 +48,10 @@ class Records:
         self.metrics.served(choice.worker, story)
         if self._trace is not None:
             self._trace.add(story, choice.reading.prompts)
+
+    def left(self, choice: Choice, past: Past | None) -> None:
+        """Its client has, after the worker computed the prompt."""
+        self._causes.note(choice, past)
 
     def end(self, story: Story) -> None:
         story.seconds = since(story)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvatlas.engines.credentials import Credentials
-from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
+from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url, discreet
 from kvatlas.index.engines import ENGINES
 from kvatlas.routing.router import DEFAULT_POLICY
 from kvatlas.tenants.file import Watched
@@ -44,16 +44,19 @@ class WorkerSpec:
                 name.lower() not in ("events", "replay", "recover", "engine", "pod", "key")
                 or not value
             ):
+                shown = discreet(option) if re.search("[=:]", option) else "..."
                 raise ValueError(
                     "expected events=, replay=, recover=, engine=, pod= or key= after the URL, "
-                    f"not {option!r}; for several workers, repeat --worker"
+                    f"not {shown!r}; for several workers, repeat --worker"
                 )
             if name.lower() in options:
                 raise ValueError(f"{name}= is given twice")
             options[name.lower()] = value
         engine, events, pod = options.get("engine", "").lower(), None, options.get("pod")
         if engine and engine not in ENGINES:
-            raise ValueError(f"engine= must be one of {', '.join(ENGINES)}, not {engine!r}")
+            raise ValueError(
+                f"engine= must be one of {', '.join(ENGINES)}, not {discreet(engine)!r}"
+            )
         if "events" in options:
             events = Endpoint.of_events(options["events"], Side.EITHER, pod)
         if pod and not (events and events.pod):

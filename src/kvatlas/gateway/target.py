@@ -56,7 +56,14 @@ class Target:
     def drops(self) -> int:
         return self.stream.worker.drops() if self.stream else 0
 
-    def correct(self, prompt: Prompt, reported: int, predicted: int, drops: int) -> None:
-        """It has missed where we predicted a hit; `drops` is from the time of the prediction."""
-        if self.stream is not None and self in self.worker.targets:
-            self.stream.worker.correct(prompt, reported, predicted, drops)
+    def correct(self, prompt: Prompt, reported: int, predicted: int, drops: int) -> bool:
+        """It has missed where we predicted a hit; `drops` is from the time of the prediction.
+
+        Returns whether its removals since then explain that, and the index was right.
+        """
+        if self.stream is None or self not in self.worker.targets:
+            return False
+        counts, removed = self.stream.worker.filer.counts, drops != self.drops()
+        before = counts.corrected_blocks
+        self.stream.worker.correct(prompt, reported, predicted, drops)
+        return removed and counts.corrected_blocks == before

@@ -8,6 +8,7 @@ answers contradict them too, nothing is predicted for that shape while they do.
 """
 
 import asyncio
+import hashlib
 import logging
 import threading
 import time
@@ -135,7 +136,7 @@ class ModelTokenizer:
         """What can be done without a worker. It may run in a thread."""
         plain, text = item.chat if isinstance(item, Opaque) else item, None
         if plain is not None and self._local is not None and not trust.lost:
-            text = self._local.tokenize(plain, (scope, authorization))
+            text = self._local.tokenize(plain, _owner(scope, authorization))
         if isinstance(item, Opaque) and item.chat is not None and item.chat.media():
             try:
                 illustrated = Illustrated(self._images, item, item.chat, scope, text)
@@ -224,6 +225,11 @@ class ModelTokenizer:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("model %s: %s", self._name, message)
+
+
+def _owner(scope: Scope, authorization: str | None) -> bytes:
+    """A digest, since a salt can have any size and a key is a secret."""
+    return hashlib.sha256(ascii((scope.adapter, scope.salt, authorization)).encode()).digest()
 
 
 def _has_few_messages(item: Text | Chat | Opaque) -> bool:

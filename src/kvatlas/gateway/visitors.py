@@ -38,7 +38,7 @@ _FAIRNESS = 4
 
 
 def has_room(held: int | None, free: int) -> bool:
-    """A tenant may hold at most four times what is still free.
+    """A tenant may hold at most four times what is still free. `held` is None without rivals.
 
     So one alone can take four fifths, those who ask for too much end up with equal shares, and a
     newcomer finds room at once, all without a queue.
@@ -54,8 +54,8 @@ class Visitor:
     """Anyone, at a gateway without tenants."""
 
     name: str | None = None
-    held: int | None = None
-    """Its other requests in flight, if there are other tenants to be fair to."""
+    has_rivals = False
+    """Whether there are other tenants to be fair to."""
 
     def __init__(self, request: Request, request_id: str) -> None:
         self.request, self.request_id = request, request_id
@@ -87,7 +87,7 @@ class Visitor:
 class TenantVisitor(Visitor):
     def __init__(self, request: Request, request_id: str, roster: Roster, name: str) -> None:
         super().__init__(request, request_id)
-        self.name = name
+        self.name, self.has_rivals = name, len(roster.tenants) > 1
         self._tenant, self._derive = roster.tenants[name], partial(roster.derive, name)
         self.headers = {k: v for k, v in self.headers.items() if k in _TENANT_HEADERS}
         self.headers["content-type"] = "application/json"
@@ -144,16 +144,12 @@ class Door:
     @contextlib.contextmanager
     def entered(self, visitor: Visitor) -> Iterator[None]:
         """Raises HttpError if there is no room for it."""
-        name, size, held_bytes = visitor.name, len(visitor.request.body), None
-        if self.tenants is not None and name is not None:
-            tenants = self.tenants.roster.tenants
-            if (limit := tenants[name].max_in_flight) is not None and self.in_flight[name] >= limit:
-                raise overloaded(f"this tenant may have only {limit} requests in flight")
-            if len(tenants) > 1:
-                visitor.held, held_bytes = self.in_flight[name], self._bytes[name]
-        if not (
-            has_room(visitor.held, self._free) and has_room(held_bytes, self._free_bytes - size)
-        ):
+        name, size = visitor.name, len(visitor.request.body)
+        limit = self.tenants.roster.tenants[name].max_in_flight if self.tenants and name else None
+        if limit is not None and self.in_flight[name] >= limit:
+            raise overloaded(f"this tenant may have only {limit} requests in flight")
+        shares = (self.in_flight[name], self._free), (self._bytes[name], self._free_bytes - size)
+        if not all(has_room(held if visitor.has_rivals else None, free) for held, free in shares):
             raise overloaded("the gateway has too many requests in flight")
         self._count(name, 1, size)
         try:

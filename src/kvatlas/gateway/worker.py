@@ -77,8 +77,7 @@ class Worker:
             if base is None:
                 raise EngineError("/v1/models lists no model")
             routine = self.base is not None and self.facts.engine != "sglang"
-            if why := await self.health.at_poll(base.id, routine=routine, dispensable=dispensable):
-                raise EngineError(why)
+            await self.health.at_poll(base.id, routine=routine, dispensable=dispensable)
             restarted = not self.up or base != self.base
             if restarted or self._following is None or not self._connected():
                 restarted |= await self._follow(

@@ -130,8 +130,6 @@ class Prober:
         usages = [usage for chunk in chunks if (usage := read_usage(chunk))]
         tokens = max((usage.prompt_tokens or 0 for usage in usages), default=0) or None
         cached = max((u.cached_tokens for u in usages if u.cached_tokens is not None), default=None)
-        if max(tokens or 0, abs(cached or 0)) >> 32:
-            raise ProbeError(f"{route} reports impossible numbers of tokens", 500)
         where = headers.get("x-kvatlas-worker", "") + " " + headers.get("x-kvatlas-rank", "")
         self.budget.tokens += (tokens or len(data)) - len(data)
         return Sample(tokens, cached, seconds, where, cached is not None), answer

@@ -1,14 +1,22 @@
 """Refusing a body whose parsing would hold up everyone else."""
 
+import contextlib
+from collections.abc import Iterator
+from itertools import islice
+
 from kvatlas._native import json_shape
+from kvatlas.prompts.members import members
 from kvatlas.prompts.routes import BodyError
 
 MAX_DEPTH = 128
+MAX_FIELDS = 1024
 MAX_NODES = 500_000
 MAX_VALUES = 8_000_000
 
 
-def check_shape(body: bytes) -> None:
+@contextlib.contextmanager
+def within_limits(body: bytes) -> Iterator[None]:
+    """Around its parsing, which shows that it is an object. Raises BodyError."""
     depth, nodes, commas = json_shape(body)
     if depth > MAX_DEPTH:
         raise BodyError(f"the body's JSON is nested too deeply; the limit is {MAX_DEPTH} levels")
@@ -16,3 +24,6 @@ def check_shape(body: bytes) -> None:
         raise BodyError(f"the body may have at most {MAX_NODES:,} strings, objects and arrays")
     if commas >= MAX_VALUES:
         raise BodyError(f"the body may have at most {MAX_VALUES:,} values")
+    yield
+    if nodes > MAX_FIELDS and any(islice(members(body), MAX_FIELDS, None)):
+        raise BodyError(f"the body may have at most {MAX_FIELDS:,} fields")

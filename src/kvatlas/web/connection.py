@@ -11,7 +11,7 @@ from http import HTTPStatus
 from typing import Any, cast
 
 from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down
-from kvatlas.web.reader import RequestReader
+from kvatlas.web.reader import RequestReader, Uploads
 
 _log = logging.getLogger(__name__)
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
@@ -21,12 +21,12 @@ _LINGER_SECONDS = 10.0
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, app: App, peers: set["Connection"]) -> None:
+    def __init__(self, app: App, peers: set["Connection"], uploads: Uploads) -> None:
         self.task: asyncio.Task[None] | None = None
         self._idle_seconds = self._stalled_seconds = 0.0
         self._unsent = 0
         self._app, self._peers = app, peers
-        self._reader = RequestReader(app.max_body_bytes, self._start_stream)
+        self._reader = RequestReader(app.max_body_bytes, uploads, self._start_stream)
         self._writable = asyncio.Event()
         self._writable.set()
         self._paused = self._stopping = False

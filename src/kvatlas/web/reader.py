@@ -9,6 +9,14 @@ from msgspec import Struct
 from kvatlas.web.http import Headers, HttpError, Request, Write
 
 MAX_HEAD_BYTES = 64 << 10
+_SMALL_BYTES = 256 << 10
+
+
+class Uploads:
+    """Room for all of a server's unfinished bodies. Small ones need none, and so always get in."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self.free = max(16 * max_body_bytes, 1 << 28)
 
 
 class Incoming(Struct):
@@ -21,16 +29,20 @@ class Incoming(Struct):
 class RequestReader:
     """Fills `ready`. After an error there, the rest of the input means nothing and is dropped."""
 
-    def __init__(self, max_body_bytes: int, start_stream: Callable[[int, Headers], Write]) -> None:
+    def __init__(
+        self, max_body_bytes: int, uploads: Uploads, start_stream: Callable[[int, Headers], Write]
+    ) -> None:
         self.ready: deque[Incoming | HttpError] = deque()
         self.awaits_continue = False
         """The client will send its body only once it is told to."""
         self.failed = False
         self._limit, self._start_stream = max_body_bytes, start_stream
         self._parser = httptools.HttpRequestParser(self)
+        self._uploads, self._charged = uploads, 0
         self._reset()
 
     def _reset(self) -> None:
+        self._uploads.free, self._charged = self._uploads.free + self._charged, 0
         self.midway = False
         """A request has begun to arrive."""
         self._target = b""
@@ -103,6 +115,12 @@ class RequestReader:
         self._size += len(chunk)
         if self._size > self._limit:
             raise self._body_too_large()
+        if self._size > _SMALL_BYTES:
+            self._uploads.free -= len(chunk)
+            self._charged += len(chunk)
+            if self._uploads.free < 0:
+                message = "too many large requests are arriving at once"
+                raise HttpError(429, message, "too_many_requests", [("retry-after", "1")])
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:

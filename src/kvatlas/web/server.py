@@ -12,7 +12,8 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from kvatlas.web.connection import Connection
-from kvatlas.web.http import App
+from kvatlas.web.http import App, shutting_down
+from kvatlas.web.reader import Uploads
 
 IDLE_SECONDS = 600
 STALL_SECONDS = 60.0
@@ -35,10 +36,10 @@ async def listening(
     stall_seconds: float = STALL_SECONDS,
 ) -> AsyncIterator[str]:
     """Serve `app`, and give its URL. On leaving, answers in progress get `drain_seconds`."""
-    connections: set[Connection] = set()
+    connections, uploads = set[Connection](), Uploads(app.max_body_bytes)
     try:
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(app, connections), host, port, backlog=2048
+            lambda: Connection(app, connections, uploads), host, port, backlog=2048
         )
     except OSError as error:
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else error
@@ -59,7 +60,7 @@ async def listening(
         finally:  # also on a second signal
             tasks = [connection.task for connection in connections if connection.task]
             for task in tasks:
-                task.cancel()
+                task.cancel(shutting_down())
             await asyncio.gather(sweeper, *tasks, return_exceptions=True)
             for connection in list(connections):
                 connection.abort()

@@ -138,8 +138,8 @@ function details(story) {
     "#Credited": (one) => count(one.likely_tokens),
     "#Requests": (one) => count(one.requests),
     "#Queued tokens": (one) => count(one.queued_tokens),
-    "#Cost": (one) => one.cost.toLocaleString("en", { maximumSignificantDigits: 4 }),
-  }, [...story.scores].sort((a, b) => a.cost - b.cost), {
+    "#Cost": (one) => one.cost?.toLocaleString("en", { maximumFractionDigits: 1 }) ?? "busy",
+  }, [...story.scores].sort((a, b) => (a.cost ?? Number.MAX_VALUE) - (b.cost ?? Number.MAX_VALUE)), {
     empty: "No worker was chosen.",
     rows: (row, one) => [Object.assign(row, { className: one.worker === story.worker ? "chosen" : "" })],
   });

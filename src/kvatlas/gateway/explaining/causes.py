@@ -38,12 +38,15 @@ class Causes:
         fate = _fate(choice, found.place) if found.tokens > choice.best else Cause.EVICTED
         return Past(marks, found.tokens, fate, found.any_scope)
 
+    def note(self, choice: Choice, past: Past | None) -> None:
+        if past is not None:
+            self._seen.note(past.marks, _life(choice.target) << 32 | choice.drops & _HALF)
+
     def settle(
         self, choice: Choice, past: Past | None, usage: Usage | None
     ) -> tuple[Cause | None, dict[Cause, int]]:
         """Of a request that has been served: its one cause, and the missed tokens of each."""
-        if past is not None:
-            self._seen.note(past.marks, _life(choice.target) << 32 | choice.drops & _HALF)
+        self.note(choice, past)
         reading, unit = choice.reading, choice.target.block_size
         tokens = (
             reading.tokens if usage is None or usage.prompt_tokens is None else usage.prompt_tokens
@@ -52,7 +55,7 @@ class Causes:
             return Cause.NOT_REPORTED, {}
         # An engine computes the last token, and with it the rest of its block.
         level, most = max(usage.cached_tokens, 0), max(tokens - 1, 0) // unit * unit
-        if level and level >= most:
+        if level >= most and (level or (past and past.tokens and past.tokens + 16 > tokens)):
             return None, {}
         if reading.prompts and (tokens != reading.tokens or reading.doubted):
             return Cause.TOKENIZER_MISMATCH, {Cause.TOKENIZER_MISMATCH: tokens - level}
@@ -60,10 +63,9 @@ class Causes:
             return Cause.UNPREDICTABLE, {Cause.UNPREDICTABLE: max(tokens - level, 0)}
 
         others = (one.likely_tokens for one in choice.scores if one.worker != choice.target.name)
-        waited_too_long = choice.drops != choice.target.drops()
         missed = Counter[Cause]()
         for cause, reach in (
-            (Cause.EVICTED if waited_too_long else Cause.STALE_VIEW, choice.predicted),
+            (Cause.EVICTED if choice.evicted else Cause.STALE_VIEW, choice.predicted),
             (
                 Cause.TRADED_FOR_LOAD,
                 max(choice.best, min(max(others, default=0) // unit * unit, most)),

@@ -5,8 +5,9 @@ import contextlib
 import hashlib
 import logging
 import secrets
-import sys
+import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from kvatlas.scope import Prompt
 from kvatlas.web.server import StartupError
 
 _log = logging.getLogger(__name__)
-_FLUSH_SECONDS, _MAX_WAITING_BYTES = 0.2, 64 << 20
+_FLUSH_SECONDS, _LAST_SECONDS, _MAX_WAITING = 0.2, 3, 50_000
 _TRACE_BLOCK = 512
 
 
@@ -25,11 +26,11 @@ class Lines:
     """A slow or full disk costs lines, and never a request. The path `-` is standard output."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._waiting, self._problem = path, bytearray(), ""
+        self._path, self._waiting, self._problem = path, deque[bytes](), ""
 
     def add(self, value: object) -> None:
-        if len(self._waiting) < _MAX_WAITING_BYTES:
-            self._waiting += msgspec.json.encode(value) + b"\n"
+        if len(self._waiting) < _MAX_WAITING:
+            self._waiting.append(msgspec.json.encode(value) + b"\n")
         else:
             self._warn("it is too slow")
 
@@ -39,33 +40,30 @@ class Lines:
             self._append(b"")
         except OSError as error:
             raise StartupError(f"cannot write to {self._path}: {error.strerror}") from None
-        ending = asyncio.Event()
-        task = asyncio.create_task(self._run(ending))
+        # A daemon, so that a pipe which nobody reads cannot keep the process from ending.
+        thread = threading.Thread(
+            target=self._run, args=(ending := threading.Event(),), daemon=True
+        )
+        thread.start()
         try:
             yield
         finally:
             ending.set()
-            await task
+            await asyncio.to_thread(thread.join, _LAST_SECONDS)
 
-    async def _run(self, ending: asyncio.Event) -> None:
-        while self._waiting or not ending.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(ending.wait(), _FLUSH_SECONDS)
-            if self._waiting:
-                lines, self._waiting = self._waiting, bytearray()
-                try:
-                    await asyncio.to_thread(self._append, lines)
-                except OSError as error:
-                    self._warn(error.strerror or str(error))
+    def _run(self, ending: threading.Event) -> None:
+        while not ending.wait(_FLUSH_SECONDS) or self._waiting:
+            try:
+                if lines := [self._waiting.popleft() for _ in range(len(self._waiting))]:
+                    self._append(b"".join(lines))
+            except OSError as error:
+                self._warn(error.strerror or str(error))
 
-    def _append(self, lines: bytes | bytearray) -> None:
+    def _append(self, lines: bytes) -> None:
         """The file is opened each time, so that it can be rotated by renaming it."""
         standard = str(self._path) == "-"
-        with (
-            contextlib.nullcontext(sys.stdout.buffer) if standard else self._path.open("ab") as file
-        ):
+        with open(1 if standard else self._path, "ab", closefd=not standard) as file:
             file.write(lines)
-            file.flush()
 
     def _warn(self, problem: str) -> None:
         if problem != self._problem:

@@ -35,13 +35,17 @@ class Standing(Struct, gc=False):
     """One worker at the moment of the choice. The lowest cost won."""
 
     worker: str
-    cost: float
+    cost: float | None
+    """None if it was full, or had just said that it was busy."""
     cached_tokens: int
     likely_tokens: int
     """What routing credited: less for slower tiers, more for prompts in flight or remembered."""
     requests: int
     queued_tokens: int
     view: str
+
+    def rank(self) -> tuple[bool, float]:
+        return self.cost is None, self.cost or 0
 
 
 class Attempt(Struct, gc=False):

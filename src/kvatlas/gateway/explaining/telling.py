@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from kvatlas.gateway.explaining.story import MEANINGS, Story
+from kvatlas.gateway.explaining.story import MEANINGS, Standing, Story
 
 
 def tell(story: Story) -> str:
@@ -34,10 +34,17 @@ def tell(story: Story) -> str:
         elif story.cached_tokens is not None:
             lines.append("All that can be cached was.")
         rows = [["  Worker", "Cached", "Credited", "Requests", "Queued", "View", "Cost"]]
-        for one in sorted(story.scores, key=lambda one: one.cost):
+        for one in sorted(story.scores, key=Standing.rank):
             numbers = one.cached_tokens, one.likely_tokens, one.requests, one.queued_tokens
             name = ("* " if one.worker == story.worker else "  ") + one.worker
-            rows.append([name, *(f"{n:,}" for n in numbers), one.view, f"{one.cost:,.6g}"])
+            rows.append(
+                [
+                    name,
+                    *(f"{n:,}" for n in numbers),
+                    one.view,
+                    "busy" if one.cost is None else f"{one.cost:,.1f}".removesuffix(".0"),
+                ]
+            )
         lines += [""] * bool(lines[-1]) + _table(rows)
     return "\n".join(map(printable, lines))
 
