@@ -70,6 +70,7 @@ class Layout:
     def may_be_partial(self, event: Stored) -> bool:
         return (
             self.hybrid
+            and event.block_size > 0
             and event.tier is Tier.DEVICE
             and event.kind in (FULL_ATTENTION, MAMBA)
             and (self.has_state or event.group == self.dense)
