@@ -29,8 +29,9 @@ def test_lmetric_takes_the_lowest_product(requests, queued, winner):
     assert booking.worker == winner
 
 
-def test_lmetric_scatters_a_burst():
-    router = Router("lmetric")
+@pytest.mark.parametrize("policy", ["lmetric", "llm-d", "trtllm"])
+def test_a_burst_with_a_new_prefix_scatters(policy):
+    router = Router(policy)
     assert len({send(router, "abcd", [*PREFIX, n]).worker for n in range(4)}) == 4
 
 

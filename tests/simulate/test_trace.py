@@ -75,7 +75,7 @@ def test_an_error_names_its_line_and_cause(read, line, cause):
         ("\n", "no requests"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (gzip.compress(CLEAN.encode())[:-12], "ended before"),
-        (json.dumps([*map(json.loads, LINES)], indent=1), "line 1: expected a JSON object"),
+        (json.dumps([*map(json.loads, LINES)], indent=1), "line 1: .* JSON object on each line"),
         (CLEAN * 2, "more than 3 requests"),
     ],
     ids=range(5),

@@ -1,6 +1,7 @@
 """Other routers' rules, with their default settings. docs/routing.md names the sources.
 
-Each is told as much as ours: a prompt in flight counts as cached, and a slower tier earns less.
+None of the originals counts a prompt in flight as cached. LMetric and Dynamo do better if it does,
+so here they are told. The other two would pile a burst on one worker, so they are not.
 """
 
 from collections.abc import Sequence
@@ -37,8 +38,10 @@ def dynamo(options: Sequence[Option], now: float) -> list[float]:
 
 def llm_d(options: Sequence[Option], now: float) -> list[float]:
     """The least token load, of the workers that have most of the prompt unless they lag badly."""
-    loads = [_token_load(option) for option in options]
-    sticky = [option.known >= _LLMD_AFFINITY * option.candidate.tokens for option in options]
+    loads = [
+        o.load.queued_tokens + max(o.candidate.tokens - o.candidate.cached, 0) for o in options
+    ]
+    sticky = [o.candidate.cached >= _LLMD_AFFINITY * o.candidate.tokens for o in options]
     if all(sticky) or not any(sticky):
         return [*loads]
     # It takes one peak rate for the whole fleet, from a calibration.
@@ -51,7 +54,7 @@ def llm_d(options: Sequence[Option], now: float) -> list[float]:
 
 def trtllm(options: Sequence[Option], now: float) -> list[float]:
     """Its score, negated. Its pin by a chat's first messages is left out: routing sees tokens."""
-    return [_TRTLLM_LOAD_WEIGHT * o.requests - o.known // _TRTLLM_BLOCK for o in options]
+    return [_TRTLLM_LOAD_WEIGHT * o.requests - o.candidate.cached // _TRTLLM_BLOCK for o in options]
 
 
 def _token_load(option: Option) -> int:

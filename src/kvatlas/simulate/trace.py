@@ -91,7 +91,7 @@ def _parse(text: str) -> _Line:
     try:
         fields = msgspec.json.decode(text)
     except msgspec.DecodeError as error:
-        raise ValueError(f"expected a JSON object for one request ({error})") from None
+        raise ValueError(f"expected a whole JSON object on each line ({error})") from None
     if not isinstance(fields, dict):
         raise ValueError("expected a JSON object; put each request on a line of its own")
     named = {name.strip().lower(): value for name, value in fields.items()}
