@@ -1,4 +1,4 @@
-"""Other routers' rules, with their default settings. docs/routing.md names the sources.
+"""Other routers' rules, with their default settings. docs/routing.md compares them.
 
 None of the originals counts a prompt in flight as cached. LMetric and Dynamo do better if it does,
 so here they are told. The other two would pile a burst on one worker, so they are not.
