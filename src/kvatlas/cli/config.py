@@ -50,7 +50,8 @@ def _options(context: typer.Context, file: dict[str, Any]) -> Iterator[tuple[str
     for key, value in (top | own).items():
         if isinstance(value, bool) and not ours[key].is_flag:
             raise ValueError(f"{key} takes a value, not true or false; to do without, leave it out")
-        yield ours[key].name, _as_typed(key, value, several=ours[key].multiple)
+        commas = (metavar := ours[key].metavar or "") == "LIST" or metavar.endswith(",...")
+        yield ours[key].name, _as_typed(key, value, several=ours[key].multiple, commas=commas)
 
 
 def _by_flag(command: Any) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _known(key: str, names: set[str], kind: str) -> str:
     return key
 
 
-def _as_typed(key: str, value: Any, *, several: bool) -> str | list[str]:
+def _as_typed(key: str, value: Any, *, several: bool, commas: bool) -> str | list[str]:
     """As it would stand on the command line, so that it meets the same checks."""
     if isinstance(value, dict) and key.endswith("-config"):
         return json.dumps(value, default=str)
@@ -84,6 +85,6 @@ def _as_typed(key: str, value: Any, *, several: bool) -> str | list[str]:
         for one in values
     ):
         raise ValueError(f"{key} must be text or a number" + ", or a list of those" * several)
-    if isinstance(value, list) and not several and key not in ("peers", "workers"):
+    if isinstance(value, list) and not several and not commas:
         raise ValueError(f"{key} takes one value, not a list")
     return [*map(str, values)] if several else ",".join(map(str, values))

@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from kvatlas.cli.common import fail, split_commas
+from kvatlas.cli.config import Config
 from kvatlas.routing.router import POLICIES
 from kvatlas.simulate.settings import Engine, Fleet, Layout
 
@@ -85,10 +86,14 @@ def simulate(
     event_lag: Annotated[
         float, _cost("Seconds until the index hears of a change.", 0, 3600)
     ] = Engine.event_lag,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option("--json", envvar="KVATLAS_SIMULATE_JSON", help="Print the result as JSON."),
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write a report.")
     ] = None,
+    config: Config = None,
 ) -> None:
     """Replay a trace through a simulated fleet, under each routing policy.
 
