@@ -1,8 +1,6 @@
 """Requests from a Mooncake trace, or generated ones of the same form."""
 
-import gzip
 import itertools
-import json
 import random
 from functools import lru_cache
 from pathlib import Path
@@ -25,29 +23,14 @@ class Request(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def _segment(number: int) -> np.ndarray:
-    return np.random.default_rng(abs(number)).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
+    return np.random.default_rng(number).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
 
 
 def read_trace(path: Path, count: int | None) -> list[Request]:
     """The first `count` requests. Raises ValueError, naming the line, for a bad one."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as lines:
-        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-        requests = [_parse(*numbered) for numbered in itertools.islice(filled, count)]
-    if not requests:
-        raise ValueError("it has no requests")
-    return requests
+    from kvatlas.simulate import trace  # the peers' environments import this module too
 
-
-def _parse(number: int, line: str) -> Request:
-    try:
-        fields = {name.lower(): value for name, value in json.loads(line).items()}
-        request = Request(int(fields["input_length"]), [int(i) for i in fields["hash_ids"]])
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise ValueError(f"line {number} is not JSON with input_length and hash_ids") from None
-    if not 0 < request.length <= SEGMENT * len(request.ids):
-        raise ValueError(f"line {number} needs one hash id per {SEGMENT} tokens of input_length")
-    return request
+    return [Request(one.input_length, one.segments) for one in trace.read_trace(path, count)]
 
 
 def generate(count: int) -> list[Request]:
