@@ -382,6 +382,20 @@ async def test_a_restarted_worker_must_earn_trust_again(cluster, engine, file):
     assert (await send(gateway, "alice", '{"prompt":"a"}', "completions"))[0] == 403
 
 
+async def test_a_restart_in_the_middle_of_a_canary_only_repeats_it(cluster, engine, file, caplog):
+    caplog.set_level(logging.INFO, "kvatlas")
+    gateway = await cluster.gateway(engine, tenants=Watched(file))
+    engine.before_prefill = asyncio.Event()
+    reply = asyncio.create_task(send(gateway, "alice", '{"prompt":"a"}', "completions"))
+    await until(lambda: engine.in_flight)
+    engine.health = 503
+    await until(lambda: "is down" in caplog.text)
+    engine.health = 200
+    await until(lambda: caplog.text.count("serves m") == 2)
+    engine.before_prefill.set()
+    assert (await reply)[0] == 200
+
+
 @pytest.mark.parametrize("ours", [True, False], ids=["our worker", "every route"])
 async def test_the_gateway_passes_the_audit(cluster, engine, file, ours):
     worker = await cluster.own_worker(max_model_len=1024) if ours else engine

@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvatlas.engines.client import ServedModel
-from kvatlas.gateway.target import RANK_HEADER
 from kvatlas.gateway.worker import Worker
 from kvatlas.probing.entries import ENTRIES, Caller, Entry
-from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.prober import Budget
 from kvatlas.probing.trial import Site, Trial
 from kvatlas.probing.verdict import Outcome, Verdict
 from kvatlas.tenants.sealing import Traits
@@ -93,10 +92,11 @@ class Canaries:
             if not running or (left := deadline - time.monotonic()) <= 0:
                 errors = (self._objection(*pair) for pair in lanes)
                 raise max(filter(None, errors), key=lambda error: error.status == 503)
-            done, running = await asyncio.wait(
+            lives = [worker.life() for worker in wanted]
+            _, running = await asyncio.wait(
                 running, timeout=left, return_when=asyncio.FIRST_COMPLETED
             )
-            if any(task.cancelled() for task in done):  # a worker has restarted meanwhile
+            if lives != [worker.life() for worker in wanted]:  # one has restarted meanwhile
                 running |= {task for pair in lanes if (task := self._start(*pair))}
             waited = True
         if waited and running:  # so that the first to pass does not get all the first traffic
@@ -214,13 +214,7 @@ class Canaries:
 
     async def _test(self, worker: Worker, model: ServedModel, entry: Entry) -> tuple[Verdict, bool]:
         """Also returns whether the worker takes such requests at all."""
-        rank, url, budget = (
-            worker.targets[0].rank,
-            worker.base_url,
-            Budget(_MAX_REQUESTS, _MAX_TOKENS),
-        )
-        headers = {} if rank is None else {RANK_HEADER: str(rank)}
-        prober = Prober(worker.session, url, budget, [f"{url}/metrics"], (), headers)
+        prober = worker.prober(Budget(_MAX_REQUESTS, _MAX_TOKENS))
         trial = Trial(Site(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry)
         try:
             for _ in range(2):  # one refusal may be a passing one

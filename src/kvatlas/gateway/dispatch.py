@@ -7,32 +7,25 @@ byte. An error that is the request's own is passed on.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
 from kvatlas.gateway import proxy, responses
-from kvatlas.gateway.canaries import Canaries, Lane, lanes_of
+from kvatlas.gateway.call import Call
+from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.explaining.story import Attempt, Story
 from kvatlas.gateway.fleet import Fleet, Offer, unavailable
 from kvatlas.gateway.planner import Choice, Planner
-from kvatlas.gateway.reading import Reading
 from kvatlas.gateway.records import Records, since
 from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.gateway.visitors import Visitor, has_room, overloaded
 from kvatlas.gateway.worker import Worker
-from kvatlas.prompts.limits import within_limits
-from kvatlas.prompts.members import with_members, with_new_member
-from kvatlas.prompts.routes import Inference, read_inference
-from kvatlas.tenants.sealing import Sealed
-from kvatlas.web.http import BOM, HttpError, Response
+from kvatlas.web.http import HttpError, Response
 
 MAX_BUSY = 3
 MAX_BREAKS = 2
 """A request that kills its worker must not go on to kill them all."""
 
 _BUSY = (429, 502, 503)
-_INLINE_BYTES = 128 << 10
 
 
 class Dispatcher:
@@ -41,12 +34,8 @@ class Dispatcher:
     def __init__(
         self, fleet: Fleet, planner: Planner, records: Records, canaries: Canaries | None
     ) -> None:
-        self._fleet, self._planner, self._records, self._canaries = (
-            fleet,
-            planner,
-            records,
-            canaries,
-        )
+        self._fleet, self._planner = fleet, planner
+        self._records, self._canaries = records, canaries
         self._in_flight = Counter[tuple[str | None, str]]()
         """By tenant and base model."""
 
@@ -56,57 +45,50 @@ class Dispatcher:
         return await _pass_on(visitor, [holder.worker], b"")
 
     async def count(self, visitor: Visitor) -> Response | None:
-        sealed, inference = await _read(visitor, "/v1/messages")
-        workers = (await self._fleet.resolve(inference.model, visitor.may_use))[0].up()
-        return await _pass_on(visitor, sorted(workers, key=self._planner.in_flight), sealed.body)
+        call = await Call.read(visitor, "/v1/messages")
+        workers = (await self._fleet.resolve(call.inference.model, visitor.may_use))[0].up()
+        workers.sort(key=self._planner.in_flight)
+        return await _pass_on(visitor, workers, call.sealed.body)
 
     async def infer(self, story: Story, visitor: Visitor) -> Response | None:
-        sealed, inference = await _read(visitor, visitor.request.path)
-        offers = await self._fleet.resolve(inference.model, visitor.may_use)
+        call = await Call.read(visitor, visitor.request.path)
+        offers = await self._fleet.resolve(call.inference.model, visitor.may_use)
         share = visitor.name, offers[0].base.id
         held = self._in_flight[share] if visitor.has_rivals else None
         if not has_room(held, sum(map(self._planner.room, _targets(offers)))):
             raise _all_full()  # before the work of tokenizing
         self._in_flight[share] += 1
         try:
-            read, size = self._planner.reader.read, len(sealed.body)
-            readings = [await read(inference, one, size, visitor.authorization) for one in offers]
-            return await self._try_workers(story, visitor, sealed, inference, readings)
+            read, size = self._planner.reader.read, len(call.sealed.body)
+            for offer in offers:
+                call.readings.append(await read(call.inference, offer, size, visitor.authorization))
+            return await self._try_workers(story, call)
         finally:
             self._in_flight[share] -= 1
 
-    async def _try_workers(
-        self,
-        story: Story,
-        visitor: Visitor,
-        sealed: Sealed,
-        inference: Inference,
-        readings: list[Reading],
-    ) -> Response | None:
+    async def _try_workers(self, story: Story, call: Call) -> Response | None:
         failed, busy, breaks = set[Worker](), set[Worker](), 0
         last: Response | HttpError | None = None
         while len(busy) < MAX_BUSY and breaks < MAX_BREAKS:
-            eligible = await self._eligible(visitor, sealed, inference, readings, failed)
-            if (choice := self._planner.choose(readings, eligible, busy)) is None:
-                full = any(map(eligible, _targets([reading.offer for reading in readings])))
+            eligible = await call.eligible(self._fleet.workers, failed, self._canaries)
+            if (choice := self._planner.choose(call.readings, eligible, busy)) is None:
+                full = any(map(eligible, _targets([reading.offer for reading in call.readings])))
                 last = last or (_all_full() if full else unavailable())
                 break
             try:
                 # If the client leaves, this is cancelled, which ends booking and connection.
                 with choice.booking:
-                    response = await self._attempt(story, visitor, sealed.body, inference, choice)
+                    response = await self._attempt(story, call, choice)
                 if response is None or response.status not in _BUSY:
                     return response
-                story.failed_attempts.append(
-                    Attempt(choice.target.name, f"busy: it answered {response.status}")
-                )
-                last = response
+                last, outcome = response, f"busy: it answered {response.status}"
+                story.failed_attempts.append(Attempt(choice.target.name, outcome))
                 busy.add(choice.worker)
             except UpstreamError as error:
                 self._failed(story, choice, error)
                 last, breaks = proxy.broken(error), breaks + (error.fault is Fault.BROKEN)
                 failed.add(choice.worker)
-            for reading in readings:
+            for reading in call.readings:
                 reading.offer = self._fleet.current(reading.offer)
         if not isinstance(last, Response):
             raise last or unavailable()
@@ -114,11 +96,10 @@ class Dispatcher:
             last.headers = [*last.headers, ("retry-after", "1")]
         return last
 
-    async def _attempt(
-        self, story: Story, visitor: Visitor, body: bytes, inference: Inference, choice: Choice
-    ) -> Response | None:
+    async def _attempt(self, story: Story, call: Call, choice: Choice) -> Response | None:
         """Raises UpstreamError only while the client has been sent nothing."""
         past, worker = self._records.chosen(story, choice), choice.worker
+        visitor, inference = call.visitor, call.inference
         if inference.streamed:  # its first event will show its prefill, so the index need not
             choice.booking.prompt = None
         ours = [
@@ -132,9 +113,7 @@ class Dispatcher:
             story.first_token_seconds = since(story)
             choice.booking.prefilled(time.monotonic())
 
-        with await _send(
-            visitor, worker, _addressed(visitor, body, inference, choice), choice.rank
-        ) as upstream:
+        with await _send(visitor, worker, call.body_for(choice), choice.rank) as upstream:
             passage = proxy.Passage(
                 visitor.request, upstream, withhold_usage=inference.stream_without_options
             )
@@ -148,10 +127,8 @@ class Dispatcher:
                 if story.first_token_seconds is not None:
                     self._records.left(choice, past)
                 raise
-        story.status, story.error = (
-            passage.status,
-            passage.failure.code if passage.failure else None,
-        )
+        story.status = passage.status
+        story.error = passage.failure.code if passage.failure else None
         self._records.metrics.answered(worker, story)
         if passage.status == 200 and passage.failure is None:
             usage, worker.health.strikes = passage.usage, 0
@@ -176,49 +153,6 @@ class Dispatcher:
         if error.fault is Fault.UNREACHED:
             choice.worker.mark_down(str(error))
 
-    async def _eligible(
-        self,
-        visitor: Visitor,
-        sealed: Sealed,
-        inference: Inference,
-        readings: list[Reading],
-        failed: set[Worker],
-    ) -> Callable[[Target], bool]:
-        """Which targets may have the request. Raises HttpError if none can."""
-        holder, previous, canaries = None, inference.previous_response, self._canaries
-        if previous is not None:
-            holder = await responses.holder_of(previous, self._fleet.workers, visitor)
-            if holder and not any(holder.worker in reading.offer.workers for reading in readings):
-                message = "the worker that holds the previous response does not serve this model"
-                raise HttpError(400, message, "model_not_found")
-        lanes: dict[Worker, list[Lane]] = {}
-        for reading in readings if canaries else ():
-            model, route, follows = reading.offer.base, visitor.request.path, previous is not None
-            needed = lanes_of(
-                model, route, sealed.traits, follows=follows, long=reading.may_be_split
-            )
-            lanes |= {
-                w: needed
-                for w in reading.offer.up()
-                if w not in failed and (holder is None or w is holder.worker)
-            }
-        if canaries and lanes:
-            await canaries.require(lanes)
-        wanted = visitor.headers.get(RANK_HEADER)
-
-        def eligible(target: Target) -> bool:
-            if (worker := target.worker) in failed:
-                return False
-            if canaries and not (worker in lanes and canaries.trusts(worker, lanes[worker])):
-                return False
-            if holder is not None:
-                return target.name == holder.name
-            return wanted in (None, str(target.rank)) or all(
-                wanted != str(t.rank) for t in worker.targets
-            )
-
-        return eligible
-
 
 def _targets(offers: list[Offer]) -> list[Target]:
     return [target for offer in offers for worker in offer.up() for target in worker.targets]
@@ -226,15 +160,6 @@ def _targets(offers: list[Offer]) -> list[Target]:
 
 def _all_full() -> HttpError:
     return overloaded("the workers for this request have too many in flight")
-
-
-async def _read(visitor: Visitor, route: str) -> tuple[Sealed, Inference]:
-    def read() -> tuple[Sealed, Inference]:
-        with within_limits(visitor.request.body):
-            sealed = visitor.sealed()
-            return sealed, read_inference(route, sealed.body.removeprefix(BOM))
-
-    return read() if len(visitor.request.body) <= _INLINE_BYTES else await asyncio.to_thread(read)
 
 
 async def _pass_on(visitor: Visitor, workers: list[Worker], body: bytes) -> Response | None:
@@ -260,15 +185,3 @@ async def _send(visitor: Visitor, worker: Worker, body: bytes, rank: int | None)
         visitor.headers if rank is None else {**visitor.headers, RANK_HEADER: str(rank)},
         body,
     )
-
-
-def _addressed(visitor: Visitor, body: bytes, inference: Inference, choice: Choice) -> bytes:
-    """With what we need of the answer, and what depends on the worker."""
-    changes: dict[str, Any] = {}
-    if inference.stream_without_options:
-        body = with_new_member(body, b'"stream_options":{"include_usage":true}')
-    if visitor.request.path == responses.ROUTE and not inference.names_response:
-        changes["request_id"] = responses.new_id(visitor, choice.target)
-    if (name := choice.reading.offer.name_on(choice.worker)) not in (None, inference.model):
-        changes["model"] = name
-    return with_members(body, changes) if changes else body

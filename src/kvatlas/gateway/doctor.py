@@ -11,12 +11,11 @@ import msgspec
 from kvatlas.engines.client import EngineError, ServedModel
 from kvatlas.engines.discovery import EVENTS_FLAGS
 from kvatlas.gateway.settings import Settings, WorkerSpec
-from kvatlas.gateway.target import RANK_HEADER
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index, Match
 from kvatlas.index.answers import Counts
 from kvatlas.probing.entries import ENTRIES, Caller, Entry, random_text
-from kvatlas.probing.prober import Budget, ProbeError, Prober, Sample
+from kvatlas.probing.prober import Budget, ProbeError, Sample
 from kvatlas.prompts.inputs import Chat, Text
 from kvatlas.prompts.routes import read_inference
 from kvatlas.prompts.tokenizer import LocalTokenizer, load_tokenizer
@@ -26,7 +25,8 @@ LINKS = ("reachable", "events", "block size", "tokenizer", "replay", "prediction
 PATIENCE_SECONDS = 5.0
 
 _LEAST_LETTERS = 96
-_PLAIN = [entry for entry in ENTRIES if entry.title in ("completions", "embeddings", "chat")]
+_BY_TITLE = {entry.title: entry for entry in ENTRIES}
+_CHAT = _BY_TITLE["chat"]
 _USAGE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 _CACHING_FLAGS = {
     "sglang": "start it without --disable-radix-cache",
@@ -53,6 +53,14 @@ class Finding(NamedTuple):
 _Result = tuple[State, str, str | None]
 
 
+def _broken(detail: str, remedy: str) -> _Result:
+    return State.BROKEN, detail, remedy
+
+
+def _weak(detail: str, remedy: str | None) -> _Result:
+    return State.WEAK, detail, remedy
+
+
 async def examine(spec: WorkerSpec, settings: Settings) -> AsyncIterator[Finding]:
     """One for each of LINKS. It sends a few short requests, and changes nothing else."""
     async with _followed(spec, settings) as (worker, index):
@@ -73,7 +81,7 @@ async def examine(spec: WorkerSpec, settings: Settings) -> AsyncIterator[Finding
                 try:
                     result = await step()
                 except ProbeError as error:
-                    result = State.BROKEN, str(error), "see the engine's log"
+                    result = _broken(str(error), "see the engine's log")
             if result[0] is State.BROKEN:
                 broken.add(link)
             yield Finding(link, *result)
@@ -108,11 +116,7 @@ class _Exam:
     def __init__(self, worker: Worker, index: Index, settings: Settings) -> None:
         self._worker, self._index, self._settings = worker, index, settings
         self._target, self._engine = worker.targets[0], worker.facts.engine
-        rank, url = self._target.rank, worker.base_url
-        headers = {} if rank is None else {RANK_HEADER: str(rank)}
-        self._prober = Prober(
-            worker.session, url, Budget(50, 10**8), [f"{url}/metrics"], (), headers
-        )
+        self._prober = worker.prober(Budget(50, 10**8))
         self._text, self._prompt = "", Prompt([], Scope("", None, None))
         self._stored = 0
 
@@ -120,9 +124,9 @@ class _Exam:
         worker = self._worker
         if worker.base is None or not worker.up:
             why, _, remedy = str(worker.problem).partition("; ")
-            return State.BROKEN, why, remedy or "check its URL, and its --host and --port"
+            return _broken(why, remedy or "check its URL, and its --host and --port")
         self._base = worker.base
-        for self._entry in (entry for entry in _PLAIN if entry.name != "chat"):
+        for self._entry in _BY_TITLE["completions"], _BY_TITLE["embeddings"]:
             try:
                 await self._send_new()
                 break
@@ -137,47 +141,37 @@ class _Exam:
         name = f"--worker {worker.url},events=tcp://HOST:PORT"
         if stream is None:
             why = worker.obstacle or "it names no endpoint for KV events"
-            return (
-                State.BROKEN,
-                why,
-                f"start it with {EVENTS_FLAGS[self._engine]}; if it has that, give {name}",
+            return _broken(
+                why, f"start it with {EVENTS_FLAGS[self._engine]}; if it has that, give {name}"
             )
         for one in (target.stream for target in worker.targets if target.stream):
             if not await _until(one.connected.is_set):
                 remedy = f"open that port; if it is reached at another address, give {name}"
-                remedy += ". If it connects to a gateway, stop that first" * (
-                    one.address not in self._listening()
-                )
-                return State.BROKEN, f"nothing publishes at {one.address}", remedy
+                if not any(s.listens and s.endpoint == one.address for s in worker.facts.sources):
+                    remedy += ". If it connects to a gateway, stop that first"
+                return _broken(f"nothing publishes at {one.address}", remedy)
         if not await self._blocks_arrive():
             counts = self._counts()
             if counts.malformed_messages or counts.unknown_events or counts.skipped_blocks:
                 remedy = f"if it is not {self._engine}, say so: --worker {worker.url},engine=NAME"
-                return (
-                    State.BROKEN,
+                return _broken(
                     f"its events are of no use: {counts.malformed_messages} are malformed, "
                     f"{counts.unknown_events} unknown, and {counts.skipped_blocks} blocks skipped",
                     remedy,
                 )
             why = f"a new prompt brought no block from {stream.address}"
-            return (
-                State.BROKEN,
-                why,
-                f"{self._caching()}, and check that the endpoint is this worker's",
-            )
+            return _broken(why, f"{self._caching()}, and check that the endpoint is this worker's")
         return State.OK, f"blocks arrive from {stream.address}", None
 
     async def block_size(self) -> _Result:
         stated, seen = self._worker.facts.block_size, self._target.block_size
         if self._target.stream and (why := self._target.stream.worker.layout.obstacle):
-            return (
-                State.BROKEN,
-                why,
-                "restart it with a replay endpoint, so that all of its layer groups are seen",
+            return _broken(
+                why, "restart it with a replay endpoint, so that all of its layer groups are seen"
             )
         if stated != seen:
             remedy = f"kvatlas goes by the events; routers that you configure need the size {seen}"
-            return State.WEAK, f"it states {stated} tokens, but its events have {seen}", remedy
+            return _weak(f"it states {stated} tokens, but its events have {seen}", remedy)
         return State.OK, f"{seen} tokens, as it states and as its events have it", None
 
     async def tokenizer(self) -> _Result:
@@ -185,15 +179,10 @@ class _Exam:
         result: _Result = State.OK, "ours agrees with the engine's", None
         if local is None:
             remedy = "give kvatlas --tokenizer NAME_OR_FOLDER, to save a call for each request"
-            result = State.WEAK, f"the worker has to tokenize for us: {problem}", remedy
-        for entry in (
-            self._entry,
-            *(e for e in _PLAIN if e.name == "chat" and not self._entry.pooled),
-        ):
-            is_chat, text = (
-                entry.name == "chat",
-                "Tokens: 12,345 é ✓" if entry.name == "chat" else self._text,
-            )
+            result = _weak(f"the worker has to tokenize for us: {problem}", remedy)
+        for entry in [self._entry] if self._entry.pooled else [self._entry, _CHAT]:
+            is_chat = entry is _CHAT
+            text = "Tokens: 12,345 é ✓" if is_chat else self._text
             try:
                 counted = (await self._ask(entry, text) if is_chat else self._first).tokens
             except ProbeError as error:
@@ -203,23 +192,19 @@ class _Exam:
             ours, theirs = await self._tokens(entry, text, local)
             flag = "--chat-template" if is_chat else "--tokenizer"
             if (tokens := theirs or ours) is None:
-                return (
-                    State.BROKEN,
+                return _broken(
                     f"it has no /tokenize, and {problem or 'we have no template'}",
                     f"give kvatlas {flag}",
                 )
             remedy = f"give kvatlas the {flag} that the engine has"
             if counted not in (None, len(tokens) // 4):
-                return (
-                    State.BROKEN,
+                return _broken(
                     f"it counts {counted} tokens for {entry.name}, and we {len(tokens) // 4}",
                     remedy,
                 )
             if local is not None and ours != tokens:
-                result = (
-                    State.WEAK,
-                    f"ours differs for {entry.name}, so it has to tokenize for us",
-                    remedy,
+                result = _weak(
+                    f"ours differs for {entry.name}, so it has to tokenize for us", remedy
                 )
             if not is_chat:
                 self._prompt = Prompt(
@@ -234,49 +219,40 @@ class _Exam:
             remedy = _RELAY.format(worker.url)
             if self._engine in ("vllm", "sglang"):
                 remedy = f'add "replay_endpoint" to its --kv-events-config, or {remedy}'
-            return (
-                State.WEAK,
-                "it has none, so lost events stay lost and gateways start cold",
-                remedy,
-            )
+            return _weak("it has none, so lost events stay lost and gateways start cold", remedy)
         if stream.bound or stream.drains:
             return State.SKIPPED, "only one follower can have its events", None
         async with _followed(worker.spec, self._settings) as (late, _):
             other = late.targets[0].stream
             if other is not None and await _until(lambda: other.worker.status().counts.recoveries):
                 if (why := other.worker.status().reason) is not None:
-                    return (
-                        State.WEAK,
+                    return _weak(
                         f"a late follower gets only part of its cache: {why}",
                         _RELAY.format(worker.url),
                     )
                 return State.OK, "a follower that joins late learns of the earlier blocks", None
             why = other.worker.status().reason if other else late.problem
         remedy = f"open its port, or name it: --worker {worker.url},replay=EP or recover=URL"
-        return State.BROKEN, f"a follower that joins late gets nothing: {why}", remedy
+        return _broken(f"a follower that joins late gets nothing: {why}", remedy)
 
     async def prediction(self) -> _Result:
         await _until(lambda: self._match().cached_tokens)
-        predicted, again = (
-            self._match().cached_tokens,
-            await self._ask(self._entry, self._text, counters=True),
-        )
+        predicted = self._match().cached_tokens
+        again = await self._ask(self._entry, self._text, counters=True)
         flag = _USAGE_FLAGS.get(self._engine)
         remedy = flag and f"start it with {flag}, so that misses can be explained and corrected"
         if not predicted:
             remedy = "check that the endpoint is this worker's, and give kvatlas its --tokenizer"
-            return State.BROKEN, "its events do not match the prompt that it was sent", remedy
+            return _broken("its events do not match the prompt that it was sent", remedy)
         if again.cached is None:
-            return State.WEAK, f"we predict {predicted} cached tokens, but it reports none", remedy
+            return _weak(f"we predict {predicted} cached tokens, but it reports none", remedy)
         seen = f"we predicted {predicted} cached tokens, and it reported {again.cached}"
         if again.cached < predicted:
-            return (
-                State.BROKEN,
-                seen,
-                f"{self._caching()}, and give the URL of one engine, not of a balancer",
+            return _broken(
+                seen, f"{self._caching()}, and give the URL of one engine, not of a balancer"
             )
         if not again.reported and not self._entry.pooled:
-            return State.WEAK, f"{seen}, but only in its metrics", remedy
+            return _weak(f"{seen}, but only in its metrics", remedy)
         return State.OK, seen, None
 
     async def _blocks_arrive(self) -> bool:
@@ -329,9 +305,6 @@ class _Exam:
 
     def _match(self) -> Match:
         return self._target.match(self._index.match(self._prompt))
-
-    def _listening(self) -> list[str]:
-        return [source.endpoint for source in self._worker.facts.sources if source.listens]
 
     def _caching(self) -> str:
         return _CACHING_FLAGS.get(self._engine, "start it with --enable-prefix-caching")

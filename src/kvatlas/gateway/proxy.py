@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import msgspec
 
@@ -46,10 +46,6 @@ def upstream_headers(headers: dict[str, str], request_id: str) -> dict[str, str]
     return {**kept, "x-request-id": request_id}
 
 
-def downstream_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name not in _NOT_DOWNSTREAM]
-
-
 def broken(error: UpstreamError) -> HttpError:
     if error.fault is Fault.SILENT:
         return HttpError(504, f"the worker timed out: {error}", "worker_timeout")
@@ -87,20 +83,14 @@ class Passage:
         while self.is_stream and not self._first and (chunk := await self._upstream.next()):
             self._first = self._buffer.complete(chunk)
 
-    def whole(self, ours: Headers) -> Response:
-        return Response(
-            self.status, self._first, [*downstream_headers(self._upstream.headers), *ours]
-        )
-
     async def deliver(
         self, ours: Headers, on_data: Callable[[], None] = lambda: None
     ) -> Response | None:
         """A stream is written here, in whole events; if it breaks, the last is an error."""
+        headers = [one for one in self._upstream.headers if one[0] not in _NOT_DOWNSTREAM]
         if not self.is_stream:
-            return self.whole(ours)
-        write = self._request.start_stream(
-            self.status, [*downstream_headers(self._upstream.headers), *ours]
-        )
+            return Response(self.status, self._first, [*headers, *ours])
+        write = self._request.start_stream(self.status, [*headers, *ours])
 
         def prepared(events: bytes) -> bytes:
             if b"error" in events and _ERROR_EVENT.search(events):
@@ -109,11 +99,8 @@ class Passage:
                 self._has_data = True
                 on_data()
             self._latest = events
-            return (
-                self._take_usage(events)
-                if b'"usage"' in events and _USAGE.search(events)
-                else events
-            )
+            has_usage = b'"usage"' in events and _USAGE.search(events)
+            return self._take_usage(events) if has_usage else events
 
         complete, send = self._buffer.complete, write.nowait
         try:

@@ -21,8 +21,9 @@ from kvatlas.feeds.opening import follow
 from kvatlas.feeds.recovery import Feed, Remedies, recover_url
 from kvatlas.gateway.health import Health
 from kvatlas.gateway.settings import Settings, WorkerSpec
-from kvatlas.gateway.target import Target
+from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.index import Index, Status, View
+from kvatlas.probing.prober import Budget, Prober
 
 _log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 1.5
@@ -115,6 +116,12 @@ class Worker:
             self.started,
             sum(one.breaks + one.worker.filer.counts.restarts for one in streams),
         )
+
+    def prober(self, budget: Budget) -> Prober:
+        """For requests of our own, to its first rank."""
+        rank, url = self.targets[0].rank, self.base_url
+        headers = {} if rank is None else {RANK_HEADER: str(rank)}
+        return Prober(self.session, url, budget, [f"{url}/metrics"], (), headers)
 
     def may_render(self, route: str) -> bool:
         return time.monotonic() - self.unrendered.get(route, -math.inf) > _RENDER_RETRY_SECONDS

@@ -140,7 +140,7 @@ class Trial:
             self._despite_usage = True  # a proxy may write 0 there, whatever the engine says
             await site.prober.counters.settle()
             return await self._calibrate(caller)
-        if not told or self.signal is Signal.COUNTERS:
+        if not told or (self.signal is Signal.COUNTERS and not self._despite_usage):
             for self.letters in fitting:
                 if await timing.hits_are_faster(self._timer(caller), self.text):
                     self.signal = Signal.TIMING

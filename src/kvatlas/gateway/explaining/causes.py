@@ -25,6 +25,10 @@ class Past(NamedTuple):
     """Of those, as far as no worker has them."""
     any_scope: int
 
+    @property
+    def is_whole(self) -> bool:
+        return self.marks.lengths[-1:] == [self.tokens]
+
 
 class Causes:
     def __init__(self) -> None:
@@ -47,40 +51,36 @@ class Causes:
     ) -> tuple[Cause | None, dict[Cause, int]]:
         """Of a request that has been served: its one cause, and the missed tokens of each."""
         self.note(choice, past)
-        reading, unit = choice.reading, choice.target.block_size
-        tokens = (
-            reading.tokens if usage is None or usage.prompt_tokens is None else usage.prompt_tokens
-        )
         if usage is None or usage.cached_tokens is None:
             return Cause.NOT_REPORTED, {}
-        # An engine computes the last token, and with it the rest of its block.
-        level, most = max(usage.cached_tokens, 0), max(tokens - 1, 0) // unit * unit
-        if level >= most and (level or (past and past.tokens and past.tokens + 16 > tokens)):
+        reading, unit, level = choice.reading, choice.target.block_size, max(usage.cached_tokens, 0)
+        tokens = usage.prompt_tokens or reading.tokens
+
+        def usable(length: int) -> int:
+            """An engine computes the last token, and with it the rest of its block."""
+            return max(min(length, tokens - 1), 0) // unit * unit
+
+        if level >= usable(tokens) and (level or (past and past.is_whole)):
             return None, {}
         if reading.prompts and (tokens != reading.tokens or reading.doubted):
             return Cause.TOKENIZER_MISMATCH, {Cause.TOKENIZER_MISMATCH: tokens - level}
         if past is None or not reading.predictable:
-            return Cause.UNPREDICTABLE, {Cause.UNPREDICTABLE: max(tokens - level, 0)}
+            return Cause.UNPREDICTABLE, {Cause.UNPREDICTABLE: tokens - level}
 
         others = (one.likely_tokens for one in choice.scores if one.worker != choice.target.name)
         missed = Counter[Cause]()
         for cause, reach in (
             (Cause.EVICTED if choice.evicted else Cause.STALE_VIEW, choice.predicted),
-            (
-                Cause.TRADED_FOR_LOAD,
-                max(choice.best, min(max(others, default=0) // unit * unit, most)),
-            ),
-            (Cause.LOST_STATE, min(choice.held, most)),
-            (past.fate, min(past.tokens // unit * unit, most)),
-            (Cause.OTHER_SCOPE, min(past.any_scope // unit * unit, most)),
+            (Cause.TRADED_FOR_LOAD, max(choice.best, usable(max(others, default=0)))),
+            (Cause.LOST_STATE, usable(choice.held)),
+            (past.fate, usable(past.tokens)),
+            (Cause.OTHER_SCOPE, usable(past.any_scope)),
         ):
             if reach > level:
                 missed[cause], level = missed[cause] + reach - level, reach
-        new = tokens - level if level < most or not missed else 0
-        return _chief(missed, new, choice.predicted > usage.cached_tokens), {
-            **missed,
-            **({Cause.NEW_PROMPT: new} if new else {}),
-        }
+        new = tokens - level if level < usable(tokens) or not missed else 0
+        chief = _chief(missed, new, choice.predicted > max(usage.cached_tokens, 0))
+        return chief, dict(missed + Counter({Cause.NEW_PROMPT: new}))
 
 
 def _chief(missed: Counter[Cause], new: int, over_predicted: bool) -> Cause:

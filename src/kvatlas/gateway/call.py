@@ -1,0 +1,96 @@
+"""One request for inference: what it says, which workers may have it, and what they are sent."""
+
+import asyncio
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvatlas.gateway import responses
+from kvatlas.gateway.canaries import Canaries, Lane, lanes_of
+from kvatlas.gateway.planner import Choice
+from kvatlas.gateway.reading import Reading
+from kvatlas.gateway.target import RANK_HEADER, Target
+from kvatlas.gateway.visitors import Visitor
+from kvatlas.gateway.worker import Worker
+from kvatlas.prompts.limits import within_limits
+from kvatlas.prompts.members import with_members, with_new_member
+from kvatlas.prompts.routes import Inference, read_inference
+from kvatlas.tenants.sealing import Sealed
+from kvatlas.web.http import BOM, HttpError
+
+_INLINE_BYTES = 128 << 10
+
+
+@dataclass(slots=True)
+class Call:
+    visitor: Visitor
+    sealed: Sealed
+    inference: Inference
+    readings: list[Reading] = field(default_factory=list)
+
+    @classmethod
+    async def read(cls, visitor: Visitor, route: str) -> "Call":
+        """Raises BodyError."""
+
+        def read() -> Call:
+            with within_limits(visitor.request.body):
+                sealed = visitor.sealed()
+                return cls(visitor, sealed, read_inference(route, sealed.body.removeprefix(BOM)))
+
+        large = len(visitor.request.body) > _INLINE_BYTES
+        return await asyncio.to_thread(read) if large else read()
+
+    async def eligible(
+        self, workers: Sequence[Worker], failed: Container[Worker], canaries: Canaries | None
+    ) -> Callable[[Target], bool]:
+        """Which targets may have it. Raises HttpError if none can."""
+        holder, wanted = await self._holder(workers), self.visitor.headers.get(RANK_HEADER)
+        lanes: dict[Worker, list[Lane]] = {}
+        for reading in self.readings if canaries else ():
+            route, follows = self.visitor.request.path, self.inference.previous_response is not None
+            needed = lanes_of(
+                reading.offer.base,
+                route,
+                self.sealed.traits,
+                follows=follows,
+                long=reading.may_be_split,
+            )
+            for worker in reading.offer.up():
+                if worker not in failed and (holder is None or worker is holder.worker):
+                    lanes[worker] = needed
+        if canaries and lanes:
+            await canaries.require(lanes)
+
+        def eligible(target: Target) -> bool:
+            if (worker := target.worker) in failed:
+                return False
+            if canaries and not (worker in lanes and canaries.trusts(worker, lanes[worker])):
+                return False
+            if holder is not None:
+                return target.name == holder.name
+            if wanted in (None, str(target.rank)):
+                return True
+            return all(wanted != str(other.rank) for other in worker.targets)
+
+        return eligible
+
+    def body_for(self, choice: Choice) -> bytes:
+        """With what we need of the answer, and what depends on the worker."""
+        body, inference, changes = self.sealed.body, self.inference, dict[str, Any]()
+        if inference.stream_without_options:
+            body = with_new_member(body, b'"stream_options":{"include_usage":true}')
+        if self.visitor.request.path == responses.ROUTE and not inference.names_response:
+            changes["request_id"] = responses.new_id(self.visitor, choice.target)
+        if (name := choice.reading.offer.name_on(choice.worker)) not in (None, inference.model):
+            changes["model"] = name
+        return with_members(body, changes) if changes else body
+
+    async def _holder(self, workers: Sequence[Worker]) -> Target | None:
+        """Of the response that it follows up."""
+        if (previous := self.inference.previous_response) is None:
+            return None
+        holder = await responses.holder_of(previous, workers, self.visitor)
+        if holder and not any(holder.worker in one.offer.workers for one in self.readings):
+            message = "the worker that holds the previous response does not serve this model"
+            raise HttpError(400, message, "model_not_found")
+        return holder
