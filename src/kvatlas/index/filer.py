@@ -166,7 +166,8 @@ class Filer:
 
     def _admit_plain(self) -> None:
         """Plain stores take a short cut past the layout."""
-        if not self.layout.groups and self.counts.stored_blocks + self.counts.skipped_blocks:
+        seen = self.counts.stored_blocks + self.counts.skipped_blocks
+        if not self.layout.groups and seen and not self._engine.only_windows:
             self.layout.learn(PLAIN)
 
     def _has_group(self, group: int) -> bool:
@@ -413,8 +414,10 @@ class Filer:
                 f"a store had blocks of another shape: {sizes if size != before else _OVERLAP}"
             )
         news = f"the worker's blocks have {sizes}; using the worker's size"
+        groups = layout.groups
         for rank in filled:
             self.clear(rank, news)
+        layout.groups = groups  # this is the same life of the engine
         unit = before if grown and any(rank.loose for rank in self.ranks) else None
         layout.resize(geometry, unit, news if size != before and self._recorder is None else None)
 
