@@ -100,6 +100,27 @@ async def test_a_lost_message_heals_and_a_silent_replica_is_released(valkey):
         await until(lambda: not theirs.load("w").requests and not hearer.replicas)
 
 
+@pytest.mark.parametrize("call", ["execute_command", "parse_response"])
+async def test_it_stops_although_the_client_swallows_the_cancellation(valkey, monkeypatch, call):
+    owner = sharing.Redis if call == "execute_command" else sharing.PubSub
+    real, inside = getattr(owner, call), asyncio.Event()
+
+    async def swallowing(*arguments, **options):
+        result = await real(*arguments, **options)
+        monkeypatch.setattr(owner, call, real)
+        inside.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(10)
+        return result
+
+    replica = sharing.Sharing(valkey.url, None, Ledger(), lambda _: None)
+    async with asyncio.timeout(5), replica.running():
+        await until(lambda: replica.connected)
+        monkeypatch.setattr(owner, call, swallowing)
+        await inside.wait()
+    assert not replica.connected
+
+
 @pytest.mark.parametrize("events", ["bind", None])
 async def test_two_replicas_hit_as_much_as_one(valkey, cluster, events):
     async def hits(count):

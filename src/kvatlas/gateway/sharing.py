@@ -130,6 +130,7 @@ class Sharing:
         patience = _MISSED_BEATS * HEARTBEAT_SECONDS
         async with asyncio.timeout(patience) as deadline, asyncio.TaskGroup() as group:
             async for item in subscription.listen():
+                _heed_cancellation()
                 deadline.reschedule(asyncio.get_running_loop().time() + patience)
                 if item["type"] == "subscribe" and not self.connected:
                     self.connected, self._next = True, _Message(self._name, whole=True, asks=True)
@@ -142,6 +143,7 @@ class Sharing:
             self._due.clear()
             message, self._next = self._next, _Message(self._name)
             await self._publish(message)
+            _heed_cancellation()
             for name, replica in list(self.replicas.items()):
                 if time.monotonic() - replica.heard > _MISSED_BEATS * HEARTBEAT_SECONDS:
                     self.replicas.pop(name).release()
@@ -198,6 +200,12 @@ class Sharing:
                 booking.close()
                 if booking.work.keys:
                     self._on_end(booking.work)
+
+
+def _heed_cancellation() -> None:
+    """The client swallows one that comes as a call ends, and a task group sends no second."""
+    if (task := asyncio.current_task()) is not None and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def _client(url: str, ca_file: str | None) -> Redis:
