@@ -21,7 +21,7 @@ run: $(VENV)/run.ok
 
 test: lint $(VENV)/tokenizers-$(OLD_TOKENIZERS)
 	PYTHONPATH=$(VENV)/tokenizers-$(OLD_TOKENIZERS) $(BIN)/pytest --quiet tests/prompts
-	$(BIN)/pytest --quiet $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/dev.ok
 	$(BIN)/ruff check

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
+import os
 import re
 import socket
 import subprocess
@@ -17,11 +19,16 @@ import zmq
 
 from tests.support.wire import message
 
+# Below the ports that the system hands out, and apart from those of the other test processes.
+_FIRST_PORT = 10_000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_PORTS)))
+            return port
 
 
 async def until(condition, seconds=10):
