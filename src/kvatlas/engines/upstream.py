@@ -66,7 +66,7 @@ class Exchange(asyncio.Protocol):
         self._done = self._reusable = False
 
     async def ask(self, head: bytes, body: bytes) -> None:
-        """Returns with the answer's status and headers."""
+        """Returns with the answer's status and headers, once its body has begun or ended."""
         self._reset()
         self.heard = time.monotonic()
         if self.error is None and not self._transport.is_closing():
@@ -159,10 +159,10 @@ class Exchange(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.fail(Fault.BROKEN, f"its answer is not valid HTTP: {error}")
         self._deliver()
-        if self._sink is None or self._done or self.paused:
-            if not self.status and self.received > _MAX_HEAD_BYTES:
-                self.fail(Fault.BROKEN, "its answer's headers are too long")
+        if self._done or self.paused or self._chunks:
             self._wake()
+        elif not self.status and self.received > _MAX_HEAD_BYTES:
+            self.fail(Fault.BROKEN, "its answer's headers are too long")
 
     def on_message_begin(self) -> None:
         if self._done:

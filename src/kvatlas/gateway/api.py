@@ -62,13 +62,15 @@ class Api:
             return self.refuse(error, request_id)
 
     async def _enter(self, handler: _Handler, visitor: Visitor) -> Response | None:
+        self._door.enter(visitor)
         try:
-            with self._door.entered(visitor):
-                self._records.metrics.admitted(visitor.name)
-                return await handler(visitor)
+            self._records.metrics.admitted(visitor.name)
+            return await handler(visitor)
         except BodyError as error:
             code = "forbidden_field" if isinstance(error, SealError) else "invalid_json"
             raise HttpError(400, str(error), code) from None
+        finally:
+            self._door.leave(visitor)
 
     async def _infer(self, visitor: Visitor) -> Response | None:
         story = self._records.begin(visitor)

@@ -33,12 +33,12 @@ class Call:
         """Raises BodyError."""
 
         def read() -> Call:
-            with within_limits(visitor.request.body):
-                sealed = visitor.sealed()
-                return cls(visitor, sealed, read_inference(route, sealed.body.removeprefix(BOM)))
+            sealed = visitor.sealed()
+            return cls(visitor, sealed, read_inference(route, sealed.body.removeprefix(BOM)))
 
-        large = len(visitor.request.body) > _INLINE_BYTES
-        return await asyncio.to_thread(read) if large else read()
+        if len(body := visitor.request.body) > _INLINE_BYTES:
+            return await asyncio.to_thread(within_limits, body, read)
+        return within_limits(body, read)
 
     async def eligible(
         self, workers: Sequence[Worker], failed: Container[Worker], canaries: Canaries | None

@@ -1,10 +1,8 @@
 """Who sends a request, and what of it may reach a worker."""
 
-import contextlib
 import hmac
 import secrets
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from urllib.parse import parse_qsl, urlencode
 
@@ -141,21 +139,19 @@ class Door:
             raise HttpError(401, message, "invalid_api_key", [("www-authenticate", "Bearer")])
         return TenantVisitor(request, request_id, roster, name)
 
-    @contextlib.contextmanager
-    def entered(self, visitor: Visitor) -> Iterator[None]:
-        """Raises HttpError if there is no room for it."""
+    def enter(self, visitor: Visitor) -> None:
+        """Raises HttpError if there is no room for it; otherwise it must `leave`."""
         name, size = visitor.name, len(visitor.request.body)
         limit = self.tenants.roster.tenants[name].max_in_flight if self.tenants and name else None
         if limit is not None and self.in_flight[name] >= limit:
             raise overloaded(f"this tenant may have only {limit} requests in flight")
-        shares = (self.in_flight[name], self._free), (self._bytes[name], self._free_bytes - size)
-        if not all(has_room(held if visitor.has_rivals else None, free) for held, free in shares):
+        held = (self.in_flight[name], self._bytes[name]) if visitor.has_rivals else (None, None)
+        if not (has_room(held[0], self._free) and has_room(held[1], self._free_bytes - size)):
             raise overloaded("the gateway has too many requests in flight")
         self._count(name, 1, size)
-        try:
-            yield
-        finally:
-            self._count(name, -1, -size)
+
+    def leave(self, visitor: Visitor) -> None:
+        self._count(visitor.name, -1, -len(visitor.request.body))
 
     def _count(self, name: str | None, requests: int, size: int) -> None:
         self.in_flight[name] += requests

@@ -1,8 +1,8 @@
 """Refusing a body whose parsing would hold up everyone else."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import islice
+from typing import TypeVar
 
 from kvatlas._native import json_shape
 from kvatlas.prompts.members import members
@@ -14,9 +14,11 @@ MAX_NODES = 500_000
 MAX_VALUES = 8_000_000
 
 
-@contextlib.contextmanager
-def within_limits(body: bytes) -> Iterator[None]:
-    """Around its parsing, which shows that it is an object. Raises BodyError."""
+_T = TypeVar("_T")
+
+
+def within_limits(body: bytes, parse: Callable[[], _T]) -> _T:
+    """`parse` must show that it is an object. Raises BodyError."""
     depth, nodes, commas = json_shape(body)
     if depth > MAX_DEPTH:
         raise BodyError(f"the body's JSON is nested too deeply; the limit is {MAX_DEPTH} levels")
@@ -24,6 +26,7 @@ def within_limits(body: bytes) -> Iterator[None]:
         raise BodyError(f"the body may have at most {MAX_NODES:,} strings, objects and arrays")
     if commas >= MAX_VALUES:
         raise BodyError(f"the body may have at most {MAX_VALUES:,} values")
-    yield
+    parsed = parse()
     if nodes > MAX_FIELDS and any(islice(members(body), MAX_FIELDS, None)):
         raise BodyError(f"the body may have at most {MAX_FIELDS:,} fields")
+    return parsed

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple, TypedDict
 
 import msgspec
+import numpy as np
 import tokenizers
 
 from kvatlas._native import pack_tokens
@@ -14,9 +15,13 @@ from kvatlas.prompts.inputs import Chat, Text
 from kvatlas.prompts.template import ChatTemplate
 from kvatlas.prompts.turns import Turns, seams
 
+_LISTED_TOKENS = 1024
+"""Beyond so many, an int object for each costs more than a call of NumPy."""
+
 
 class _Codec(NamedTuple):
-    encode: Callable[[str, bool], list[int]]
+    encode: Callable[[str, bool], bytes]
+    """To u32, with or without the special tokens that the tokenizer adds."""
     decode: Callable[..., str]
     quick_bytes: int
     """What it encodes in a millisecond or two."""
@@ -45,7 +50,7 @@ class LocalTokenizer:
     ) -> None:
         self._codec, self._templates, self._special_tokens = codec, templates, special_tokens
         self.quick_bytes, seam = codec.quick_bytes, self._last_seam(definition)
-        self._turns = seam and Turns(seam, lambda text: pack_tokens(codec.encode(text, False)))
+        self._turns = seam and Turns(seam, lambda text: codec.encode(text, False))
 
     def tokenize(self, item: Text | Chat, owner: Hashable = None) -> bytes | None:
         """The tokens as u32, or None for what only the engine can do."""
@@ -60,7 +65,7 @@ class LocalTokenizer:
             text = item.text if isinstance(item, Text) else self._render(item)
             if owner is not None and self._turns and not item.add_special_tokens:
                 return self._turns.encode(text, owner)
-            return pack_tokens(self._codec.encode(text, item.add_special_tokens))
+            return self._codec.encode(text, item.add_special_tokens)
         except Exception as error:  # a template is a program, and the chat is a stranger's
             cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
             raise ValueError(f"cannot make a prompt of this request: {cause}") from None
@@ -123,16 +128,20 @@ def _codec(definition: str) -> _Codec:
     if hasattr(tokenizer, "compile"):  # tokenizers 1.x
         tokenizer.padding = tokenizer.truncation = None
         compiled = tokenizer.compile()
-        return _Codec(
-            lambda text, special: compiled.encode(text, add_special_tokens=special).ids,
-            compiled.decode,
-            64 << 10,
-        )
+
+        def encode(text: str, special: bool) -> bytes:
+            found = compiled.encode(text, add_special_tokens=special)
+            many = len(found) > _LISTED_TOKENS
+            return pack_tokens(np.from_dlpack(found.ids_dlpack) if many else found.ids)
+
+        return _Codec(encode, compiled.decode, 64 << 10)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     # Only the batch form lets go of the GIL.
     return _Codec(
-        lambda text, special: tokenizer.encode_batch([text], add_special_tokens=special)[0].ids,
+        lambda text, special: pack_tokens(
+            tokenizer.encode_batch([text], add_special_tokens=special)[0].ids
+        ),
         tokenizer.decode,
         8 << 10,
     )

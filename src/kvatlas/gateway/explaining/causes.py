@@ -3,7 +3,6 @@
 From the reported hit upward, each cause takes the tokens that it explains and no earlier one has.
 """
 
-from collections import Counter
 from typing import NamedTuple
 
 from kvatlas.engines.usage import Usage
@@ -58,7 +57,7 @@ class Causes:
 
         def usable(length: int) -> int:
             """An engine computes the last token, and with it the rest of its block."""
-            return max(min(length, tokens - 1), 0) // unit * unit
+            return length and max(min(length, tokens - 1), 0) // unit * unit
 
         if level >= usable(tokens) and (level or (past and past.is_whole)):
             return None, {}
@@ -67,28 +66,29 @@ class Causes:
         if past is None or not reading.predictable:
             return Cause.UNPREDICTABLE, {Cause.UNPREDICTABLE: tokens - level}
 
-        others = (one.likely_tokens for one in choice.scores if one.worker != choice.target.name)
-        missed = Counter[Cause]()
+        others = [one.likely_tokens for one in choice.scores if one.worker != choice.target.name]
+        missed: dict[Cause, int] = {}
         for cause, reach in (
             (Cause.EVICTED if choice.evicted else Cause.STALE_VIEW, choice.predicted),
-            (Cause.TRADED_FOR_LOAD, max(choice.best, usable(max(others, default=0)))),
+            (Cause.TRADED_FOR_LOAD, max(choice.best, usable(max(others or [0])))),
             (Cause.LOST_STATE, usable(choice.held)),
             (past.fate, usable(past.tokens)),
             (Cause.OTHER_SCOPE, usable(past.any_scope)),
         ):
             if reach > level:
-                missed[cause], level = missed[cause] + reach - level, reach
+                missed[cause], level = missed.get(cause, 0) + reach - level, reach
         new = tokens - level if level < usable(tokens) or not missed else 0
         chief = _chief(missed, new, choice.predicted > max(usage.cached_tokens, 0))
-        return chief, dict(missed + Counter({Cause.NEW_PROMPT: new}))
+        return chief, missed | {Cause.NEW_PROMPT: new} if new > 0 else missed
 
 
-def _chief(missed: Counter[Cause], new: int, over_predicted: bool) -> Cause:
+def _chief(missed: dict[Cause, int], new: int, over_predicted: bool) -> Cause:
     """A wrong prediction always counts. A few tokens of a common template do not."""
     if over_predicted:
         return next(iter(missed))
-    largest = max(missed, key=missed.__getitem__, default=Cause.NEW_PROMPT)
-    return largest if 4 * missed[largest] >= missed.total() + new else Cause.NEW_PROMPT
+    if missed and 4 * max(missed.values()) >= sum(missed.values()) + new:
+        return max(missed, key=missed.__getitem__)
+    return Cause.NEW_PROMPT
 
 
 def _life(target: Target) -> int:

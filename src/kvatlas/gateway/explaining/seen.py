@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from kvatlas.scope import Prompt
 
 _SLOTS = 1 << 20
+_SLOT = 2 * _SLOTS - 2
 _STEP = 16
 _LENGTHS = [
     _STEP * n for n in (1, 2, 3, *(k << shift for shift in range(24) for k in (4, 5, 6, 7)))
@@ -53,26 +54,27 @@ def marks_of(prompt: Prompt) -> Marks:
 
 class Seen:
     def __init__(self) -> None:
-        self._keys, self._places = array("Q", bytes(8 * _SLOTS)), array("Q", bytes(8 * _SLOTS))
+        self._slots = array("Q", bytes(16 * _SLOTS))
+        """Each has a key and then its place, so that both come in one cache line."""
 
     def find(self, marks: Marks) -> Sighting:
         same, anywhere = self._deepest(marks.scoped), self._deepest(marks.bare)
         return Sighting(
             0 if same is None else marks.lengths[same],
-            0 if same is None else self._places[marks.scoped[same] % _SLOTS],
+            0 if same is None else self._slots[(marks.scoped[same] & _SLOT) + 1],
             0 if anywhere is None else marks.lengths[anywhere],
         )
 
     def note(self, marks: Marks, place: int) -> None:
-        keys, places = self._keys, self._places
+        slots = self._slots
         for key in marks.bare:
-            keys[key % _SLOTS] = key
+            slots[key & _SLOT] = key
         for key in marks.scoped:
-            keys[key % _SLOTS], places[key % _SLOTS] = key, place
+            slots[at := key & _SLOT], slots[at + 1] = key, place
 
     def _deepest(self, wanted: list[int]) -> int | None:
-        keys = self._keys
+        slots = self._slots
         for at in range(len(wanted) - 1, -1, -1):
-            if keys[wanted[at] % _SLOTS] == wanted[at]:
+            if slots[wanted[at] & _SLOT] == wanted[at]:
                 return at
         return None
