@@ -31,11 +31,11 @@ def _text(rng: random.Random, size: int) -> str:
     return text[:size]
 
 
-def _body(texts: list[str], chunks: int = _CHUNKS) -> bytes:
+def _body(texts: list[str], chunks: int = _CHUNKS, *, stream: bool = True) -> bytes:
     roles = itertools.cycle(["user", "assistant"])
     messages = [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
     return json.dumps(
-        {"model": "m", "messages": messages, "stream": True, "max_tokens": chunks}
+        {"model": "m", "messages": messages, "stream": stream, "max_tokens": chunks}
     ).encode()
 
 
@@ -57,12 +57,14 @@ _CASES: dict[str, _Case] = {
     "long answer": lambda rng: ([], [_body([_text(rng, 1000)], _MANY_CHUNKS) for _ in range(8)]),
     "follow-up": _follow_ups,
     "new": lambda rng: ([], [_body([_text(rng, 50_000)]) for _ in range(100)]),
+    "whole": lambda rng: ([], [_body([_text(rng, 50_000)], stream=False) for _ in range(100)]),
 }
 _ROWS = [
-    ("A 1 KB chat", "small", "smg", 1.25),
-    ("A 50 KB follow-up turn", "follow-up", "smg", 1.25),
+    ("A 1 KB chat, streamed", "small", "smg", 1.25),
+    ("A 50 KB follow-up turn, streamed", "follow-up", "smg", 1.25),
     ("Each further chunk", "chunk", "smg", 1.25),
-    ("A new 50 KB prompt", "new", "vllm-router", 1 / 3),
+    ("A new 50 KB prompt", "whole", "vllm-router", 1 / 3),
+    ("A new 50 KB prompt, streamed", "new", "vllm-router", 1 / 3),
 ]
 
 
@@ -75,7 +77,8 @@ async def _send(session: aiohttp.ClientSession, router: Process, body: bytes) ->
         async for piece in response.content.iter_any():
             times.append(time.perf_counter())
             answer += piece
-    if answer.count(b'" word"') != int(body[body.rindex(b" ") : -1]) or b"[DONE]" not in answer:
+    end = b"[DONE]" if b'"stream": true' in body[-50:] else b'"usage"'
+    if answer.count(b" word") != int(body[body.rindex(b" ") : -1]) or end not in answer:
         raise ValueError(f"{router.url} answered {response.status}: {answer[-300:]!r}")
     return times
 

@@ -77,6 +77,12 @@ class Mock:
             "total_tokens": len(prompt) + count,
             "prompt_tokens_details": {"cached_tokens": lease.cached_tokens},
         }
+        if not body.get("stream"):
+            await asyncio.sleep(count * PAUSE_SECONDS)
+            message = {"role": "assistant", "content": " word" * count}
+            choice = {"index": 0, "message": message, "finish_reason": "length"}
+            fields = {"object": "chat.completion", "choices": [choice], "usage": usage}
+            return web.json_response(_CHUNK | fields)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for _ in range(count):
