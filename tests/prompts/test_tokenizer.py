@@ -25,8 +25,9 @@ def tokenize(folder, item, template=None):
 
 
 @pytest.mark.parametrize("special", [True, False])
-def test_text_is_never_truncated(tokenizer_folder, special):
-    text = "longer than the eight tokens that tokenizer.json allows"
+@pytest.mark.parametrize("repeats", [1, 500])
+def test_text_is_never_truncated(tokenizer_folder, special, repeats):
+    text = "longer than the eight tokens that tokenizer.json allows" * repeats
     assert tokenize(tokenizer_folder, Text(text, special)) == encode(text, special=special)
 
 
