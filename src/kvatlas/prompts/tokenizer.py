@@ -126,6 +126,8 @@ def _codec(definition: str) -> _Codec:
     """Engines ignore the padding and truncation that a tokenizer.json may ask for."""
     tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
     if hasattr(tokenizer, "compile"):  # tokenizers 1.x
+        # Its pool spins after each long text, and would take every core from the event loop.
+        tokenizers.set_max_threads(1)
         tokenizer.padding = tokenizer.truncation = None
         compiled = tokenizer.compile()
 
