@@ -1,5 +1,6 @@
 import contextlib
 import shutil
+import signal
 
 import pytest
 import uvloop
@@ -13,6 +14,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+# `nohup` and `&` ignore these. Processes under test would inherit that, but not a handler.
+for number in signal.SIGHUP, signal.SIGINT:
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_asyncio_loop_factories():
