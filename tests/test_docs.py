@@ -1,7 +1,14 @@
+import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import kvatlas
+import kvatlas.cache
+import kvatlas.index
+import kvatlas.keys
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,3 +31,58 @@ def test_links_lead_somewhere(page):
             line.lower().replace(" ", "-").lstrip("/") for line in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings, (path, anchor)
+
+
+def calls_in_tables(page):
+    """Return the calls that a page's tables show, such as `feed(worker, frames)`."""
+    text = (ROOT / f"docs/{page}.md").read_text("utf-8")
+    rows = re.findall(r"(?m)^\|.*", text)
+    spans = re.findall(r"`([^`]*)`", "\n".join(rows))
+    return [span for span in spans if re.fullmatch(r"[\w.]+\(.*\)", span)]
+
+
+def public_callables(name):
+    """Return every public class, function and method that has this name."""
+    packages = [kvatlas, kvatlas.cache, kvatlas.index, kvatlas.keys]
+    exported = [getattr(package, export) for package in packages for export in package.__all__]
+    owners = [*packages, *filter(inspect.isclass, exported)]
+    members = [getattr(owner, name, None) for owner in owners]
+    return [member for member in members if callable(member)]
+
+
+def accepts(function, arguments):
+    """Tell whether the function takes the arguments as a table writes them.
+
+    A bare `name` must be the parameter at that position. `name=` must be a keyword, and
+    `name=value` must also state the real default. Optional parameters may be left out.
+    """
+    parameters = dict(inspect.signature(function).parameters)
+    parameters.pop("self", None)
+    # `name=` is not Python, so it gets a placeholder for a value.
+    call = ast.parse(re.sub(r"=(?=[,)])", "=...", f"call({arguments})"), mode="eval").body
+    positional = [ast.unparse(argument) for argument in call.args]
+    keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+
+    real_positional = [
+        name for name, parameter in parameters.items() if parameter.kind != parameter.KEYWORD_ONLY
+    ]
+    if positional != real_positional[: len(positional)]:
+        return False
+    for name, default in keywords.items():
+        if name not in parameters or default not in (..., parameters[name].default):
+            return False
+    left_out = parameters.keys() - {*positional, *keywords}
+    return all(parameters[name].default is not inspect.Parameter.empty for name in left_out)
+
+
+@pytest.mark.parametrize("page", ["python", "cache", "recovery"])
+def test_calls_in_tables_have_the_real_parameter_names_and_defaults(page):
+    calls = calls_in_tables(page)
+    assert calls
+    wrong = {}
+    for call in calls:
+        name, arguments = re.fullmatch(r"(?:\w+\.)*(\w+)\((.*)\)", call).groups()
+        functions = public_callables(name)
+        if not any(accepts(function, arguments) for function in functions):
+            wrong[call] = [str(inspect.signature(function)) for function in functions]
+    assert not wrong
