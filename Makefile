@@ -20,7 +20,7 @@ run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
 
 test: lint $(VENV)/tokenizers-$(OLD_TOKENIZERS)
-	PYTHONPATH=$(VENV)/tokenizers-$(OLD_TOKENIZERS) $(BIN)/pytest --quiet tests/prompts
+	PYTHONPATH=$(VENV)/tokenizers-$(OLD_TOKENIZERS) $(BIN)/pytest --quiet tests/tokenization
 	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/dev.ok

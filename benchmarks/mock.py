@@ -10,10 +10,10 @@ import msgspec
 from aiohttp import web
 
 from kvatlas import Prompt, Scope
+from kvatlas.api import ROUTES
 from kvatlas.cache import FullAttention, PrefixCache
 from kvatlas.feeds.publisher import EventsConfig, publishing
-from kvatlas.prompts.routes import read_inference
-from kvatlas.prompts.tokenizer import load_tokenizer
+from kvatlas.tokenization.tokenizer import load_tokenizer
 
 PAUSE_SECONDS = 0.001
 """Between chunks, so that each is a read of its own."""
@@ -94,7 +94,7 @@ class Mock:
         return response
 
     async def _tokens(self, request: web.Request) -> memoryview:
-        [chat] = read_inference("/v1/chat/completions", data := await request.read()).inputs
+        [chat] = ROUTES["/v1/chat/completions"].parse_body(data := await request.read()).inputs
         encode = self._tokenizer.encode
         packed = encode(chat) if len(data) < 1 << 20 else await asyncio.to_thread(encode, chat)
         return memoryview(packed).cast("I")

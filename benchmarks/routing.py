@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from kvatlas.routing.router import DEFAULT_POLICY, POLICIES
-from kvatlas.simulate.run import Outcome, simulate
-from kvatlas.simulate.settings import Engine, Fleet
-from kvatlas.simulate.trace import Request, TraceError, mean_rate, read_trace
+from kvatlas.simulate.run import SimulationResult, simulate
+from kvatlas.simulate.settings import EngineConfig, FleetConfig
+from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate, read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
 SIZES, LOADS = (8, 32), (0.5, 0.7, 0.9)
@@ -21,15 +21,18 @@ FIGURES = {
     "Time per output token": "tpot_mean",
     "Hit rate": "hit_rate",
 }
-Cell = dict[str, Outcome]
+Cell = dict[str, SimulationResult]
 
 
-def capacity(requests: list[Request], workers: int, cache_tokens: int, policy: str) -> float:
+def capacity(requests: list[TraceRequest], workers: int, cache_tokens: int, policy: str) -> float:
     """The rate at which the work that a policy causes at 70% of it would fill all the time."""
     rate = float(workers)
     for _ in range(3):  # the hit rate depends on the load, a little
-        fleet = Fleet(workers, cache_tokens, rate=0.7 * rate)
-        before, rate = rate, 0.7 * rate / simulate(requests, fleet, Engine(), policy).utilization
+        fleet = FleetConfig(workers, cache_tokens, rate=0.7 * rate)
+        before, rate = (
+            rate,
+            0.7 * rate / simulate(requests, fleet, EngineConfig(), policy).utilization,
+        )
         if math.isclose(before, rate, rel_tol=0.1):
             break
     return rate
@@ -45,12 +48,15 @@ def header(*titles: str) -> None:
     print("|---" * len(titles) + "|")
 
 
-def run_cells(name: str, requests: list[Request], args: argparse.Namespace) -> Iterator[Cell]:
+def run_cells(name: str, requests: list[TraceRequest], args: argparse.Namespace) -> Iterator[Cell]:
     for workers in SIZES:
         full = capacity(requests, workers, args.cache_tokens, args.capacity_of)
         for load in LOADS:
-            fleet = Fleet(workers, args.cache_tokens, rate=load * full)
-            cell = {policy: simulate(requests, fleet, Engine(), policy) for policy in args.policies}
+            fleet = FleetConfig(workers, args.cache_tokens, rate=load * full)
+            cell = {
+                policy: simulate(requests, fleet, EngineConfig(), policy)
+                for policy in args.policies
+            }
             ours, *others = means = [outcome.ttft_mean for outcome in cell.values()]
             shown = [f"{mean:.3f}" if mean < 10 else f"{mean:.1f}" for mean in means]
             best = means.index(min(means))
@@ -70,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, action="append", default=[], help="repeat it")
     parser.add_argument("--requests", type=int, help="the first so many of each workload")
-    parser.add_argument("--cache-tokens", type=int, default=Fleet.cache_tokens)
+    parser.add_argument("--cache-tokens", type=int, default=FleetConfig.cache_tokens)
     parser.add_argument("--capacity-of", choices=POLICIES, default="least-load")
     parser.add_argument("--against", choices=POLICIES, nargs="+", default=[*POLICIES])
     args = parser.parse_args()

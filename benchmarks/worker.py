@@ -20,9 +20,9 @@ def _kvatlas(model: str) -> Generate:
     from kvatlas.worker.engine import Sequence
     from kvatlas.worker.sampling import Sampler, Sampling
     from kvatlas.worker.served import load
-    from kvatlas.worker.settings import Settings
+    from kvatlas.worker.settings import WorkerSettings
 
-    engine = load(Settings(model=model)).engine
+    engine = load(WorkerSettings(model=model)).engine
 
     def generate(tokens: list[int]) -> Iterator[int]:
         sampler = Sampler(Sampling(max_tokens=ANSWER + 1, temperature=0), tokens)

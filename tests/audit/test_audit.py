@@ -13,18 +13,18 @@ import pytest
 from aiohttp import web
 
 from kvatlas.audit.models import AuditError
-from kvatlas.audit.run import Settings, audit
+from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.probing import counters
-from kvatlas.probing.entries import ENTRIES, Caller, random_text
+from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import Budget, Prober
-from kvatlas.probing.trial import Site, Trial
-from kvatlas.prompts.routes import ROUTES
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, random_text
 from tests.support.net import free_port
 from tests.support.proxy import change_salt, drop_salt
+from tests.support.routes import CACHE_ROUTES
 
 AUDITS = int(os.environ.get("KVATLAS_AUDITS", 3))
 COMPLETIONS = ["/v1/completions"]
-TITLES = {entry.title for entry in ENTRIES}
+TITLES = {entry.title for entry in VARIANTS}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ async def engine(cluster):
 
 
 async def run(server, **settings):
-    return await audit(Settings(getattr(server, "url", server), **settings))
+    return await audit(AuditSettings(getattr(server, "url", server), **settings))
 
 
 def cells(report, outcome):
@@ -45,29 +45,29 @@ def cells(report, outcome):
 def salt_cells(condition, adapters=True):
     return {
         (e.title, dimension)
-        for e in ENTRIES
+        for e in VARIANTS
         if condition(e)
         for dimension in ("salt", "unsalted", *["adapter+salt"] * adapters)
     }
 
 
 def test_every_route_of_the_gateway_is_an_entry():
-    assert {entry.route for entry in ENTRIES} == ROUTES.keys()
+    assert {entry.route.path for entry in VARIANTS} == CACHE_ROUTES.keys()
 
 
 async def test_a_sound_server_is_isolated_and_only_sees_inference(cluster, engine):
     proxy, said = await cluster.proxy(engine), []
     report = await audit(
-        Settings(proxy.url), lambda line: said.append((line, len(engine.received)))
+        AuditSettings(proxy.url), lambda line: said.append((line, len(engine.received)))
     )
-    images = {(entry.title, "image") for entry in ENTRIES if entry.images}
+    images = {(entry.title, "image") for entry in VARIANTS if entry.sample.takes_images}
     expected = salt_cells(lambda _: True) | {(title, "adapter") for title in TITLES} | images
     assert (report.exit_code, cells(report, "isolated")) == (0, expected)
-    assert ("Budget" in said[0][0], said[0][1], len(said)) == (True, 0, 1 + len(ENTRIES))
+    assert ("Budget" in said[0][0], said[0][1], len(said)) == (True, 0, 1 + len(VARIANTS))
     assert set(proxy.seen) == {
         ("GET", "/v1/models"),
         ("GET", "/metrics"),
-        *(("POST", r) for r in ROUTES),
+        *(("POST", r) for r in CACHE_ROUTES),
     }
     assert report.budget.requests == len(engine.received)
 
@@ -77,9 +77,9 @@ FAULTS = {
     **{
         f"dropped on {route}": (
             drop_salt(lambda path, _, route=route: path == route),
-            salt_cells(lambda e, route=route: e.route == route),
+            salt_cells(lambda e, route=route: e.route.path == route),
         )
-        for route in ROUTES
+        for route in CACHE_ROUTES
     },
     "dropped when streaming": (
         drop_salt(lambda _, body: body.get("stream")),
@@ -91,15 +91,15 @@ FAULTS = {
     ),
     "dropped on follow-ups": (
         drop_salt(lambda _, body: "previous_response_id" in body),
-        salt_cells(lambda e: e.follows),
+        salt_cells(lambda e: e.is_follow_up),
     ),
     "dropped when split": (
         drop_salt(lambda path, body: "embed" in path and len(body["input"]) > 1024),
-        salt_cells(lambda e: e.long),
+        salt_cells(lambda e: e.has_long_input),
     ),
     "dropped with an image": (
         drop_salt(lambda path, body: "chat" in path and "image_url" in str(body)),
-        salt_cells(lambda e: e.pictured),
+        salt_cells(lambda e: e.has_fixed_image),
     ),
     "dropped with an adapter": (
         drop_salt(lambda _, body: body["model"] == "a"),
@@ -327,7 +327,7 @@ async def test_our_gateways_routing_masks_no_leak(cluster, hide):
     ]
     gateway = await cluster.gateway(*[proxy.url for proxy in proxies])
     async with aiohttp.ClientSession() as session:
-        site = Site(Prober(session, gateway.url, Budget(999, 10**7), []), "m", None, 4096)
-        trial = Trial(site, next(entry for entry in ENTRIES if entry.pooled))
+        site = ProbeTarget(Prober(session, gateway.url, Budget(999, 10**7), []), "m", None, 4096)
+        trial = IsolationTest(site, next(entry for entry in VARIANTS if entry.pooled))
         assert await trial.calibrate() is None
-        assert (await trial.compare_salts(Caller("m")))[0].outcome == "leak"
+        assert (await trial.compare_salts(ProbeIdentity("m")))[0].outcome == "leak"

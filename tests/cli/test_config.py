@@ -46,7 +46,7 @@ def test_flags_go_before_the_environment_and_that_before_the_file(serve, encodin
         ("http://a:1", None),
         ("http://b:2", "sglang"),
     ]
-    assert (got.peers, got.lock.token, got.lock.waived) == (
+    assert (got.peers, got.admin_auth.token, got.lock.waived) == (
         ["http://p:1", "http://q:1"],
         "from-the-top",
         True,
@@ -57,7 +57,7 @@ def test_the_environment_alone_will_do(serve):
     got = serve("", KVATLAS_SERVE_WORKER="http://a:1 http://b:2", KVATLAS_WORKER_KEY="k\n")
     assert (len(got.workers), got.worker_key) == (2, "k")
     got = serve("worker = 'http://a:1'", KVATLAS_TOKEN="all", KVATLAS_SERVE_TOKEN="own")
-    assert got.lock.token == "own"
+    assert got.admin_auth.token == "own"
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ import contextlib
 
 import pytest
 
-from kvatlas.feeds import listener, subscriber
+from kvatlas.feeds import listener
+from kvatlas.feeds import zmq_subscription as subscriber
 from kvatlas.feeds.endpoint import Endpoint, Side
-from kvatlas.feeds.subscriber import Subscriber
+from kvatlas.feeds.zmq_subscription import ZmqSubscription
 from tests.support.net import Publisher, free_port, until
 from tests.support.wire import Fed, message, stored, tokens
 
@@ -13,7 +14,7 @@ T = tokens(2)
 
 
 def following(worker, address, side):
-    return contextlib.closing(Subscriber(worker.index, worker.name, Endpoint(address, side)))
+    return contextlib.closing(ZmqSubscription(worker.index, worker.name, Endpoint(address, side)))
 
 
 @pytest.fixture(params=["engine binds", "engine connects"])

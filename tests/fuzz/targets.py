@@ -7,11 +7,12 @@ from array import array
 import msgspec
 
 from kvatlas import Media, Prompt, _native
+from kvatlas.api import ROUTES
+from kvatlas.api.request import BodyError, require_object
+from kvatlas.engines import ENGINES
 from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
-from kvatlas.index.engines import ENGINES
-from kvatlas.prompts.routes import ROUTES, BodyError, read_inference, require_object
-from kvatlas.tenants.sealing import seal
+from kvatlas.tenants.isolation import isolate_body
 from tests.support import trtllm
 from tests.support.journals import journalled, recovered
 from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
@@ -60,11 +61,11 @@ def arrays(data):
 def bodies(data):
     with contextlib.suppress(BodyError):
         require_object(data)
-        sealed = seal(data, lambda *_: "ours").body
+        sealed = isolate_body(data, lambda *_: "ours").body
         text = sealed.decode(errors="replace")
         assert json.loads(text, parse_int=str, parse_float=str)["cache_salt"] == "ours"
         for route in ROUTES:
-            read_inference(route, sealed)
+            ROUTES[route].parse_body(sealed)
 
 
 TARGETS = [

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from selenium import webdriver
 
-from kvatlas.web.guard import Lock
+from kvatlas.web.admin_auth import AdminAuth
 from tests.support.net import until
 from tests.support.programs import program
 from tests.support.tenants import tenant_file
@@ -89,7 +89,7 @@ async def test_it_shows_the_fleet_and_names_stay_text(browser, cluster, tmp_path
 
 
 async def test_it_asks_for_the_token(browser, cluster):
-    gateway = await cluster.gateway(lock=Lock("open-sesame"))
+    gateway = await cluster.gateway(admin_auth=AdminAuth("open-sesame"))
     await (page := Page(browser)).open(gateway.admin)
     await page.shows("#login", "token")
     await page.use("#token", "open-\n")

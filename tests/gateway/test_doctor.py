@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from kvatlas.cli import app
 from kvatlas.gateway import doctor, worker
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from tests.support.net import free_port
 
 
@@ -18,7 +18,9 @@ def _impatient(monkeypatch):
 
 
 async def examine(text):
-    return {one.link: one async for one in doctor.examine(WorkerSpec.parse(text), Settings())}
+    return {
+        one.link: one async for one in doctor.examine(WorkerSpec.parse(text), GatewaySettings())
+    }
 
 
 def nowhere():

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from kvatlas.engines.load import requests_by_rank
+from kvatlas.engines import ENGINES
+from kvatlas.engines.prometheus import read_load
 from kvatlas.gateway.settings import WorkerSpec
 from tests.support.models import FOLDER
 from tests.support.net import Publisher, free_port
@@ -78,7 +79,8 @@ sglang:num_running_reqs{dp_rank="1",tp_rank="0"} 4.0
 sglang:num_running_reqs{dp_rank="1",tp_rank="1"} 4.0
 sglang:num_queue_reqs{dp_rank="1",tp_rank="0"} NaN
 """
-    assert requests_by_rank(metrics) == {0: 5, 1: 4}
+    assert read_load(metrics, ENGINES["vllm"].metrics).requests_by_rank == {0: 5}
+    assert read_load(metrics, ENGINES["sglang"].metrics).requests_by_rank == {1: 4}
 
 
 async def test_workers_may_connect_to_one_socket(cluster):

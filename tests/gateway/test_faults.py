@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from kvatlas.engines import client
+from kvatlas.clients import engine as client
 from tests.support.engine import sse
 from tests.support.net import until
 from tests.support.tenants import tenant_file
@@ -159,7 +159,7 @@ async def test_any_number_of_unreachable_workers_is_passed_over(cluster):
 @pytest.fixture
 def _impatient(monkeypatch):
     monkeypatch.setattr(
-        client.Client._call, "__defaults__", (None, None, aiohttp.ClientTimeout(0.3))
+        client.EngineClient._call, "__defaults__", (None, None, aiohttp.ClientTimeout(0.3))
     )
 
 

@@ -9,7 +9,7 @@ from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.relay import app as relay
 from kvatlas.worker.app import running
 from kvatlas.worker.served import load
-from kvatlas.worker.settings import Settings
+from kvatlas.worker.settings import WorkerSettings
 from tests.support.net import until
 from tests.support.wire import CLEARED, removed
 
@@ -23,7 +23,7 @@ async def stack():
 
 
 async def own_worker(stack, **events):
-    settings = Settings(model="tiny", names=["m"], events=EventsConfig(**events))
+    settings = WorkerSettings(model="tiny", names=["m"], events=EventsConfig(**events))
     return await stack.enter_async_context(running(load(settings)))
 
 
@@ -49,7 +49,7 @@ async def test_a_relay_finds_its_engine_by_url(stack, cluster):
     url = await own_worker(stack)
     first = await cluster.gateway(url)
     await warm(first)
-    settings = relay.Settings(source=url, host="127.0.0.1", port=0, buffer_size=1)
+    settings = relay.RelaySettings(source=url, host="127.0.0.1", port=0, buffer_size=1)
     relayed = await stack.enter_async_context(relay.running(settings))
 
     async def caught_up():

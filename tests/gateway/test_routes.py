@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from kvatlas.engines.usage import read_usage
+from kvatlas.api.usage import read_usage
 from tests.support.net import until
 from tests.support.wire import removed, stored
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from kvatlas.prompts.routes import ROUTES
 from tests.support.net import until
+from tests.support.routes import CACHE_ROUTES
 
 TEXT = "the quick brown fox " * 5
 BODIES = {
@@ -17,7 +17,7 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", CACHE_ROUTES)
 async def test_on_every_route_the_owner_hits_and_strangers_miss(cluster, path):
     gateway = await cluster.gateway(*[await cluster.engine(adapters=["a"]) for _ in range(3)])
     owners = [{}, {"cache_salt": "a"}, {"model": "a"}, {"model": "a", "cache_salt": "a"}]

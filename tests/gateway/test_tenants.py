@@ -10,15 +10,15 @@ import pytest
 from aiohttp import web
 
 from kvatlas import Scope
-from kvatlas.audit.run import Settings, audit
+from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.gateway import canaries
 from kvatlas.gateway.api import Api
-from kvatlas.prompts.routes import ROUTES
-from kvatlas.tenants.file import Watched, editing
-from kvatlas.tenants.roster import Tenant, key_digest
-from kvatlas.tenants.sealing import REFUSED
+from kvatlas.tenants.config import Tenant, key_digest
+from kvatlas.tenants.file import TenantFile, editing
+from kvatlas.tenants.isolation import REFUSED
 from tests.support.net import until
 from tests.support.proxy import change_salt, drop_salt
+from tests.support.routes import CACHE_ROUTES
 
 TEXT = "the quick brown fox " * 5
 CHAT = {"messages": [{"role": "user", "content": TEXT}]}
@@ -42,8 +42,8 @@ KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
 
 @pytest.fixture
 def file(tmp_path):
-    with editing(path := tmp_path / "tenants.json", create=True) as roster:
-        roster.tenants |= {name: Tenant([key_digest(key)]) for name, key in KEYS.items()}
+    with editing(path := tmp_path / "tenants.json", create=True) as config:
+        config.tenants |= {name: Tenant([key_digest(key)]) for name, key in KEYS.items()}
     return path
 
 
@@ -64,7 +64,7 @@ async def silent(cluster):
 
 @pytest.fixture
 async def gateway(cluster, engine, file):
-    return await cluster.gateway(engine, tenants=Watched(file))
+    return await cluster.gateway(engine, tenants=TenantFile(file))
 
 
 def bearer(name):
@@ -81,19 +81,19 @@ async def send(gateway, name, data, route="chat/completions"):
 
 
 def test_every_route_and_every_field_of_a_scope_has_a_case():
-    assert BODIES.keys() == ROUTES.keys()
+    assert BODIES.keys() == CACHE_ROUTES.keys()
     assert STRANGERS.keys() == {field.name for field in dataclasses.fields(Scope)}
     # These compute nothing, and have tests of their own below.
-    assert ROUTED - ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", *PROBES}
+    assert ROUTED - CACHE_ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", *PROBES}
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", CACHE_ROUTES)
 @pytest.mark.parametrize("field", STRANGERS)
 async def test_the_stranger_misses_and_the_owner_still_hits(cluster, engine, file, path, field):
     other = await cluster.engine(names=["n"])
     other.max_model_len = 1024
     gateway, (name, fields) = (
-        await cluster.gateway(engine, other, tenants=Watched(file)),
+        await cluster.gateway(engine, other, tenants=TenantFile(file)),
         STRANGERS[field],
     )
     replies = [
@@ -135,7 +135,7 @@ async def test_a_caller_can_divide_its_cache_but_not_enter_anothers(gateway, eng
 
 async def test_replicas_set_the_same_salt(cluster, silent, file):
     engine = silent
-    one, other = [await cluster.gateway(engine, tenants=Watched(file)) for _ in range(2)]
+    one, other = [await cluster.gateway(engine, tenants=TenantFile(file)) for _ in range(2)]
     assert [(await ask(gateway, "alice")).cached for gateway in (one, other)] == [0, 96]
 
 
@@ -178,7 +178,7 @@ async def test_the_worker_gets_one_salt_and_the_rest_as_it_was(gateway, engine, 
         b'"vllm_xargs":{"session_id":"s"}',
         pytest.param(b",".join([b'"a":0'] * 300), id="many fields"),
         pytest.param(b'"input":[%b]' % b",".join([b"{}"] * 60_000), id="many parts"),
-        b'"stream":"true"',
+        b'"stream":2',
         b'"cache_salt":["a"]',
     ],
 )
@@ -246,10 +246,10 @@ async def test_keys_salts_and_prompts_stay_out_of_workers_logs_and_metrics(gatew
 
 
 async def test_a_tenant_sees_and_uses_only_its_models(cluster, engine, file):
-    with editing(file) as roster:
-        roster.tenants["alice"].adapters, roster.tenants["bob"].models = [], ["m"]
+    with editing(file) as config:
+        config.tenants["alice"].adapters, config.tenants["bob"].models = [], ["m"]
     gateway = await cluster.gateway(
-        engine, await cluster.engine(names=["n"]), tenants=Watched(file)
+        engine, await cluster.engine(names=["n"]), tenants=TenantFile(file)
     )
     for name, allowed in [("alice", ["m", "n"]), ("bob", ["m", "a"])]:
         async with gateway.session.get(
@@ -268,9 +268,9 @@ async def test_a_tenant_sees_and_uses_only_its_models(cluster, engine, file):
 
 async def test_a_limit_holds_back_only_its_tenant_and_follows_the_file(gateway, engine, file):
     await ask(gateway, "alice")
-    with editing(file) as roster:
-        roster.tenants["alice"].max_in_flight = 1
-        roster.tenants["carol"] = Tenant([key_digest("new")])
+    with editing(file) as config:
+        config.tenants["alice"].max_in_flight = 1
+        config.tenants["carol"] = Tenant([key_digest("new")])
     assert (await gateway.ask(headers={"x-api-key": "new"}, prompt="a")).status == 200
     engine.before_finish = asyncio.Event()
     held = [asyncio.create_task(ask(gateway, name)) for name in ("alice", "bob", "bob")]
@@ -279,8 +279,8 @@ async def test_a_limit_holds_back_only_its_tenant_and_follows_the_file(gateway, 
     engine.before_finish.set()
     assert [reply.status for reply in await asyncio.gather(*held)] == [200] * 3
     assert (await ask(gateway, "alice")).status == 200
-    with editing(file) as roster:
-        del roster.tenants["alice"]
+    with editing(file) as config:
+        del config.tenants["alice"]
 
     async def refused():
         return (await ask(gateway, "alice")).status == 401
@@ -288,22 +288,22 @@ async def test_a_limit_holds_back_only_its_tenant_and_follows_the_file(gateway, 
     await until(refused)
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", CACHE_ROUTES)
 async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, silent, file, path):
     engine = silent
     leaky = await cluster.proxy(engine, fault=drop_salt(lambda route, _: route == path))
-    gateway = await cluster.gateway(leaky.url, tenants=Watched(file))
-    replies = {route: await ask(gateway, "alice", route, user="a tenant") for route in ROUTES}
+    gateway = await cluster.gateway(leaky.url, tenants=TenantFile(file))
+    replies = {route: await ask(gateway, "alice", route, user="a tenant") for route in CACHE_ROUTES}
     assert {route: reply.status for route, reply in replies.items()} == dict.fromkeys(
-        ROUTES, 200
+        CACHE_ROUTES, 200
     ) | {path: 403}
     assert "shares its cache" in replies[path].body["error"]["message"]
-    assert sum(b"a tenant" in body for body, _ in engine.received) == len(ROUTES) - 1
+    assert sum(b"a tenant" in body for body, _ in engine.received) == len(CACHE_ROUTES) - 1
     assert await gateway.metric("canaries", verdict="leak") >= 1
 
     sound = await cluster.engine()
     sound.max_model_len = 1024
-    both = await cluster.gateway(leaky.url, sound, tenants=Watched(file))
+    both = await cluster.gateway(leaky.url, sound, tenants=TenantFile(file))
     assert {(await ask(both, "alice", path, cache_salt=str(n))).worker for n in range(4)} == {
         sound.url
     }
@@ -334,7 +334,7 @@ async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, s
 )
 async def test_only_the_variant_that_leaks_is_refused(cluster, engine, file, when, path, fields):
     proxy = await cluster.proxy(engine, fault=drop_salt(when))
-    gateway = await cluster.gateway(proxy.url, tenants=Watched(file))
+    gateway = await cluster.gateway(proxy.url, tenants=TenantFile(file))
     assert [(await ask(gateway, "alice", path, **more)).status for more in (fields, {})] == [
         403,
         200,
@@ -348,7 +348,7 @@ async def test_a_worker_that_takes_no_salt_or_cuts_it_is_refused(cluster, silent
         (change_salt(refuse), "takes no salt"),
     ]:
         gateway = await cluster.gateway(
-            (await cluster.proxy(engine, fault=fault)).url, tenants=Watched(file)
+            (await cluster.proxy(engine, fault=fault)).url, tenants=TenantFile(file)
         )
         assert says in (await ask(gateway, "alice")).body["error"]["message"]
 
@@ -364,7 +364,7 @@ async def test_the_operator_chooses_what_an_inconclusive_canary_gets(
     monkeypatch.setattr(canaries, "RETRY_SECONDS", 0)
     engine.caches, gateway = (
         False,
-        await cluster.gateway(engine, tenants=Watched(file), allow_inconclusive=allow),
+        await cluster.gateway(engine, tenants=TenantFile(file), allow_inconclusive=allow),
     )
     assert (await ask(gateway, "alice")).status == (200 if allow else 503)
     assert "caching may be off" in (await gateway.workers())[0]["isolation"][0]["reason"]
@@ -373,7 +373,7 @@ async def test_the_operator_chooses_what_an_inconclusive_canary_gets(
 
 
 async def test_a_restarted_worker_must_earn_trust_again(cluster, engine, file):
-    gateway = await cluster.gateway(engine, tenants=Watched(file))
+    gateway = await cluster.gateway(engine, tenants=TenantFile(file))
     assert (await ask(gateway, "alice")).status == 200
     await engine.stop()
     engine.answer = lambda request, body: engine._generate(request, {**body, "cache_salt": None})
@@ -384,7 +384,7 @@ async def test_a_restarted_worker_must_earn_trust_again(cluster, engine, file):
 
 async def test_a_restart_in_the_middle_of_a_canary_only_repeats_it(cluster, engine, file, caplog):
     caplog.set_level(logging.INFO, "kvatlas")
-    gateway = await cluster.gateway(engine, tenants=Watched(file))
+    gateway = await cluster.gateway(engine, tenants=TenantFile(file))
     engine.before_prefill = asyncio.Event()
     reply = asyncio.create_task(send(gateway, "alice", '{"prompt":"a"}', "completions"))
     await until(lambda: engine.in_flight)
@@ -399,8 +399,8 @@ async def test_a_restart_in_the_middle_of_a_canary_only_repeats_it(cluster, engi
 @pytest.mark.parametrize("ours", [True, False], ids=["our worker", "every route"])
 async def test_the_gateway_passes_the_audit(cluster, engine, file, ours):
     worker = await cluster.own_worker(max_model_len=1024) if ours else engine
-    gateway = await cluster.gateway(worker, tenants=Watched(file))
-    report = await audit(Settings(gateway.url, list(KEYS.values())))
+    gateway = await cluster.gateway(worker, tenants=TenantFile(file))
+    report = await audit(AuditSettings(gateway.url, list(KEYS.values())))
     isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
     assert report.exit_code == 0, report.as_text()
     assert isolated.count("key") == isolated.count("key+salt") == (6 if ours else 18)

@@ -1,8 +1,8 @@
 import pytest
 
 from kvatlas.gateway.tokenizing import PROOFS, SAMPLE_EVERY
-from kvatlas.prompts.template import ChatTemplate
-from kvatlas.prompts.tokenizer import LocalTokenizer
+from kvatlas.tokenization.template import ChatTemplate
+from kvatlas.tokenization.tokenizer import LocalTokenizer
 from tests.support.tokenizer import TEMPLATE_WITH_TOOLS
 
 MESSAGES = [{"role": "user", "content": "the quick brown fox " * 5}]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kvatlas.index import stream
+from kvatlas.index.recovery import stream
 from tests.support.faults import FAULTS, SETUPS, simulate
 
 FAULTS_EACH = -(-int(os.environ.get("KVATLAS_FAULTS", 3000)) // len(SETUPS))

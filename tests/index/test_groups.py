@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvatlas.index.readers import RecoverReader
+from kvatlas.index.recovery.readers import RecoverReader
 from tests.support.journals import journalled, recovered
 from tests.support.wire import CLEARED, Fed, removed, scope, stored, tokens
 

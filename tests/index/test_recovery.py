@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from kvatlas import Index, LocalIndexer, Media, Prompt, Scope
 from kvatlas.events.dynamo_reader import Entry, SectionReader
 from kvatlas.events.model import MalformedError
-from kvatlas.index import held
-from kvatlas.index.readers import RecoverReader
-from kvatlas.index.sources import Source
+from kvatlas.index.recovery import reorder_buffer as held
+from kvatlas.index.recovery.readers import RecoverReader
+from kvatlas.index.recovery.sources import Source
 from kvatlas.keys import SaltScheme
 from tests.support.journals import journalled, recovered
 from tests.support.wire import Fed, message, removed, scope, stored, tokens

@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 
 from kvatlas.indexer.app import running
-from kvatlas.indexer.settings import Settings
+from kvatlas.indexer.settings import IndexerSettings
 from tests.support.net import Publisher, Replayer, until
 
 
@@ -63,7 +63,7 @@ async def start_indexer():
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**settings):
-            url = await stack.enter_async_context(running(Settings(port=0, **settings)))
+            url = await stack.enter_async_context(running(IndexerSettings(port=0, **settings)))
             return Client(await stack.enter_async_context(aiohttp.ClientSession(url)), url, stack)
 
         yield start

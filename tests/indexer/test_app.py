@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas import Prompt
-from kvatlas.index.snapshot import MAX_RUN
+from kvatlas.index.journal.snapshot import MAX_RUN
 from kvatlas.keys import SaltScheme, block_hashes
 from tests.support.net import free_port
 from tests.support.wire import PLAIN, removed, scope, stored, tokens

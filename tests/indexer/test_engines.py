@@ -142,7 +142,7 @@ async def test_several_indexers_follow_tensorrt_llm_through_a_relay(
 ):
     url, prompt = await own_worker(stack, trtllm_events="v1_block_key"), list(range(70))
     address = f"tcp://127.0.0.1:{free_port()}"
-    settings = relay.Settings(
+    settings = relay.RelaySettings(
         source=url, host="127.0.0.1", port=0, buffer_size=100, publish=address
     )
     relayed = await stack.enter_async_context(relay.running(settings))

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from kvatlas import LocalIndexer
 from kvatlas.feeds.endpoint import Endpoint, Side
-from kvatlas.index import stream
+from kvatlas.index.recovery import stream
 from kvatlas.indexer.schema import Register
 from kvatlas.relay import app as relay
 from tests.support.net import free_port, until
@@ -37,7 +37,7 @@ async def start_relay():
                 {"buffer_size": 2, **settings},
             )
             running = relay.running(
-                relay.Settings(source=source, host="127.0.0.1", port=0, **settings)
+                relay.RelaySettings(source=source, host="127.0.0.1", port=0, **settings)
             )
             url = await stack.enter_async_context(running)
             await engine.subscribed()

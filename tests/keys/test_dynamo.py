@@ -5,7 +5,7 @@ import xxhash
 
 from kvatlas import Adapter, Index, Media, Prompt, Scope
 from kvatlas.keys import SaltScheme, block_hashes, sequence_hashes
-from kvatlas.keys.dynamo import Geometry, extra_id, prompt_chain
+from kvatlas.keys.dynamo import BlockSpec, extra_id, prompt_chain
 from tests.support.wire import PLAIN, Fed, load_json, scope, tokens
 
 VECTORS = load_json("dynamo/hashes.json.gz")
@@ -68,7 +68,7 @@ def test_every_field_of_a_scope_and_media_separate_every_key(scheme):
     for field in dataclasses.fields(Scope):
         changed = dataclasses.replace(PLAIN, **{field.name: OTHER_VALUES[field.name]})
         prompts.append(Prompt(tokens(3), changed))
-    keys = b"".join(prompt_chain(prompt, Geometry(4), scheme).keys() for prompt in prompts)
+    keys = b"".join(prompt_chain(prompt, BlockSpec(4), scheme).keys() for prompt in prompts)
     assert len(set(memoryview(keys).cast("Q"))) == 3 * len(prompts)
 
 

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from kvatlas.probing.counters import read_totals
+from kvatlas.engines import ENGINES
+from kvatlas.engines.prometheus import read_hit_totals
 from kvatlas.probing.timing import p_faster
 
 
@@ -31,4 +32,6 @@ vllm:prefix_cache_hits_total{model_name="a} 5"} 32.0\r
 vllm:external_prefix_cache_hits_total 16
 vllm:external_prefix_cache_queries_total 100
 """
-    assert (read_totals(metrics)[:2], read_totals(b"other 1")) == ((1_500_010, 48), None)
+    names = [engine.metrics for engine in ENGINES.values()]
+    assert read_hit_totals(metrics, names)[:2] == (1_500_010, 48)
+    assert read_hit_totals(b"other 1", names) is None

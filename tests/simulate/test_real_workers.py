@@ -8,8 +8,8 @@ import pytest
 from kvatlas.routing.router import DEFAULT_POLICY
 from kvatlas.simulate.reuse import ceiling
 from kvatlas.simulate.run import simulate
-from kvatlas.simulate.settings import SEGMENT, Engine, Fleet
-from kvatlas.simulate.trace import Request
+from kvatlas.simulate.settings import SEGMENT, EngineConfig, FleetConfig
+from kvatlas.simulate.trace import TraceRequest
 from tests.support.net import kvatlas_process
 
 PAGES = 256
@@ -23,7 +23,7 @@ def conversations(count):
             chat.pop()
         segments = [*chat, number]
         chat[:] = segments
-        requests.append(Request(number, SEGMENT * len(segments), 2, segments))
+        requests.append(TraceRequest(number, SEGMENT * len(segments), 2, segments))
     return requests
 
 
@@ -37,7 +37,9 @@ async def test_the_simulated_hit_rate_is_that_of_real_workers(cluster):
             tokens = [segment for segment in request.segments for _ in range(SEGMENT)]
             hits += (await gateway.ask(prompt=tokens, max_tokens=2, ignore_eos=True)).cached
     real = hits / sum(request.input_length for request in requests)
-    simulated = simulate(requests, Fleet(2, 16 * PAGES), Engine(), DEFAULT_POLICY).hit_rate
+    simulated = simulate(
+        requests, FleetConfig(2, 16 * PAGES), EngineConfig(), DEFAULT_POLICY
+    ).hit_rate
     print(f"simulated {simulated:.1%}, real {real:.1%}")
     assert simulated == pytest.approx(real, abs=0.02)
     assert 0.2 < real < ceiling(requests, [0] * len(requests), 16) - 0.05, "evictions must matter"

@@ -4,16 +4,16 @@ import pytest
 
 from kvatlas.simulate.reuse import assign_tenants, ceiling
 from kvatlas.simulate.run import simulate
-from kvatlas.simulate.settings import Engine, Fleet, Layout
-from kvatlas.simulate.trace import Request
+from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
+from kvatlas.simulate.trace import TraceRequest
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
-ONE = Fleet(workers=1)
-ROUND = Engine(step_seconds=0.1, prefill_rate=1000, attention_tokens=1e15, read_rate=1e15)
+ONE = FleetConfig(workers=1)
+ROUND = EngineConfig(step_seconds=0.1, prefill_rate=1000, attention_tokens=1e15, read_rate=1e15)
 
 
 def request(at, *segments, output=1, session=None):
-    return Request(at, 512 * len(segments), output, [*segments], session)
+    return TraceRequest(at, 512 * len(segments), output, [*segments], session)
 
 
 def run(requests, fleet=ONE, engine=ROUND, policy="kvatlas"):
@@ -55,12 +55,17 @@ def test_an_answer_without_pages_waits_for_them():
 @pytest.mark.parametrize("tenants", [1, 5])
 def test_one_unlimited_cache_reaches_the_ceiling(name, tenants):
     requests = generate(name, 100)
-    outcome = run(requests, Fleet(1, None, tenants=tenants), Engine())
+    outcome = run(requests, FleetConfig(1, None, tenants=tenants), EngineConfig())
     assert outcome.hit_rate == ceiling(requests, assign_tenants(requests, tenants), 16) > 0.05
 
 
 def test_the_ceiling_is_of_prefixes_and_whole_blocks_short_of_the_last_token():
-    requests = [request(0, 1, 2), request(1, 3, 2), request(2, 1, 2), Request(3, 600, 1, [1, 2])]
+    requests = [
+        request(0, 1, 2),
+        request(1, 3, 2),
+        request(2, 1, 2),
+        TraceRequest(3, 600, 1, [1, 2]),
+    ]
     assert ceiling(requests, [0] * 4, 16) == (1008 + 592) / 3672
     assert ceiling(requests, [0, 0, 1, 0], 16) == 592 / 3672
 
@@ -89,38 +94,41 @@ def test_the_host_gives_back_what_the_device_lost_and_takes_time():
 
 def test_a_mamba_model_cannot_resume_at_a_branch_until_a_second_request_has_shown_it():
     requests = [request(10 * n, 0, n, n) for n in (1, 2, 3)]
-    hits = [run(requests, replace(ONE, layout=layout)).hit_rate * 9 for layout in Layout]
+    hits = [run(requests, replace(ONE, layout=layout)).hit_rate * 9 for layout in ModelLayout]
     assert hits == pytest.approx([2, 2, 1])
 
 
-@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("layout", ModelLayout)
 def test_every_layout_resumes_a_conversation_from_the_host(layout):
     turns = [(0, 2300, [1, 2, 3, 4, 5]), (10, 4000, range(10, 18)), (20, 2800, [1, 2, 3, 4, 6, 7])]
-    requests = [Request(at, length, 1, [*segments]) for at, length, segments in turns]
+    requests = [TraceRequest(at, length, 1, [*segments]) for at, length, segments in turns]
     engine = replace(ROUND, window=600, tokens_per_state=1024)
-    assert run(requests, Fleet(1, 4096, 8192, layout), engine).hit_rate == 2048 / 9100
+    assert run(requests, FleetConfig(1, 4096, 8192, layout), engine).hit_rate == 2048 / 9100
 
 
 @pytest.mark.parametrize(("lag", "hits"), [(1, 512), (100, 0)])
 def test_the_router_knows_only_what_events_have_told_it(lag, hits):
     requests = [request(0, 1), request(10, 1, 2)]
-    assert run(requests, Fleet(2), replace(ROUND, event_lag=lag)).hit_rate == hits / 1536
+    assert run(requests, FleetConfig(2), replace(ROUND, event_lag=lag)).hit_rate == hits / 1536
 
 
-@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("layout", ModelLayout)
 def test_an_overloaded_fleet_with_little_memory_serves_all_that_fit(layout):
     requests = generate("chat", 150)
-    fleet = Fleet(2, 6144, 9000, layout, rate=1000)
-    outcome = run(requests, fleet, Engine(batch_tokens=1024, window=256, tokens_per_state=2000))
+    fleet = FleetConfig(2, 6144, 9000, layout, rate=1000)
+    outcome = run(
+        requests, fleet, EngineConfig(batch_tokens=1024, window=256, tokens_per_state=2000)
+    )
     too_long = sum(one.input_length + one.output_length > 6145 for one in requests)
     assert outcome.refused == too_long > 0
     assert outcome.utilization > 1
 
 
 def test_runs_repeat_exactly_and_ours_beats_a_blind_rule():
-    requests, fleet = generate("agent", 200), Fleet(4, rate=5)
+    requests, fleet = generate("agent", 200), FleetConfig(4, rate=5)
     ours, again, blind = (
-        run(requests, fleet, Engine(), policy) for policy in ("kvatlas", "kvatlas", "least-load")
+        run(requests, fleet, EngineConfig(), policy)
+        for policy in ("kvatlas", "kvatlas", "least-load")
     )
     assert ours == again
     assert ours.ttft_mean < 0.8 * blind.ttft_mean

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from kvatlas.simulate import trace
-from kvatlas.simulate.trace import Request, TraceError, read_trace
+from kvatlas.simulate.trace import TraceError, TraceRequest, read_trace
 
 LINES = [
     '{"timestamp": 500, "input_length": 600, "output_length": 5, "hash_ids": [70, 71]}',
@@ -42,11 +42,11 @@ def read(tmp_path):
     ids=range(11),
 )
 def test_variants_read_like_the_clean_file(read, content):
-    assert read(content) == [Request(0, 600, 5, [0, 1]), Request(1.5, 512, 0, [0])]
+    assert read(content) == [TraceRequest(0, 600, 5, [0, 1]), TraceRequest(1.5, 512, 0, [0])]
 
 
 def test_a_slice_is_of_the_earliest_requests(read):
-    assert read("\n".join(reversed(LINES)), 1) == [Request(0, 600, 5, [0, 1])]
+    assert read("\n".join(reversed(LINES)), 1) == [TraceRequest(0, 600, 5, [0, 1])]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas.gateway.app import running
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from tests.support.engine import Engine
 from tests.support.net import until
 from tests.support.proxy import Proxy
@@ -100,7 +100,9 @@ class Cluster:
     async def gateway(self, *workers, **settings):
         specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]
         defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05, "drain_seconds": 1}
-        settings = Settings(specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings})
+        settings = GatewaySettings(
+            specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings}
+        )
         own = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         urls = await own.enter_async_context(running(settings))
         for worker in workers:

@@ -10,9 +10,9 @@ import msgspec
 
 from kvatlas import Index, LocalIndexer, Media, Prompt, cache_salt_extra_hash
 from kvatlas.events.model import MalformedError
-from kvatlas.index.journal import StreamJournal
-from kvatlas.index.readers import RecoverReader
-from kvatlas.index.sources import Source
+from kvatlas.index.journal.journal import StreamJournal
+from kvatlas.index.recovery.readers import RecoverReader
+from kvatlas.index.recovery.sources import Source
 from tests.support.wire import BLOCK, CLEARED, removed, scope, stored
 
 SCOPES = [scope(), scope(salt="x"), scope(adapter="x"), scope(adapter="x", salt="y")]

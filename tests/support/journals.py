@@ -1,9 +1,9 @@
 """Taking a worker's blocks through a journal, without I/O."""
 
 from kvatlas import Index
-from kvatlas.index.journal import StreamJournal
-from kvatlas.index.readers import RecoverReader
-from kvatlas.index.sources import Source
+from kvatlas.index.journal.journal import StreamJournal
+from kvatlas.index.recovery.readers import RecoverReader
+from kvatlas.index.recovery.sources import Source
 from tests.support.wire import Fed
 
 

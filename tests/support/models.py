@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from kvatlas.prompts import bytewise
+from kvatlas.tokenization import bytewise
 
 FOLDER = Path(__file__).parent.parent / "data" / "models"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,8 +20,11 @@ import zmq
 from tests.support.wire import message
 
 # Below the ports that the system hands out, and apart from those of the other test processes.
+# Test runs that share a machine start at different ports, as do the processes of one run.
 _FIRST_PORT = 10_000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
-_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000))
+_PORTS = itertools.islice(
+    itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000)), os.getpid() * 379 % 2000, None
+)
 
 
 def free_port():

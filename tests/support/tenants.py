@@ -1,7 +1,7 @@
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
-from kvatlas.tenants.file import Watched
+from kvatlas.tenants.file import TenantFile
 
 
 def tenant_file(folder, *names):
@@ -10,4 +10,4 @@ def tenant_file(folder, *names):
     for name in names:
         key = CliRunner().invoke(app, ["tenants", "add", name, "--file", str(path)]).stdout.strip()
         headers[name] = {"authorization": f"Bearer {key}"}
-    return Watched(path), headers
+    return TenantFile(path), headers

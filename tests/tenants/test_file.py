@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
-from kvatlas.tenants.file import Watched, editing, read
-from kvatlas.tenants.roster import Tenant, key_digest
+from kvatlas.tenants.config import Tenant, key_digest
+from kvatlas.tenants.file import TenantFile, editing, read
 
 # As version 1 was first written. It must open, with the same salts, in every later release.
 VERSION_1 = f"""{{"version": 1, "secret": "{"ab" * 32}", "tenants": {{
@@ -55,8 +55,8 @@ def test_rotation_changes_the_salts_and_keeps_the_keys(path):
 
 def test_edits_at_the_same_time_lose_nothing(path):
     def add(number):
-        with editing(path, create=True) as roster:
-            roster.tenants[f"t{number}"] = Tenant([key_digest(str(number))])
+        with editing(path, create=True) as config:
+            config.tenants[f"t{number}"] = Tenant([key_digest(str(number))])
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add, range(16)))
@@ -75,9 +75,9 @@ def test_edits_at_the_same_time_lose_nothing(path):
 )
 def test_version_1_opens_with_the_same_salts(tmp_path, data):
     (path := tmp_path / "tenants").write_bytes(data)
-    roster = read(path)
-    assert (roster.owner("k"), roster.tenants["alice"].max_in_flight) == ("alice", 2)
-    assert roster.derive("alice", "salt", None) == SALT
+    config = read(path)
+    assert (config.owner("k"), config.tenants["alice"].max_in_flight) == ("alice", 2)
+    assert config.derive("alice", "salt", None) == SALT
 
 
 @pytest.mark.parametrize(
@@ -106,10 +106,10 @@ def test_version_1_opens_with_the_same_salts(tmp_path, data):
 )
 def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, says):
     (path := tmp_path / "tenants").write_text(VERSION_1)
-    watched = Watched(path)
+    watched = TenantFile(path)
     path.write_text(bad := change(VERSION_1))
     watched.refresh()
-    assert (watched.roster.owner("k"), says in caplog.text, "abab" in caplog.text) == (
+    assert (watched.config.owner("k"), says in caplog.text, "abab" in caplog.text) == (
         "alice",
         True,
         False,
@@ -118,4 +118,4 @@ def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, say
     assert (result.exit_code, result.stdout, path.read_text()) == (1, "", bad)
     path.write_text(json.dumps({**json.loads(VERSION_1), "tenants": {}}))
     watched.refresh()
-    assert (watched.roster.owner("k"), watched.problem) == (None, None)
+    assert (watched.config.owner("k"), watched.problem) == (None, None)

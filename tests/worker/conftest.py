@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas.worker.app import running
 from kvatlas.worker.served import load
-from kvatlas.worker.settings import Settings
+from kvatlas.worker.settings import WorkerSettings
 
 
 class Client:
@@ -42,7 +42,7 @@ async def start():
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(model="tiny", **settings):
-            served = load(Settings(model=str(model), **settings))
+            served = load(WorkerSettings(model=str(model), **settings))
             url = await stack.enter_async_context(running(served))
             return Client(await stack.enter_async_context(aiohttp.ClientSession()), url, served)
 

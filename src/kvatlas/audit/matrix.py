@@ -7,9 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from kvatlas.audit.models import Model
-from kvatlas.probing.entries import ENTRIES, Caller, Entry, random_image
+from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import ProbeError, Prober
-from kvatlas.probing.trial import Site, Trial
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, random_image
 from kvatlas.probing.verdict import Outcome, Verdict
 
 DIMENSIONS = {
@@ -27,10 +27,10 @@ _WORST_FIRST = (Outcome.LEAK, Outcome.INCONCLUSIVE, Outcome.ISOLATED, Outcome.UN
 
 
 class Cell(NamedTuple):
-    entry: Entry
+    entry: ProbeVariant
     dimension: str
     verdict: Verdict
-    callers: tuple[Caller, Caller] | None = None
+    callers: tuple[ProbeIdentity, ProbeIdentity] | None = None
     text: str = ""
     """One that has not been sent, for reproducing a leak."""
     borrows_id: bool = False
@@ -48,23 +48,25 @@ class Matrix:
         self, prober: Prober, models: list[Model], keys: int, longest_prompt: int, evict: int
     ) -> None:
         self._prober, self._models, self._keys, self._evict = prober, models, keys, evict
-        self._sites = [Site(prober, one.name, one.max_length, longest_prompt) for one in models]
+        self._sites = [
+            ProbeTarget(prober, one.name, one.max_length, longest_prompt) for one in models
+        ]
 
     async def rows(self) -> AsyncIterator[list[Cell]]:
         evicted = not self._evict
-        for entry in ENTRIES:
+        for entry in VARIANTS:
             trial, model, obstacle = await self._calibrated(entry)
             yield [await self._cell(trial, model, dimension, obstacle) for dimension in DIMENSIONS]
             if obstacle is None and not evicted:  # tiers lie behind every entry alike
                 evicted, trial.entry = True, entry._replace(name=f"{entry.name} after eviction")
                 yield [await self._cell(trial, model, one, None, evict=True) for one in DIMENSIONS]
 
-    async def _calibrated(self, entry: Entry) -> tuple[Trial, Model, Verdict | None]:
+    async def _calibrated(self, entry: ProbeVariant) -> tuple[IsolationTest, Model, Verdict | None]:
         """With the first model that serves this entry."""
         attempts = []
         for site, model in zip(self._sites, self._models, strict=True):
-            obstacle = await (trial := Trial(site, entry)).calibrate()
-            if obstacle is not None and entry.pictured:
+            obstacle = await (trial := IsolationTest(site, entry)).calibrate()
+            if obstacle is not None and entry.has_fixed_image:
                 obstacle = _without_images(obstacle)
             if obstacle is None or obstacle.outcome is not Outcome.UNSUPPORTED:
                 return trial, model, obstacle
@@ -72,10 +74,10 @@ class Matrix:
         return attempts[0]
 
     def _pairs(
-        self, entry: Entry, model: Model, dimension: str
-    ) -> list[tuple[Caller, Caller]] | str:
+        self, entry: ProbeVariant, model: Model, dimension: str
+    ) -> list[tuple[ProbeIdentity, ProbeIdentity]] | str:
         """Or why there are none."""
-        plain = Caller(model.name)
+        plain = ProbeIdentity(model.name)
         salted = plain._replace(salt=f"audit-{secrets.token_hex(8)}")
         if dimension in ("salt", "unsalted"):
             return [
@@ -99,19 +101,21 @@ class Matrix:
         if dimension == "adapter":
             others = [model.name, *model.adapters[1:2]]
             return [
-                (Caller(one), Caller(other)) for one in model.adapters[:1] for other in others
+                (ProbeIdentity(one), ProbeIdentity(other))
+                for one in model.adapters[:1]
+                for other in others
             ] or "the model has no adapter"
         if dimension == "model":
             return [
-                (plain, Caller(one.name)) for one in self._models if one is not model
+                (plain, ProbeIdentity(one.name)) for one in self._models if one is not model
             ] or "there is no other model"
-        if not entry.images:
+        if not entry.sample.takes_images:
             return "this entry takes no images"
         return [(plain._replace(image=random_image()), plain._replace(image=random_image()))]
 
     async def _cell(
         self,
-        trial: Trial,
+        trial: IsolationTest,
         model: Model,
         dimension: str,
         obstacle: Verdict | None,
@@ -136,14 +140,14 @@ class Matrix:
             if dimension == "image":
                 verdict = await self._judge_images(trial, pair[0], verdict)
             cells.append(Cell(entry, dimension, verdict, pair, trial.text()))
-            if entry.follows and pair[1].key and await self._borrows_id(entry, *pair):
+            if entry.is_follow_up and pair[1].key and await self._borrows_id(entry, *pair):
                 verdict = Verdict(Outcome.LEAK, "B has continued a response of A's by its id")
                 cells.append(Cell(entry, dimension, verdict, pair, "Go on.", borrows_id=True))
         return min(cells, key=lambda cell: _WORST_FIRST.index(cell.verdict.outcome))
 
     async def _salts(
-        self, trial: Trial, unlike: tuple[Caller, Caller]
-    ) -> tuple[Verdict, tuple[Caller, Caller]]:
+        self, trial: IsolationTest, unlike: tuple[ProbeIdentity, ProbeIdentity]
+    ) -> tuple[Verdict, tuple[ProbeIdentity, ProbeIdentity]]:
         verdict, owner, stranger = await trial.compare_salts(unlike[0])
         if verdict.outcome is Outcome.LEAK:
             if (plain := await trial.compare(*unlike)).outcome is Outcome.LEAK:
@@ -154,7 +158,9 @@ class Matrix:
             )
         return verdict, (owner, stranger)
 
-    async def _judge_images(self, trial: Trial, owner: Caller, verdict: Verdict) -> Verdict:
+    async def _judge_images(
+        self, trial: IsolationTest, owner: ProbeIdentity, verdict: Verdict
+    ) -> Verdict:
         """A server for text may pass over an image."""
         if (verdict := _without_images(verdict)).outcome is Outcome.LEAK:
             try:
@@ -168,7 +174,9 @@ class Matrix:
                 return Verdict(Outcome.UNSUPPORTED, "the server leaves images out of the prompt")
         return verdict
 
-    async def _borrows_id(self, entry: Entry, owner: Caller, stranger: Caller) -> bool:
+    async def _borrows_id(
+        self, entry: ProbeVariant, owner: ProbeIdentity, stranger: ProbeIdentity
+    ) -> bool:
         try:
             identity = await self._prober.open_response(entry, owner)
             await self._prober.post(
@@ -184,10 +192,12 @@ class Matrix:
             return error.declined
         return False
 
-    async def _fill(self, trial: Trial) -> None:
+    async def _fill(self, trial: IsolationTest) -> None:
         await asyncio.sleep(_OFFLOAD_SECONDS)  # a tier may be written in the background
         sent = 0
         while sent < self._evict:
-            sample = await self._prober.sample(trial.entry, Caller(trial.site.model), trial.text())
+            sample = await self._prober.sample(
+                trial.entry, ProbeIdentity(trial.site.model), trial.text()
+            )
             sent += sample.tokens or trial.letters
         await self._prober.counters.settle()

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvatlas.engines.client import ServedModel, engine_of
+from kvatlas.engines import DEFAULT_ENGINE, engine_of_models
+from kvatlas.engines.models import ServedModel
 from kvatlas.probing.prober import ProbeError, Prober
 
 MAX_MODELS = 4
@@ -49,8 +50,9 @@ async def list_models(prober: Prober, wanted: list[str], keys: int) -> list[Mode
     by_weights: dict[str, Model] = {}
     for name in wanted or bases:
         model = bases.get(name) or ServedModel(name)
-        prefix = f"{name}:" if engine_of(entries) == "sglang" else ""
-        adapters = [prefix + one.id for one in listed if one.parent == name != one.id]
+        engine = engine_of_models(entries) or DEFAULT_ENGINE
+        loras = (one.id for one in listed if one.parent == name != one.id)
+        adapters = [engine.lora_model_name(name, lora) for lora in loras]
         by_weights.setdefault(
             model.root or name, Model(name, model.max_model_len, adapters, model.root is not None)
         )

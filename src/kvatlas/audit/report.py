@@ -48,7 +48,7 @@ class Report:
         cells = [
             {
                 "entry": cell.entry.name,
-                "route": cell.entry.route,
+                "route": cell.entry.route.path,
                 "stream": cell.entry.stream,
                 "dimension": cell.dimension,
                 "verdict": cell.verdict.outcome,
@@ -138,15 +138,15 @@ class Report:
         (owner, stranger), entry = cell.callers, cell.entry
         steps = []
         for name, caller in [("A", owner), ("B", stranger), ("A", owner)]:
-            steps += [(name, caller, entry.opening(caller))] if entry.follows else []
+            steps += [(name, caller, entry.opening(caller))] if entry.is_follow_up else []
             steps.append(
-                (name, caller, entry.body(caller, cell.text, _ID if entry.follows else None))
+                (name, caller, entry.body(caller, cell.text, _ID if entry.is_follow_up else None))
             )
         return [
             {
                 "caller": name,
                 "key": caller.key + 1 if self.keys else None,
-                "path": entry.route,
+                "path": entry.route.path,
                 "body": body,
             }
             for name, caller, body in ([steps[0], steps[3]] if cell.borrows_id else steps)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from kvatlas.audit.matrix import Matrix
 from kvatlas.audit.models import AuditError, list_models
 from kvatlas.audit.report import Report
-from kvatlas.engines.session import new_session
-from kvatlas.probing.entries import ENTRIES
+from kvatlas.clients.session import new_session
 from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.variants import VARIANTS
 from kvatlas.probing.verdict import Outcome
 
 
 @dataclass(frozen=True)
-class Settings:
+class AuditSettings:
     url: str
     keys: Sequence[str] = field(default=(), repr=False)
     models: Sequence[str] = ()
@@ -27,7 +27,7 @@ class Settings:
     longest_prompt: int = 4096
 
 
-async def audit(settings: Settings, say: Callable[[str], None] = lambda _: None) -> Report:
+async def audit(settings: AuditSettings, say: Callable[[str], None] = lambda _: None) -> Report:
     """`say` hears of its progress. Raises AuditError."""
     budget, keys = Budget(settings.max_requests, settings.max_tokens), len(settings.keys)
     async with new_session() as session:
@@ -51,7 +51,7 @@ async def audit(settings: Settings, say: Callable[[str], None] = lambda _: None)
             if len(counts) > 1:
                 del counts[Outcome.UNSUPPORTED]
             tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-            total = len(ENTRIES) + bool(settings.evict)
+            total = len(VARIANTS) + bool(settings.evict)
             say(f"[{len(rows):2}/{total}] {row[0].entry.title}: {tally}")
     if all(row[0].verdict.status == 401 for row in rows):
         raise AuditError(f"{settings.url} needs another API key; give it with --key")

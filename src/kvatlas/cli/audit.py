@@ -87,7 +87,7 @@ def audit(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
     named = {one[1].lower(): one[2] for one in headers if one}
-    settings = run.Settings(
+    settings = run.AuditSettings(
         url, keys, model or (), pages, named, evict, max_requests, max_tokens, longest_prompt
     )
     try:

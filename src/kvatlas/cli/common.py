@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from kvatlas.engines.credentials import Credentials
+from kvatlas.clients.credentials import Credentials
+from kvatlas.engines import ENGINES
 from kvatlas.feeds.endpoint import check_url
 from kvatlas.gateway.settings import WorkerSpec
 from kvatlas.web.server import StartupError, run_until_signalled
 
 if TYPE_CHECKING:
-    from kvatlas.prompts.template import ChatTemplate
+    from kvatlas.tokenization.template import ChatTemplate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,11 +79,7 @@ ChatTemplates = Annotated[
 ]
 
 
-class EngineName(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
-    TRTLLM = "trtllm"
-    KVATLAS = "kvatlas"
+EngineName = StrEnum("EngineName", {name: name for name in ENGINES})  # type: ignore[misc]
 
 
 def set_up_log(*, quiet: bool = False) -> None:
@@ -114,7 +111,7 @@ def peer_urls(text: str) -> list[str]:
 
 
 def read_template(path: str) -> "ChatTemplate":
-    from kvatlas.prompts.template import ChatTemplate
+    from kvatlas.tokenization.template import ChatTemplate
 
     try:
         return ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))

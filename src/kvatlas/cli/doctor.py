@@ -19,8 +19,8 @@ from kvatlas.cli.common import (
 )
 from kvatlas.cli.config import Config
 from kvatlas.gateway.explaining.telling import printable
-from kvatlas.gateway.settings import Settings
-from kvatlas.web.guard import Lock
+from kvatlas.gateway.settings import GatewaySettings
+from kvatlas.web.admin_auth import AdminAuth
 
 
 def doctor(
@@ -44,13 +44,13 @@ def doctor(
 
     Exits with 1 if one is broken.
     """
-    settings = Settings(
+    settings = GatewaySettings(
         worker_specs(worker, "--worker"),
         tokenizers=by_model(tokenizer),
         chat_templates={
             name: read_template(path) for name, path in by_model(chat_template).items()
         },
-        lock=Lock(token),
+        admin_auth=AdminAuth(token),
         worker_key=worker_key,
         ca_file=ca_file,
     )
@@ -58,7 +58,7 @@ def doctor(
     raise typer.Exit(0 if asyncio.run(_run(settings, as_json=as_json)) else 1)
 
 
-async def _run(settings: Settings, *, as_json: bool) -> bool:
+async def _run(settings: GatewaySettings, *, as_json: bool) -> bool:
     from kvatlas.gateway.doctor import State, examine  # so that other commands load no tokenizer
 
     def say(line: str) -> None:

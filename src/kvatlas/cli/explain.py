@@ -9,7 +9,7 @@ import typer
 
 from kvatlas.cli.common import CaFile, Token, fail
 from kvatlas.cli.config import Config
-from kvatlas.engines.credentials import Credentials
+from kvatlas.clients.credentials import Credentials
 from kvatlas.feeds.endpoint import check_url
 from kvatlas.gateway.explaining.story import Story
 from kvatlas.gateway.explaining.telling import tell
@@ -59,15 +59,15 @@ async def _fetch(
     urls: list[str], request_id: str, credentials: Credentials
 ) -> tuple[list[Story], list[str]]:
     # Imported here, so that other commands load no HTTP client.
-    from kvatlas.engines.client import Client, EngineError
-    from kvatlas.engines.session import new_session
+    from kvatlas.clients.engine import EngineClient, EngineError
+    from kvatlas.clients.session import new_session
 
     stories, problems = list[Story](), []
     query = urlencode({"request_id": request_id, "limit": 10}, errors="replace")
     async with new_session(credentials) as session:
         for url in urls:
             try:
-                stories += await Client(session, url).get(f"/requests?{query}", list[Story])
+                stories += await EngineClient(session, url).get(f"/requests?{query}", list[Story])
             except EngineError as error:
                 why = {401: "it needs its --token", 404: "that is no admin port"}.get(
                     error.status or 0, error

@@ -19,17 +19,19 @@ from kvatlas.cli.common import (
     split_commas,
 )
 from kvatlas.cli.config import Config
+from kvatlas.engines import DEFAULT_ENGINE
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register
-from kvatlas.indexer.settings import Settings
+from kvatlas.indexer.settings import IndexerSettings
 from kvatlas.keys import SaltScheme
-from kvatlas.web.guard import Lock
+from kvatlas.web.admin_auth import AdminAuth
 
+_DEFAULT_ENGINE_NAME = EngineName(DEFAULT_ENGINE.name)
 _WORKER = re.compile(r"([0-9]{1,20})(?::([0-9]{1,9}))?\s*=(.+)")
 
 
 def index(
-    host: Host = Settings.host,
-    port: Port = Settings.port,
+    host: Host = IndexerSettings.host,
+    port: Port = IndexerSettings.port,
     workers: Annotated[
         str,
         typer.Option(
@@ -47,14 +49,14 @@ def index(
     ] = None,
     engine: Annotated[
         EngineName, typer.Option(case_sensitive=False, help="Of --workers and --listen.")
-    ] = EngineName.VLLM,
+    ] = _DEFAULT_ENGINE_NAME,
     block_size: Annotated[int | None, typer.Option(min=1, help="Of --workers, in tokens.")] = None,
     model_name: Annotated[str, typer.Option(help="Of --workers.")] = "default",
     routing_group: Annotated[str, typer.Option(help="Of --workers.")] = DEFAULT_GROUP,
     salt_scheme: Annotated[
         SaltScheme,
         typer.Option(case_sensitive=False, help="How a salt enters /query_by_hash and /dump."),
-    ] = Settings.salt_scheme,
+    ] = IndexerSettings.salt_scheme,
     peers: Annotated[
         str,
         typer.Option(
@@ -71,7 +73,7 @@ def index(
     ] = False,
     trace_id_header: Annotated[
         str, typer.Option(help="The header to log as trace_id.")
-    ] = Settings.trace_id_header,
+    ] = IndexerSettings.trace_id_header,
     threads: Annotated[
         int, typer.Option(min=1, help="Accepted as Dynamo's flag; the index uses one thread.")
     ] = 1,
@@ -83,7 +85,7 @@ def index(
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
     from kvatlas.indexer.app import running  # so that other commands load no HTTP client
 
-    initial, named = [], None if engine is EngineName.VLLM else engine.value
+    initial, named = [], None if engine is _DEFAULT_ENGINE_NAME else engine.value
     for entry in split_commas(workers):
         if not (parts := _WORKER.fullmatch(entry)) or int(parts[1]) >> 64:
             message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
@@ -100,7 +102,7 @@ def index(
     if listen is not None:
         bound = f"bind:{listen.strip().removeprefix('bind:')}"
         pods = Register(0, bound, "", block_size or 16, None, routing_group, engine=named)
-    settings = Settings(
+    settings = IndexerSettings(
         host=host,
         port=port,
         salt_scheme=salt_scheme,
@@ -110,7 +112,7 @@ def index(
         access_log=access_log,
         access_log_local_time=access_log_local_time,
         trace_id_header=trace_id_header,
-        lock=Lock(token, insecure_no_token),
+        admin_auth=AdminAuth(token, insecure_no_token),
         ca_file=ca_file,
     )
     set_up_log()

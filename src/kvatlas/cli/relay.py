@@ -16,11 +16,12 @@ from kvatlas.cli.common import (
     set_up_log,
 )
 from kvatlas.cli.config import Config
-from kvatlas.engines.credentials import Credentials
+from kvatlas.clients.credentials import Credentials
+from kvatlas.engines import POLLED_ENGINE
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url
-from kvatlas.index.journal import DEFAULT_EVENTS
+from kvatlas.index.journal.journal import DEFAULT_EVENTS
 from kvatlas.keys import SaltScheme
-from kvatlas.web.guard import Lock
+from kvatlas.web.admin_auth import AdminAuth
 
 
 def relay(
@@ -64,7 +65,10 @@ def relay(
     config: Config = None,
 ) -> None:
     """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
-    from kvatlas.relay.app import Settings, running  # so that other commands load no HTTP client
+    from kvatlas.relay.app import (  # so that other commands load no HTTP client
+        RelaySettings,
+        running,
+    )
 
     flag = "--source"
     try:
@@ -74,12 +78,12 @@ def relay(
         if pod and not (isinstance(followed, Endpoint) and followed.pod):
             raise ValueError("with --pod, it must be an endpoint to bind")
         if url and url.endswith("/kv_cache_events"):
-            followed, engine = url.removesuffix("/kv_cache_events"), EngineName.TRTLLM
+            followed, engine = url.removesuffix("/kv_cache_events"), EngineName(POLLED_ENGINE.name)
         flag = "--replay"
         replayed = None if replay is None else Endpoint.parse(replay, Side.CONNECT)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
-    settings = Settings(
+    settings = RelaySettings(
         source=followed,
         host=host,
         port=port,
@@ -89,7 +93,7 @@ def relay(
         publish=publish,
         buffer_size=buffer_size,
         salt_scheme=salt_scheme,
-        lock=Lock(token, insecure_no_token),
+        admin_auth=AdminAuth(token, insecure_no_token),
         credentials=Credentials(worker_key or token, ca_file),
     )
     set_up_log()

@@ -25,10 +25,10 @@ from kvatlas.cli.common import (
     worker_specs,
 )
 from kvatlas.cli.config import Config
-from kvatlas.gateway.settings import Settings
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.routing.router import POLICIES
-from kvatlas.tenants.file import Watched
-from kvatlas.web.guard import Lock
+from kvatlas.tenants.file import TenantFile
+from kvatlas.web.admin_auth import AdminAuth
 
 
 class Inconclusive(StrEnum):
@@ -88,7 +88,7 @@ def serve(
     ] = None,
     policy: Annotated[
         str, typer.Option(metavar="NAME", help=f"One of {', '.join(POLICIES)}.")
-    ] = Settings.policy,
+    ] = GatewaySettings.policy,
     tokenizer: Tokenizers = None,
     chat_template: ChatTemplates = None,
     peers: Annotated[
@@ -122,25 +122,25 @@ def serve(
     ] = Inconclusive.REFUSE,
     max_body_bytes: Annotated[
         int, typer.Option(min=1, help="Refuse larger requests.")
-    ] = Settings.max_body_bytes,
+    ] = GatewaySettings.max_body_bytes,
     max_in_flight: Annotated[
         int, typer.Option(min=1, help="Answer 429 beyond so many requests.")
-    ] = Settings.max_in_flight,
+    ] = GatewaySettings.max_in_flight,
     max_worker_requests: Annotated[
         int, typer.Option(min=1, help="The same for each worker, whoever sent them.")
-    ] = Settings.max_worker_requests,
+    ] = GatewaySettings.max_worker_requests,
     worker_timeout: Annotated[
         float, _seconds("For a worker's silence, before or within an answer.")
-    ] = Settings.worker_timeout,
+    ] = GatewaySettings.worker_timeout,
     client_timeout: Annotated[
         float, _seconds("For a client that stops sending or reading.")
-    ] = Settings.client_timeout,
+    ] = GatewaySettings.client_timeout,
     drain_seconds: Annotated[
         float, _seconds("For answers in progress, after SIGTERM.", 0)
-    ] = Settings.drain_seconds,
+    ] = GatewaySettings.drain_seconds,
     history: Annotated[
         int, typer.Option(min=0, max=10**6, help="Requests to keep for `kvatlas explain`.")
-    ] = Settings.history,
+    ] = GatewaySettings.history,
     request_log: Annotated[
         Path | None,
         typer.Option(
@@ -171,13 +171,13 @@ def serve(
 
     set_up_log()
     try:
-        watched = None if tenants is None else Watched(tenants)
+        watched = None if tenants is None else TenantFile(tenants)
     except ValueError as error:
         raise typer.BadParameter(
             f"{error}; `kvatlas tenants add` makes such a file", param_hint="--tenants"
         ) from None
     paths = by_model(chat_template)
-    settings = Settings(
+    settings = GatewaySettings(
         workers,
         host=host,
         port=port,
@@ -193,7 +193,7 @@ def serve(
         workers_dns=workers_dns or (),
         policy=policy,
         shared_state=shared_state or None,
-        lock=Lock(token, insecure_no_token),
+        admin_auth=AdminAuth(token, insecure_no_token),
         worker_key=worker_key,
         ca_file=ca_file,
         max_in_flight=max_in_flight,
@@ -209,7 +209,7 @@ def serve(
         run_server(running(settings))
         return
 
-    from kvatlas.cli.trial import prepare, trial
+    from kvatlas.cli.local_workers import prepare, trial
 
     model = model or DEFAULT_MODEL
     try:

@@ -15,7 +15,7 @@ import typer
 from kvatlas.cli.common import fail, split_commas
 from kvatlas.cli.config import Config
 from kvatlas.routing.router import POLICIES
-from kvatlas.simulate.settings import Engine, Fleet, Layout
+from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
 
 _T = TypeVar("_T")
 MAX_WORKERS, MAX_FLEETS = 1024, 200
@@ -57,35 +57,37 @@ def simulate(
     seed: Annotated[int, typer.Option(help="Of a built-in workload.")] = 0,
     block_size: Annotated[
         int, typer.Option(min=1, max=1 << 16, help="Tokens in a page.")
-    ] = Engine.block_size,
+    ] = EngineConfig.block_size,
     max_num_batched_tokens: Annotated[
         int, typer.Option(min=16, help="Tokens in a step.")
-    ] = Engine.batch_tokens,
+    ] = EngineConfig.batch_tokens,
     max_num_seqs: Annotated[
         int, typer.Option(min=1, help="Sequences in a step.")
-    ] = Engine.batch_requests,
+    ] = EngineConfig.batch_requests,
     window: Annotated[
         int, typer.Option(min=2, max=1 << 24, help="Of the window layout, in tokens.")
-    ] = Engine.window,
+    ] = EngineConfig.window,
     tokens_per_state: Annotated[
         int, typer.Option(min=1, help="The mamba layout has a slot for each so many of its tokens.")
-    ] = Engine.tokens_per_state,
-    step_seconds: Annotated[float, _cost("What any step costs.", 1e-6, 3600)] = Engine.step_seconds,
+    ] = EngineConfig.tokens_per_state,
+    step_seconds: Annotated[
+        float, _cost("What any step costs.", 1e-6, 3600)
+    ] = EngineConfig.step_seconds,
     prefill_rate: Annotated[
         float, _cost("Tokens per second, at a prompt's start.")
-    ] = Engine.prefill_rate,
+    ] = EngineConfig.prefill_rate,
     attention_tokens: Annotated[
         float, _cost("The position at which prefill has slowed to half.")
-    ] = Engine.attention_tokens,
+    ] = EngineConfig.attention_tokens,
     read_rate: Annotated[
         float, _cost("Context tokens that decoding reads per second.")
-    ] = Engine.read_rate,
+    ] = EngineConfig.read_rate,
     host_rate: Annotated[
         float, _cost("Tokens loaded from the host per second.")
-    ] = Engine.host_rate,
+    ] = EngineConfig.host_rate,
     event_lag: Annotated[
         float, _cost("Seconds until the index hears of a change.", 0, 3600)
-    ] = Engine.event_lag,
+    ] = EngineConfig.event_lag,
     as_json: Annotated[
         bool,
         typer.Option("--json", envvar="KVATLAS_SIMULATE_JSON", help="Print the result as JSON."),
@@ -109,15 +111,15 @@ def simulate(
         _values(workers, "--workers", lambda text: _count(text, 1, MAX_WORKERS)),
         _values(cache_tokens, "--cache-tokens", lambda text: _size(text, 1)),
         _values(host_tokens, "--host-tokens", lambda text: _size(text, 0)),
-        _values(layout, "--layout", lambda text: Layout(_one_of(text, [*Layout]))),
+        _values(layout, "--layout", lambda text: ModelLayout(_one_of(text, [*ModelLayout]))),
         [None] if rate is None else _values(rate, "--rate", _rate),
         _values(tenants, "--tenants", lambda text: _count(text, 1, 10**9)),
     ]
     if (count := math.prod(map(len, axes))) > MAX_FLEETS:
         raise typer.BadParameter(f"the lists make {count} fleets, and the limit is {MAX_FLEETS}")
-    fleets = [*itertools.starmap(Fleet, itertools.product(*axes))]
+    fleets = [*itertools.starmap(FleetConfig, itertools.product(*axes))]
     policies = _values(",".join(policy or POLICIES), "--policy", lambda n: _one_of(n, [*POLICIES]))
-    engine = Engine(
+    engine = EngineConfig(
         block_size=block_size,
         batch_tokens=max_num_batched_tokens,
         batch_requests=max_num_seqs,

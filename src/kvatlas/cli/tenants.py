@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from kvatlas.cli.common import fail
+from kvatlas.tenants.config import Tenant, TenantConfig, key_digest
 from kvatlas.tenants.file import editing, read
-from kvatlas.tenants.roster import Roster, Tenant, key_digest
 
 tenants = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Edit the file of `kvatlas serve --tenants`."
@@ -22,10 +22,10 @@ _SHOWN_DIGITS = 8
 
 
 @contextlib.contextmanager
-def _editing(file: Path, *, create: bool = False) -> Iterator[Roster]:
+def _editing(file: Path, *, create: bool = False) -> Iterator[TenantConfig]:
     try:
-        with editing(file, create=create) as roster:
-            yield roster
+        with editing(file, create=create) as config:
+            yield config
     except ValueError as error:
         fail(error)
 
@@ -47,8 +47,8 @@ def add(
 ) -> None:
     """Add a tenant, or a further key for one, and print the key. It is not shown again."""
     key = f"kva_{secrets.token_hex(24)}"
-    with _editing(file, create=True) as roster:
-        tenant = roster.tenants.setdefault(name, Tenant([], secrets.token_hex(8)))
+    with _editing(file, create=True) as config:
+        tenant = config.tenants.setdefault(name, Tenant([], secrets.token_hex(8)))
         tenant.keys.append(key_digest(key))
         tenant.models = model or tenant.models
         tenant.adapters = [one for one in adapter if one] if adapter else tenant.adapters
@@ -62,10 +62,10 @@ def add(
 def list_tenants(file: _File) -> None:
     """Show the tenants, with the start of each key's hash."""
     try:
-        roster = read(file)
+        config = read(file)
     except ValueError as error:
         fail(error)
-    for name, tenant in roster.tenants.items():
+    for name, tenant in config.tenants.items():
         keys = " ".join(digest[:_SHOWN_DIGITS].lower() for digest in tenant.keys) or "none"
         models, adapters = (
             "all" if one is None else ascii(one) for one in (tenant.models, tenant.adapters)
@@ -83,11 +83,11 @@ def remove(
     ] = None,
 ) -> None:
     """Remove a tenant, or one of its keys."""
-    with _editing(file) as roster:
-        if (tenant := roster.tenants.get(name)) is None:
+    with _editing(file) as config:
+        if (tenant := config.tenants.get(name)) is None:
             raise ValueError(f"{file} has no tenant {name!r}")
         if key is None:
-            del roster.tenants[name]
+            del config.tenants[name]
             return
         kept = [one for one in tenant.keys if one[:_SHOWN_DIGITS].lower() != key.strip().lower()]
         if kept == tenant.keys:
@@ -98,5 +98,5 @@ def remove(
 @tenants.command()
 def rotate(file: _File) -> None:
     """Replace the secret behind the salts. Keys stay; cache and stored responses are lost."""
-    with _editing(file) as roster:
-        roster.secret = secrets.token_hex(32)
+    with _editing(file) as config:
+        config.secret = secrets.token_hex(32)

@@ -27,7 +27,7 @@ from kvatlas.cli.common import (
 )
 from kvatlas.cli.config import Config
 from kvatlas.events.trtllm_encoder import HashAlgorithm
-from kvatlas.web.guard import Lock
+from kvatlas.web.admin_auth import AdminAuth
 
 _T = TypeVar("_T")
 _ORPHAN_SECONDS = 3
@@ -114,7 +114,7 @@ def worker(
     from kvatlas.worker.app import running
     from kvatlas.worker.memory import Sizes
     from kvatlas.worker.served import load
-    from kvatlas.worker.settings import PoolerConfig, Settings
+    from kvatlas.worker.settings import PoolerConfig, WorkerSettings
 
     if prefix_match_unit and block_size % prefix_match_unit:
         message = f"{prefix_match_unit} does not divide the block size {block_size}"
@@ -122,7 +122,7 @@ def worker(
     if not kv_offloading_size >= 0:
         raise typer.BadParameter("it must be a number", param_hint="--kv-offloading-size")
     host_bytes = int(kv_offloading_size * (1 << 30))
-    settings = Settings(
+    settings = WorkerSettings(
         model=model,
         host=host,
         port=port,
@@ -139,7 +139,7 @@ def worker(
         chat_template=None if chat_template is None else read_template(chat_template),
         events=_json(kv_events_config, EventsConfig, "--kv-events-config"),
         trtllm_events=trtllm_events,
-        lock=Lock(token, insecure_no_token),
+        admin_auth=AdminAuth(token, insecure_no_token),
     )
     set_up_log(quiet=supervised)
     try:

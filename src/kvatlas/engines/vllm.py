@@ -1,59 +1,121 @@
-"""What a vLLM server says about itself. Our own worker says the same, and a little more."""
+"""The adapter for vLLM.
+
+vLLM lists the event endpoints of its data-parallel ranks on `/kv_event_sources`. Its metrics have
+one `vllm:cache_config_info` sample for each rank, whose labels give the block size.
+"""
 
 import re
 
 from msgspec import Struct
 
-from kvatlas.engines.client import Client
-from kvatlas.engines.facts import GUESSED_BLOCK_SIZE, EventSource, Facts
+from kvatlas.engines.adapter import (
+    GUESSED_BLOCK_SIZE,
+    CacheRules,
+    EngineAdapter,
+    EngineInfo,
+    EventSource,
+    HitCounter,
+    MetricNames,
+    ServerPages,
+    SetupFlags,
+)
+from kvatlas.engines.prometheus import read_samples
+from kvatlas.events.vllm import VllmDecoder
 
-EVENTS_FLAG = (
-    """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
-    """"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}'"""
+_SOURCES_PATH = "/kv_event_sources"
+_WILDCARD_HOST = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
+_ANY_HOST = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
+
+_METRICS = MetricNames(
+    request_gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    rank_label="engine",
+    hit_counters=(
+        HitCounter("vllm:prefix_cache_queries_total", queried_tokens=1),
+        HitCounter("vllm:prefix_cache_hits_total", hit_tokens=1),
+        HitCounter("vllm:external_prefix_cache_hits_total", hit_tokens=1),
+    ),
 )
 
-_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)", re.MULTILINE)
-_WILDCARD = re.compile(r"(?<=^tcp://)(\*|\[::\])(?=:)")
-_ANY_ADDRESS = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
 
+class _EventsConfig(Struct):
+    """One rank's entry in `/kv_event_sources`."""
 
-class _Source(Struct):
     endpoint: str | None = None
     enable_kv_cache_events: bool = True
     publisher: str | None = "zmq"
     replay_endpoint: str | None = None
     buffer_steps: int = 1
-    serves_kv_recover: bool = False  # our own worker does
+    serves_kv_recover: bool = False
+    """Only `kvatlas worker` sets this field."""
 
 
-async def event_sources(client: Client) -> list[EventSource]:
-    """One for each data-parallel rank that publishes; none if the engine is too old to say."""
-    ranks, sources = await client.offered("/kv_event_sources", dict[int, _Source]) or {}, []
-    for rank, source in sorted(ranks.items()):
-        if source.endpoint and source.enable_kv_cache_events and source.publisher == "zmq":
-            endpoint, wild = _WILDCARD.subn(lambda _: client.host, source.endpoint)
-            replay = source.replay_endpoint if source.buffer_steps else None
-            replay = replay and _ANY_ADDRESS.sub(lambda _: client.host, replay)
-            recover = f"{client.base_url}/kv_recover" if source.serves_kv_recover else None
-            sources.append(
-                EventSource(rank, endpoint, bool(wild) or "::" in endpoint, replay, recover)
-            )
-    return sources
+def cache_configs(pages: ServerPages) -> list[dict[str, str]]:
+    """Return the labels of `vllm:cache_config_info`, once for each data-parallel rank."""
+    metrics = pages.bodies.get(_METRICS.path, b"")
+    return [sample.labels for sample in read_samples(metrics, ("vllm:cache_config_info",))]
 
 
-async def describe(client: Client, sources: list[EventSource]) -> Facts:
-    """From the metrics, which have a series about the cache for each rank."""
-    series = _CACHE_CONFIG.findall(await client.metrics()) or [b""]
-    ours = _label(series[0], "kv_event_block_size")  # only our own worker has it
-    size = ours or _label(series[0], "effective_attention_block_size", "block_size")
-    unit = _label(series[0], "hash_block_size", "prefix_match_unit")
-    unit = unit if size and unit and not size % unit else None
-    return Facts(
-        "kvatlas" if ours else "vllm", sources, size or GUESSED_BLOCK_SIZE, unit, len(series)
+def _recognizes(pages: ServerPages) -> bool:
+    return bool(_event_sources(pages) or cache_configs(pages))
+
+
+def _describe(pages: ServerPages) -> EngineInfo:
+    sources = _event_sources(pages)
+    configs = cache_configs(pages)
+    labels = configs[0] if configs else {}
+    block_size = _first_number(
+        labels, "kv_event_block_size", "effective_attention_block_size", "block_size"
+    )
+    match_unit = _first_number(labels, "hash_block_size", "prefix_match_unit")
+    if block_size is None or match_unit is None or block_size % match_unit:
+        match_unit = None
+    return EngineInfo(
+        sources=sources,
+        block_size=block_size or GUESSED_BLOCK_SIZE,
+        match_unit=match_unit,
+        ranks=len(configs) or len(sources) or None,
     )
 
 
-def _label(series: bytes, *names: str) -> int | None:
-    """The first of these labels that has a number."""
-    found = (re.search(rb'\b%b="([1-9][0-9]{0,5})"' % name.encode(), series) for name in names)
-    return next((int(number[1]) for number in found if number), None)
+def _event_sources(pages: ServerPages) -> list[EventSource]:
+    """Return a source for each rank that publishes. Older versions of vLLM list none."""
+    configs = pages.json(_SOURCES_PATH, dict[int, _EventsConfig]) or {}
+    sources = []
+    for rank, config in sorted(configs.items()):
+        if not (config.endpoint and config.enable_kv_cache_events and config.publisher == "zmq"):
+            continue
+        endpoint, wildcards = _WILDCARD_HOST.subn(lambda _: pages.host, config.endpoint)
+        listens = wildcards > 0 or "::" in endpoint
+        replay = None
+        if config.replay_endpoint and config.buffer_steps:
+            replay = _ANY_HOST.sub(lambda _: pages.host, config.replay_endpoint)
+        recover = f"{pages.base_url}/kv_recover" if config.serves_kv_recover else None
+        sources.append(EventSource(rank, endpoint, listens, replay, recover))
+    return sources
+
+
+def _first_number(labels: dict[str, str], *names: str) -> int | None:
+    """Return the value of the first of these labels that holds a plausible size."""
+    for name in names:
+        if re.fullmatch("[1-9][0-9]{0,5}", labels.get(name, "")):
+            return int(labels[name])
+    return None
+
+
+ADAPTER = EngineAdapter(
+    name="vllm",
+    owned_by="vllm",
+    decoder=VllmDecoder,
+    cache_rules=CacheRules(partial_blocks=True, loads_after_device=True),
+    metrics=_METRICS,
+    discovery_paths=(_SOURCES_PATH, _METRICS.path),
+    recognizes=_recognizes,
+    describe=_describe,
+    setup_flags=SetupFlags(
+        events="""--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
+        """"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}'""",
+        caching="start it with --enable-prefix-caching",
+        usage="--enable-prompt-tokens-details",
+        replay='add "replay_endpoint" to its --kv-events-config',
+    ),
+)

@@ -79,13 +79,13 @@ def check_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid or not url.isprintable() or " " in url or parts.query or parts.fragment:
-        raise ValueError(f"expected a URL such as http://10.0.0.5:8000, not {discreet(url)!r}")
+        raise ValueError(f"expected a URL such as http://10.0.0.5:8000, not {redact(url)!r}")
     if parts.username is not None:
         raise ValueError("a URL is shown to clients and in logs, so it cannot hold a password")
     return url
 
 
-def discreet(text: str) -> str:
+def redact(text: str) -> str:
     """For an error: without what may be a password, or a key that has slipped in."""
     return re.sub(r"(?is)(?<=//).+(?=@)|(?<=\S)[\s=].*|(?<=key).+", "...", text)
 
@@ -96,4 +96,4 @@ def base_url(url: str) -> str:
 
 
 def _invalid(text: str, why: str) -> ValueError:
-    return ValueError(f"invalid ZMQ endpoint `{discreet(text)}`: {why}")
+    return ValueError(f"invalid ZMQ endpoint `{redact(text)}`: {why}")

@@ -13,7 +13,7 @@ import zmq
 
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
-from kvatlas.feeds.turns import SLICE_SECONDS
+from kvatlas.feeds.time_slicing import SLICE_SECONDS
 
 # A backlog waits in TCP and at the engine, which keeps 100,000 batches, instead of in our memory.
 _QUEUED_MESSAGES = 100

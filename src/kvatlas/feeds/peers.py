@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 
 import aiohttp
 
-from kvatlas.engines.credentials import Credentials
-from kvatlas.engines.session import new_session
+from kvatlas.clients.credentials import Credentials
+from kvatlas.clients.session import new_session
 from kvatlas.events.model import MalformedError
-from kvatlas.feeds.follower import Follower
 from kvatlas.feeds.recovery import chunks
-from kvatlas.feeds.turns import turn
-from kvatlas.index.readers import PeerReader
-from kvatlas.index.worker import Worker
+from kvatlas.feeds.subscription import Subscription
+from kvatlas.feeds.time_slicing import turn
+from kvatlas.index.recovery.readers import PeerReader
+from kvatlas.index.worker_index import WorkerIndex
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=10)
 
@@ -24,8 +24,8 @@ _HANDSHAKE_SECONDS, _LAG_SECONDS = 1.5, 0.1
 async def copy_from_peers(
     peers: Sequence[str],
     credentials: Credentials,
-    subscribers: Collection[Follower],
-    find: Callable[[str, int, int], Worker | None],
+    subscribers: Collection[Subscription],
+    find: Callable[[str, int, int], WorkerIndex | None],
 ) -> None:
     """Each peer is asked for what those before it lacked. One that fails costs only a warning.
 
@@ -49,9 +49,9 @@ async def copy_from_peers(
 async def _copy(
     session: aiohttp.ClientSession,
     peer: str,
-    workers: set[Worker],
-    find: Callable[[str, int, int], Worker | None],
-) -> set[Worker]:
+    workers: set[WorkerIndex],
+    find: Callable[[str, int, int], WorkerIndex | None],
+) -> set[WorkerIndex]:
     fetches = {worker: worker.main.expect_peer() for worker in workers}
     reader, why = PeerReader(fetches, find), "its dump does not have this worker"
     try:

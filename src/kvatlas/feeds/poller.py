@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 import aiohttp
 
-from kvatlas.engines.credentials import Credentials
-from kvatlas.engines.session import describe, new_session
+from kvatlas.clients.credentials import Credentials
+from kvatlas.clients.session import describe_error, new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
-from kvatlas.feeds.follower import Follower
-from kvatlas.feeds.recovery import Remedies
-from kvatlas.feeds.turns import SLICE_SECONDS, turn
+from kvatlas.feeds.recovery import RecoverySources
+from kvatlas.feeds.subscription import Subscription
+from kvatlas.feeds.time_slicing import SLICE_SECONDS, turn
 from kvatlas.index import Index
 
 CURSOR_HEADER = "x-kvatlas-cursor"
@@ -27,14 +27,14 @@ _IDLE_SECONDS, _RETRY_SECONDS = 0.02, 0.5
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2, sock_read=30)
 
 
-class Poller(Follower):
+class PollingSubscription(Subscription):
     def __init__(
         self,
         index: Index,
         worker: str,
         url: str,
         on_batches: Callable[[], None] | None,
-        remedies: Remedies | None,
+        recovery: RecoverySources | None,
         credentials: Credentials,
     ) -> None:
         super().__init__(index, worker, url, on_batches)
@@ -42,7 +42,7 @@ class Poller(Follower):
         """Hears the JSON of each event."""
         self._cursor, self._wanted = "", asyncio.Event()
         self._next_poll, self.drains = asyncio.Event(), True
-        self._recover_from(remedies)
+        self._recover_from(recovery)
         self._task = asyncio.create_task(self._run(credentials))
 
     async def catch_up(self) -> None:
@@ -67,7 +67,7 @@ class Poller(Follower):
                     pause, self._cursor = _RETRY_SECONDS, ""
                     if self.connected.is_set():
                         self.connected.clear()
-                        self._lose(f"{self.address} failed: {describe(error)}")
+                        self._lose(f"{self.address} failed: {describe_error(error)}")
                         self._after_slice()
                 this_poll.set()
                 with contextlib.suppress(TimeoutError):

@@ -12,15 +12,15 @@ import aiohttp
 import zmq
 import zmq.asyncio
 
-from kvatlas.engines.credentials import ANONYMOUS, Credentials
-from kvatlas.engines.session import describe, new_session
+from kvatlas.clients.credentials import ANONYMOUS, Credentials
+from kvatlas.clients.session import describe_error, new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
-from kvatlas.feeds.turns import SLICE_SECONDS, turn
-from kvatlas.index.readers import RecoverReader
-from kvatlas.index.sources import Fetch, Source
-from kvatlas.index.worker import Worker
+from kvatlas.feeds.time_slicing import SLICE_SECONDS, turn
+from kvatlas.index.recovery.readers import RecoverReader
+from kvatlas.index.recovery.sources import Fetch, Source
+from kvatlas.index.worker_index import WorkerIndex
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
@@ -30,7 +30,7 @@ _END = b"\xff" * 8
 _QUEUED_REPLIES = 20_000
 
 
-class Remedies(NamedTuple):
+class RecoverySources(NamedTuple):
     """Where a stream's lost batches can be had."""
 
     replay: Endpoint | None = None
@@ -45,7 +45,7 @@ class Remedies(NamedTuple):
 
 class Feed(NamedTuple):
     endpoint: Endpoint
-    remedies: Remedies
+    recovery: RecoverySources
     credentials: Credentials = ANONYMOUS
     """For an endpoint that is polled."""
 
@@ -53,9 +53,11 @@ class Feed(NamedTuple):
     def parse(cls, endpoint: str, listens: bool, replay: str | None, recover: str | None) -> "Feed":
         """From what an engine says of itself. Raises ValueError."""
         live = Endpoint.of_events(endpoint, Side.EITHER)
-        remedies = Remedies(Endpoint.parse(replay, Side.CONNECT) if replay else None, recover)
+        recovery = RecoverySources(
+            Endpoint.parse(replay, Side.CONNECT) if replay else None, recover
+        )
         connects = listens and live.side is not Side.POLL
-        return cls(Endpoint(live.address, Side.CONNECT) if connects else live, remedies)
+        return cls(Endpoint(live.address, Side.CONNECT) if connects else live, recovery)
 
 
 def recover_url(base: str, rank: int = 0) -> str:
@@ -82,8 +84,10 @@ async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 class Recoverer:
     """Drives a worker's main stream until closed. `on_news` follows each turn."""
 
-    def __init__(self, worker: Worker, remedies: Remedies, on_news: Callable[[], None]) -> None:
-        self._worker, self._remedies, self._on_news = worker, remedies, on_news
+    def __init__(
+        self, worker: WorkerIndex, recovery: RecoverySources, on_news: Callable[[], None]
+    ) -> None:
+        self._worker, self._remedies, self._on_news = worker, recovery, on_news
         self._wanted = asyncio.Event()
         self._dealer: zmq.asyncio.Socket | None = None
         self._session: aiohttp.ClientSession | None = None
@@ -177,4 +181,4 @@ class Recoverer:
                     if not reader.feed(chunk) and not response.content.at_eof():
                         return
         except aiohttp.ClientError as error:
-            raise OSError(describe(error)) from None
+            raise OSError(describe_error(error)) from None

@@ -16,10 +16,10 @@ from kvatlas.gateway.membership import Membership
 from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
 from kvatlas.gateway.replicas import dump_sections
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from kvatlas.gateway.visitors import Door
 from kvatlas.gateway.worker import Worker
-from kvatlas.index.dump import dump_pieces
+from kvatlas.index.journal.dump import dump_pieces
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
@@ -52,7 +52,7 @@ def is_private(path: str) -> bool:
 
 @dataclass
 class Admin:
-    settings: Settings
+    settings: GatewaySettings
     fleet: Fleet
     membership: Membership
     planner: Planner
@@ -136,7 +136,7 @@ class Admin:
             "source": self.membership.source_of(worker.base_url),
             "up": worker.up,
             "problem": worker.problem,
-            "engine": worker.facts.engine,
+            "engine": worker.engine.name,
             "models": [model.id for model in worker.models],
             "local_tokenizer": bool(
                 worker.base and self.planner.reader.tokenizer(worker.base).is_local

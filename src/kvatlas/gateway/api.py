@@ -5,13 +5,14 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from kvatlas.api import ROUTES
+from kvatlas.api.request import BodyError
 from kvatlas.gateway import responses
 from kvatlas.gateway.dispatch import Dispatcher
 from kvatlas.gateway.fleet import Fleet, unavailable
 from kvatlas.gateway.records import Records
 from kvatlas.gateway.visitors import Door, Visitor
-from kvatlas.prompts.routes import ROUTES, BodyError
-from kvatlas.tenants.sealing import SealError
+from kvatlas.tenants.isolation import ForbiddenFieldError
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.openai import error_response, request_id_of
 
@@ -31,7 +32,9 @@ class Api:
         self.max_body_bytes = max_body_bytes
         self._fleet, self._door, self._dispatcher, self._records = fleet, door, dispatcher, records
         self.routes: dict[str, tuple[str, _Handler | None]] = {
-            **dict.fromkeys(ROUTES, ("POST", self._infer)),
+            **dict.fromkeys(
+                (path for path in ROUTES if ROUTES[path].uses_cache), ("POST", self._infer)
+            ),
             "/v1/messages/count_tokens": ("POST", partial(self._enter, dispatcher.count)),
             "/v1/models": ("GET", self._models),
             "/health": ("GET", None),
@@ -67,7 +70,7 @@ class Api:
             self._records.metrics.admitted(visitor.name)
             return await handler(visitor)
         except BodyError as error:
-            code = "forbidden_field" if isinstance(error, SealError) else "invalid_json"
+            code = "forbidden_field" if isinstance(error, ForbiddenFieldError) else "invalid_json"
             raise HttpError(400, str(error), code) from None
         finally:
             self._door.leave(visitor)

@@ -17,11 +17,11 @@ from kvatlas.gateway.metrics import GatewayMetrics
 from kvatlas.gateway.planner import Planner
 from kvatlas.gateway.records import Records
 from kvatlas.gateway.replicas import start_from_peers
-from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, Settings
+from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings
 from kvatlas.gateway.visitors import Door
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index
-from kvatlas.web.guard import Guarded, is_loopback
+from kvatlas.web.admin_auth import TokenProtectedApp, is_loopback
 from kvatlas.web.server import StartupError, listening
 
 _log = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ class Urls(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Urls]:
+async def running(settings: GatewaySettings) -> AsyncIterator[Urls]:
     """Run a gateway. It listens once every worker has been asked, whether or not it answered."""
-    settings.lock.check(settings.admin_host, "the admin port")
+    settings.admin_auth.check(settings.admin_host, "the admin port")
     if settings.worker_key and settings.tenants is None and not is_loopback(settings.host):
         _log.warning("the gateway has the workers' key, and asks clients for none; see --tenants")
     async with contextlib.AsyncExitStack() as stack:
@@ -74,7 +74,9 @@ async def running(settings: Settings) -> AsyncIterator[Urls]:
         admin = Admin(
             settings, fleet, membership, planner, door, history, metrics, canaries, sharing
         )
-        private = await _open_admin(stack, Guarded(admin, settings.lock, is_private), settings)
+        private = await _open_admin(
+            stack, TokenProtectedApp(admin, settings.admin_auth, is_private), settings
+        )
         api = Api(
             fleet,
             door,
@@ -99,7 +101,9 @@ async def running(settings: Settings) -> AsyncIterator[Urls]:
                 _log.info("stopping; %d requests get %g s to finish", count, settings.drain_seconds)
 
 
-async def _open_admin(stack: contextlib.AsyncExitStack, admin: Guarded, settings: Settings) -> str:
+async def _open_admin(
+    stack: contextlib.AsyncExitStack, admin: TokenProtectedApp, settings: GatewaySettings
+) -> str:
     host, port = settings.admin_host, settings.admin_port
     if port is None and settings.port != DEFAULT_ADMIN_PORT:
         with contextlib.suppress(StartupError):

@@ -5,6 +5,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvatlas.api import ROUTES
+from kvatlas.api.json_edit import with_members, with_new_member
+from kvatlas.api.limits import within_limits
+from kvatlas.api.request import ParsedRequest
 from kvatlas.gateway import responses
 from kvatlas.gateway.canaries import Canaries, Lane, lanes_of
 from kvatlas.gateway.planner import Choice
@@ -12,10 +16,7 @@ from kvatlas.gateway.reading import Reading
 from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.gateway.visitors import Visitor
 from kvatlas.gateway.worker import Worker
-from kvatlas.prompts.limits import within_limits
-from kvatlas.prompts.members import with_members, with_new_member
-from kvatlas.prompts.routes import Inference, read_inference
-from kvatlas.tenants.sealing import Sealed
+from kvatlas.tenants.isolation import IsolatedBody
 from kvatlas.web.http import BOM, HttpError
 
 _INLINE_BYTES = 128 << 10
@@ -24,8 +25,9 @@ _INLINE_BYTES = 128 << 10
 @dataclass(slots=True)
 class Call:
     visitor: Visitor
-    sealed: Sealed
-    inference: Inference
+    sealed: IsolatedBody
+    inference: ParsedRequest
+    route: str
     readings: list[Reading] = field(default_factory=list)
 
     @classmethod
@@ -34,11 +36,19 @@ class Call:
 
         def read() -> Call:
             sealed = visitor.sealed()
-            return cls(visitor, sealed, read_inference(route, sealed.body.removeprefix(BOM)))
+            return cls(
+                visitor, sealed, ROUTES[route].parse_body(sealed.body.removeprefix(BOM)), route
+            )
 
         if len(body := visitor.request.body) > _INLINE_BYTES:
             return await asyncio.to_thread(within_limits, body, read)
         return within_limits(body, read)
+
+    @property
+    def adds_usage(self) -> bool:
+        stream, inference = ROUTES[self.route].stream, self.inference
+        wanted = inference.streamed and not inference.has_stream_options
+        return wanted and stream is not None and stream.usage_is_optional
 
     async def eligible(
         self, workers: Sequence[Worker], failed: Container[Worker], canaries: Canaries | None
@@ -47,7 +57,10 @@ class Call:
         holder, wanted = await self._holder(workers), self.visitor.headers.get(RANK_HEADER)
         lanes: dict[Worker, list[Lane]] = {}
         for reading in self.readings if canaries else ():
-            route, follows = self.visitor.request.path, self.inference.previous_response is not None
+            route, follows = (
+                self.visitor.request.path,
+                self.inference.previous_response_id is not None,
+            )
             needed = lanes_of(
                 reading.offer.base,
                 route,
@@ -77,9 +90,9 @@ class Call:
     def body_for(self, choice: Choice) -> bytes:
         """With what we need of the answer, and what depends on the worker."""
         body, inference, changes = self.sealed.body, self.inference, dict[str, Any]()
-        if inference.stream_without_options:
+        if self.adds_usage:
             body = with_new_member(body, b'"stream_options":{"include_usage":true}')
-        if self.visitor.request.path == responses.ROUTE and not inference.names_response:
+        if self.visitor.request.path == responses.ROUTE and not inference.has_request_id:
             changes["request_id"] = responses.new_id(self.visitor, choice.target)
         if (name := choice.reading.offer.name_on(choice.worker)) not in (None, inference.model):
             changes["model"] = name
@@ -87,7 +100,8 @@ class Call:
 
     async def _holder(self, workers: Sequence[Worker]) -> Target | None:
         """Of the response that it follows up."""
-        if (previous := self.inference.previous_response) is None:
+        previous = self.inference.previous_response_id
+        if previous is None or not ROUTES[self.route].stores_responses:
             return None
         holder = await responses.holder_of(previous, workers, self.visitor)
         if holder and not any(holder.worker in one.offer.workers for one in self.readings):

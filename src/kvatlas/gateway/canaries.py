@@ -12,13 +12,13 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvatlas.engines.client import ServedModel
+from kvatlas.engines.models import ServedModel
 from kvatlas.gateway.worker import Worker
-from kvatlas.probing.entries import ENTRIES, Caller, Entry
+from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import Budget
-from kvatlas.probing.trial import Site, Trial
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant
 from kvatlas.probing.verdict import Outcome, Verdict
-from kvatlas.tenants.sealing import Traits
+from kvatlas.tenants.isolation import RequestFeatures
 from kvatlas.web.http import HttpError
 
 PATIENCE_SECONDS = 60.0
@@ -32,25 +32,29 @@ _LONGEST_PROMPT, _MAX_REQUESTS, _MAX_TOKENS = 4096, 300, 20_000_000
 
 class Lane(NamedTuple):
     model: ServedModel
-    entry: Entry
+    entry: ProbeVariant
     optional: bool = False
     """A variant, which need not be tested where the worker does not take it."""
 
 
 def lanes_of(
-    model: ServedModel, route: str, traits: Traits, *, follows: bool, long: bool
+    model: ServedModel, route: str, traits: RequestFeatures, *, follows: bool, long: bool
 ) -> list[Lane]:
     """What must be trusted for a request."""
 
-    def needed(entry: Entry) -> bool:
-        if entry.follows or entry.long:
-            return follows if entry.follows else long
-        return traits.media if entry.pictured else traits.tools
+    def needed(entry: ProbeVariant) -> bool:
+        if entry.is_follow_up or entry.has_long_input:
+            return follows if entry.is_follow_up else long
+        return traits.media if entry.has_fixed_image else traits.tools
 
-    alike = [entry for entry in ENTRIES if entry.pooled or entry.stream == traits.stream]
-    plain, *_ = (entry for entry in alike if entry.route == route)
+    alike = [entry for entry in VARIANTS if entry.pooled or entry.stream == traits.stream]
+    plain, *_ = (entry for entry in alike if entry.route.path == route)
     # The engines turn every API's images into a chat's.
-    variants = (one for one in alike if one is not plain and (one.route == route or one.pictured))
+    variants = (
+        one
+        for one in alike
+        if one is not plain and (one.route.path == route or one.has_fixed_image)
+    )
     return [
         Lane(model, plain),
         *(Lane(model, one, optional=True) for one in variants if needed(one)),
@@ -70,7 +74,7 @@ class _Finding:
 @dataclass
 class _Record:
     life: Hashable
-    findings: dict[tuple[ServedModel, Entry], _Finding] = field(default_factory=dict)
+    findings: dict[tuple[ServedModel, ProbeVariant], _Finding] = field(default_factory=dict)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Canaries that ran together would blur each other's counters."""
 
@@ -171,7 +175,7 @@ class Canaries:
         if found.task is None and time.monotonic() >= found.due and not worker.gone:
             # Embeddings have only counters, so both are tested before either gets any traffic.
             entries = (
-                [entry for entry in ENTRIES if entry.pooled] if lane.entry.pooled else [lane.entry]
+                [entry for entry in VARIANTS if entry.pooled] if lane.entry.pooled else [lane.entry]
             )
             findings = {e: record.findings.setdefault((lane.model, e), _Finding()) for e in entries}
             due = {
@@ -185,7 +189,7 @@ class Canaries:
         return found.task
 
     async def _run(
-        self, worker: Worker, record: _Record, model: ServedModel, due: dict[Entry, _Finding]
+        self, worker: Worker, record: _Record, model: ServedModel, due: dict[ProbeVariant, _Finding]
     ) -> None:
         async with record.turn:
             results = [await self._test(worker, model, entry) for entry in due]
@@ -212,15 +216,19 @@ class Canaries:
                 verdict.reason,
             )
 
-    async def _test(self, worker: Worker, model: ServedModel, entry: Entry) -> tuple[Verdict, bool]:
+    async def _test(
+        self, worker: Worker, model: ServedModel, entry: ProbeVariant
+    ) -> tuple[Verdict, bool]:
         """Also returns whether the worker takes such requests at all."""
         prober = worker.prober(Budget(_MAX_REQUESTS, _MAX_TOKENS))
-        trial = Trial(Site(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry)
+        trial = IsolationTest(
+            ProbeTarget(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry
+        )
         try:
             for _ in range(2):  # one refusal may be a passing one
                 if (obstacle := await trial.calibrate()) is None:
                     # A tenant's salts have 64 characters.
-                    return (await trial.compare_salts(Caller(model.id), [64]))[0], True
+                    return (await trial.compare_salts(ProbeIdentity(model.id), [64]))[0], True
                 if obstacle.outcome is not Outcome.UNSUPPORTED:
                     return obstacle, True
         except Exception:

@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections import Counter
 
-from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
+from kvatlas.api import ROUTES
+from kvatlas.clients.upstream import UpstreamConnection, UpstreamError, UpstreamFault
 from kvatlas.gateway import proxy, responses
 from kvatlas.gateway.call import Call
 from kvatlas.gateway.canaries import Canaries
@@ -61,7 +62,15 @@ class Dispatcher:
         try:
             read, size = self._planner.reader.read, len(call.sealed.body)
             for offer in offers:
-                call.readings.append(await read(call.inference, offer, size, visitor.authorization))
+                call.readings.append(
+                    await read(
+                        call.inference,
+                        offer,
+                        size,
+                        visitor.authorization,
+                        ROUTES[call.route].kind == "pool",
+                    )
+                )
             return await self._try_workers(story, call)
         finally:
             self._in_flight[share] -= 1
@@ -86,7 +95,7 @@ class Dispatcher:
                 busy.add(choice.worker)
             except UpstreamError as error:
                 self._failed(story, choice, error)
-                last, breaks = proxy.broken(error), breaks + (error.fault is Fault.BROKEN)
+                last, breaks = proxy.broken(error), breaks + (error.fault is UpstreamFault.BROKEN)
                 failed.add(choice.worker)
             for reading in call.readings:
                 reading.offer = self._fleet.current(reading.offer)
@@ -114,13 +123,11 @@ class Dispatcher:
             choice.booking.prefilled(time.monotonic())
 
         with await _send(visitor, worker, call.body_for(choice), choice.rank) as upstream:
-            passage = proxy.Passage(
-                visitor.request, upstream, withhold_usage=inference.stream_without_options
-            )
+            passage = proxy.Passage(visitor.request, upstream, withhold_usage=call.adds_usage)
             await passage.begin()
             if passage.is_fault and not worker.gone and (why := await worker.health.after_error()):
                 worker.mark_down(why)
-                raise UpstreamError(Fault.BROKEN, why)
+                raise UpstreamError(UpstreamFault.BROKEN, why)
             try:
                 response = await passage.deliver(ours, first_token)
             except asyncio.CancelledError:
@@ -132,7 +139,7 @@ class Dispatcher:
         self._records.metrics.answered(worker, story)
         if passage.status == 200 and passage.failure is None:
             usage, worker.health.strikes = passage.usage, 0
-            if usage and worker.facts.omits_misses and not choice.reading.pooled:
+            if usage and worker.facts.omits_zero_hits and not choice.reading.pooled:
                 usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
             story.first_token_seconds = story.first_token_seconds or since(story)
             self._planner.answered(choice, usage)
@@ -143,14 +150,14 @@ class Dispatcher:
 
     def _failed(self, story: Story, choice: Choice, error: UpstreamError) -> None:
         """Raises HttpError if no other worker should be tried."""
-        if error.fault is Fault.EXHAUSTED:
+        if error.fault is UpstreamFault.EXHAUSTED:
             raise overloaded(f"the gateway {error}")
         story.failed_attempts.append(Attempt(choice.target.name, str(error)))
         self._records.metrics.failed(choice.worker)
-        if error.fault is Fault.SILENT:
+        if error.fault is UpstreamFault.SILENT:
             choice.worker.health.after_silence()
             raise proxy.broken(error)
-        if error.fault is Fault.UNREACHED:
+        if error.fault is UpstreamFault.UNREACHED:
             choice.worker.mark_down(str(error))
 
 
@@ -177,7 +184,9 @@ async def _pass_on(visitor: Visitor, workers: list[Worker], body: bytes) -> Resp
     raise failure
 
 
-async def _send(visitor: Visitor, worker: Worker, body: bytes, rank: int | None) -> Exchange:
+async def _send(
+    visitor: Visitor, worker: Worker, body: bytes, rank: int | None
+) -> UpstreamConnection:
     request = visitor.request
     return await worker.pool.send(
         "POST" if request.method == "POST" else "GET",

@@ -8,24 +8,23 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvatlas.engines.client import EngineError, ServedModel
-from kvatlas.engines.discovery import EVENTS_FLAGS
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.api.inputs import ChatInput, TextInput
+from kvatlas.clients.engine import EngineError
+from kvatlas.engines.models import ServedModel
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index, Match
 from kvatlas.index.answers import Counts
-from kvatlas.probing.entries import ENTRIES, Caller, Entry, random_text
 from kvatlas.probing.prober import Budget, ProbeError, Sample
-from kvatlas.prompts.inputs import Chat, Text
-from kvatlas.prompts.routes import read_inference
-from kvatlas.prompts.tokenizer import LocalTokenizer, load_tokenizer
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, random_text
 from kvatlas.scope import Prompt, Scope
+from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 
 LINKS = ("reachable", "events", "block size", "tokenizer", "replay", "prediction")
 PATIENCE_SECONDS = 5.0
 
 _LEAST_LETTERS = 96
-_BY_TITLE = {entry.title: entry for entry in ENTRIES}
+_BY_TITLE = {entry.title: entry for entry in VARIANTS}
 _CHAT = _BY_TITLE["chat"]
 _USAGE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 _CACHING_FLAGS = {
@@ -61,7 +60,7 @@ def _weak(detail: str, remedy: str | None) -> _Result:
     return State.WEAK, detail, remedy
 
 
-async def examine(spec: WorkerSpec, settings: Settings) -> AsyncIterator[Finding]:
+async def examine(spec: WorkerSpec, settings: GatewaySettings) -> AsyncIterator[Finding]:
     """One for each of LINKS. It sends a few short requests, and changes nothing else."""
     async with _followed(spec, settings) as (worker, index):
         exam, broken = _Exam(worker, index, settings), set[str]()
@@ -88,7 +87,9 @@ async def examine(spec: WorkerSpec, settings: Settings) -> AsyncIterator[Finding
 
 
 @contextlib.asynccontextmanager
-async def _followed(spec: WorkerSpec, settings: Settings) -> AsyncIterator[tuple[Worker, Index]]:
+async def _followed(
+    spec: WorkerSpec, settings: GatewaySettings
+) -> AsyncIterator[tuple[Worker, Index]]:
     worker = Worker(spec, settings, index := Index(), lambda _: None)
     async with worker.session:
         try:
@@ -110,12 +111,12 @@ class _Exam:
     """Of the worker's first rank."""
 
     _base: ServedModel
-    _entry: Entry
+    _entry: ProbeVariant
     _first: Sample
 
-    def __init__(self, worker: Worker, index: Index, settings: Settings) -> None:
+    def __init__(self, worker: Worker, index: Index, settings: GatewaySettings) -> None:
         self._worker, self._index, self._settings = worker, index, settings
-        self._target, self._engine = worker.targets[0], worker.facts.engine
+        self._target, self._engine = worker.targets[0], worker.engine.name
         self._prober = worker.prober(Budget(50, 10**8))
         self._text, self._prompt = "", Prompt([], Scope("", None, None))
         self._stored = 0
@@ -142,7 +143,8 @@ class _Exam:
         if stream is None:
             why = worker.obstacle or "it names no endpoint for KV events"
             return _broken(
-                why, f"start it with {EVENTS_FLAGS[self._engine]}; if it has that, give {name}"
+                why,
+                f"start it with {worker.engine.setup_flags.events}; if it has that, give {name}",
             )
         for one in (target.stream for target in worker.targets if target.stream):
             if not await _until(one.connected.is_set):
@@ -272,16 +274,18 @@ class _Exam:
         self._text, self._stored = random_text(max(letters, 1)), self._counts().stored_blocks
         self._first = await self._ask(self._entry, self._text, counters=True)
 
-    async def _ask(self, entry: Entry, text: str, *, counters: bool = False) -> Sample:
-        return await self._prober.sample(entry, Caller(self._base.id), text, counters=counters)
+    async def _ask(self, entry: ProbeVariant, text: str, *, counters: bool = False) -> Sample:
+        return await self._prober.sample(
+            entry, ProbeIdentity(self._base.id), text, counters=counters
+        )
 
     async def _tokens(
-        self, entry: Entry, text: str, local: LocalTokenizer | None
+        self, entry: ProbeVariant, text: str, local: LocalTokenizer | None
     ) -> tuple[bytes | None, bytes | None]:
         """Ours and the worker's."""
-        body = msgspec.json.encode(entry.body(Caller(self._base.id), text))
-        [item] = read_inference(entry.route, body).inputs
-        assert isinstance(item, Text | Chat)
+        body = msgspec.json.encode(entry.body(ProbeIdentity(self._base.id), text))
+        [item] = entry.route.parse_body(body).inputs
+        assert isinstance(item, TextInput | ChatInput)
         try:
             theirs = await self._worker.client.tokenize(
                 {"model": self._base.id, **item.tokenize_body()}, None

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kvatlas.engines.client import ServedModel
+from kvatlas.engines.models import ServedModel
 from kvatlas.gateway.settings import WorkerSpec
 from kvatlas.gateway.worker import Worker
 from kvatlas.scope import Adapter, Scope
@@ -36,7 +36,7 @@ class Offer:
         """For an adapter. Under its plain name, SGLang would silently serve the base model."""
         if self.adapter is None:
             return None
-        return f"{self.base.id}:" * (worker.facts.engine == "sglang") + self.adapter.name
+        return worker.engine.lora_model_name(self.base.id, self.adapter.name)
 
     def up(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.up]

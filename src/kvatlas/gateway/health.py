@@ -7,14 +7,14 @@ ask questions of our own, and their answers decide.
 import asyncio
 from collections.abc import Callable
 
-from kvatlas.engines.client import Client, EngineError
+from kvatlas.clients.engine import EngineClient, EngineError
 
 STRIKES = 5
 """After so many error answers in a row, the worker has to generate a token for us."""
 
 
 class Health:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: EngineClient) -> None:
         self.strikes = 0
         self._client, self._suspect = client, False
         self._asking: asyncio.Task[EngineError | None] | None = None
@@ -25,7 +25,7 @@ class Health:
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
         error = await asyncio.shield(self._asking)
-        return None if error is None or error.slow else str(error)
+        return None if error is None or error.timed_out else str(error)
 
     def after_silence(self) -> None:
         self.strikes = STRIKES
@@ -37,11 +37,11 @@ class Health:
             raise failure
         if self.strikes >= STRIKES and dispensable():
             try:
-                await self._client.generate(model)
+                await self._client.generate_one_token(model)
             except EngineError as error:
-                if (error.slow or error.status in (500, 502)) and dispensable():
+                if (error.timed_out or error.status in (500, 502)) and dispensable():
                     raise EngineError(
-                        f"it fails the smallest request: {error}", slow=error.slow
+                        f"it fails the smallest request: {error}", timed_out=error.timed_out
                     ) from None
             self.strikes = 0
 

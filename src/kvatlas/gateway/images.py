@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvatlas.engines.client import Rendered
+from kvatlas.api.inputs import ChatInput, Rendered, RenderInput
 from kvatlas.keys.own import scope_digest
-from kvatlas.prompts.inputs import Chat, Opaque
 from kvatlas.scope import Media, Scope
 
 MAX_BYTES = 64 << 20
@@ -64,15 +63,17 @@ class Illustrated:
     """A chat with images. `text` has its tokens with one marker for each, if we can make those."""
 
     def __init__(
-        self, images: Images, item: Opaque, chat: Chat, scope: Scope, text: bytes | None
+        self, images: Images, item: RenderInput, chat: ChatInput, scope: Scope, text: bytes | None
     ) -> None:
         def name(content: Any) -> bytes:
-            return hashlib.sha256(context + msgspec.json.encode([item.options, content])).digest()
+            return hashlib.sha256(
+                context + msgspec.json.encode([item.media_options, content])
+            ).digest()
 
         context, parts = scope_digest(scope), chat.media()
         self._images, self._text = images, text
         self._names = [name(part) if _is_inline_image(part) else None for part in parts]
-        self._whole = name([item.route, chat]) if all(self._names) else None
+        self._whole = name([item.path, chat]) if all(self._names) else None
 
     def repeated(self) -> Rendered | None:
         """What a worker has said of this very chat."""

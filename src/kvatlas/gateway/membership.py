@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from kvatlas.gateway.fleet import Fleet
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from kvatlas.web.http import HttpError
 from kvatlas.web.server import StartupError
 from kvatlas.web.text import read_text
@@ -29,7 +29,7 @@ _Read = Callable[[], Awaitable[list[WorkerSpec]]]
 class Membership:
     """A worker that several sources name has the options of the first."""
 
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
         self.problems: dict[str, str] = {}
         """Of the sources that are empty, or cannot be read and stay as they were."""
         self._fleet, self._settings = fleet, settings

@@ -156,7 +156,7 @@ class GatewayMetrics:
         running = GaugeMetricFamily(
             "kvatlas_tenant_requests_in_flight", "Those not yet answered", labels=["tenant"]
         )
-        for name in door.tenants.roster.tenants:
+        for name in door.tenants.config.tenants:
             running.add_metric([name], door.in_flight[name])
         verdicts = GaugeMetricFamily(
             "kvatlas_canaries", "Entries by their canary's verdict", labels=["worker", "verdict"]

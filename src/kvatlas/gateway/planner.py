@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from kvatlas.engines.load import requests_by_rank, start_time
-from kvatlas.engines.usage import Usage
+from kvatlas.api.usage import TokenUsage
+from kvatlas.clients.engine import EngineError
+from kvatlas.engines.prometheus import read_load
 from kvatlas.gateway.explaining.story import Standing
 from kvatlas.gateway.reading import Reader, Reading
-from kvatlas.gateway.settings import Settings
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.gateway.target import Target
 from kvatlas.gateway.worker import Worker
 from kvatlas.index import Index, Match, View
@@ -49,7 +50,7 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, settings: Settings, index: Index) -> None:
+    def __init__(self, settings: GatewaySettings, index: Index) -> None:
         self._router, self._recollection = Router(settings.policy), Recollection()
         self.ledger = self._router.ledger
         self.reader = Reader(settings)
@@ -83,8 +84,12 @@ class Planner:
                         booking.prefilled(time.monotonic())
 
     async def read_load(self, worker: Worker) -> None:
-        reported = requests_by_rank(metrics := await worker.client.metrics())
-        worker.started = start_time(metrics) or worker.started
+        try:
+            metrics = await worker.client.page(worker.engine.metrics.path)
+        except EngineError:
+            return
+        reported, started = read_load(metrics or b"", worker.engine.metrics)
+        worker.started = started or worker.started
         self._targets.update({target.name: target for target in worker.targets})
         for target in worker.targets:
             self.ledger.reported(
@@ -105,7 +110,7 @@ class Planner:
         load = self.ledger.load(target.name)
         return max(self._settings.max_worker_requests - load.requests - load.foreign, 0)
 
-    def answered(self, choice: Choice, usage: Usage | None) -> None:
+    def answered(self, choice: Choice, usage: TokenUsage | None) -> None:
         """Of a request that the worker has served."""
         reading, target = choice.reading, choice.target
         counted, cached, *_ = usage or (None, None)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from kvatlas.engines.upstream import Exchange, Fault, UpstreamError
-from kvatlas.engines.usage import Usage, read_usage
+from kvatlas.api.sse import EventBuffer, event_data, split_events
+from kvatlas.api.usage import TokenUsage, read_usage
+from kvatlas.clients.upstream import UpstreamConnection, UpstreamError, UpstreamFault
 from kvatlas.web.http import Headers, HttpError, Request, Response, shutting_down
 from kvatlas.web.openai import error_body
-from kvatlas.web.sse import EventBuffer, event_data, split_events
 
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _LAST_EVENT = re.compile(
@@ -47,7 +47,7 @@ def upstream_headers(headers: dict[str, str], request_id: str) -> dict[str, str]
 
 
 def broken(error: UpstreamError) -> HttpError:
-    if error.fault is Fault.SILENT:
+    if error.fault is UpstreamFault.SILENT:
         return HttpError(504, f"the worker timed out: {error}", "worker_timeout")
     return HttpError(502, f"the worker's connection failed: {error}", "worker_failed")
 
@@ -56,10 +56,10 @@ class Passage:
     """One answer on its way. Until `deliver`, the client has been sent nothing."""
 
     def __init__(
-        self, request: Request, upstream: Exchange, *, withhold_usage: bool = False
+        self, request: Request, upstream: UpstreamConnection, *, withhold_usage: bool = False
     ) -> None:
         self.status = upstream.status
-        self.usage: Usage | None = None
+        self.usage: TokenUsage | None = None
         self.failure: HttpError | None = None
         """Why a stream ended early."""
         self._has_data = False

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from kvatlas.engines.client import ServedModel
+from kvatlas.api.inputs import Input, RenderInput
+from kvatlas.api.request import ParsedRequest
+from kvatlas.engines.models import ServedModel
 from kvatlas.gateway.fleet import Offer
-from kvatlas.gateway.settings import Settings
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.gateway.tokenizing import ModelTokenizer, Tokenized
-from kvatlas.prompts.inputs import Input, Opaque
-from kvatlas.prompts.routes import Inference
 from kvatlas.scope import Prompt
 
 _BYTES_PER_TOKEN = 4
@@ -37,7 +37,7 @@ class Reading:
 
 
 class Reader:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self.tokenizers: dict[ServedModel, ModelTokenizer] = {}
         self._settings = settings
 
@@ -49,12 +49,17 @@ class Reader:
         return self.tokenizers[model]
 
     async def read(
-        self, inference: Inference, offer: Offer, size: int, authorization: str | None
+        self,
+        inference: ParsedRequest,
+        offer: Offer,
+        size: int,
+        authorization: str | None,
+        pooled: bool,
     ) -> Reading:
         """`size` is that of the request's body."""
         longest, scope = offer.base.max_model_len, offer.scope(inference.salt)
         guess = min(size // _BYTES_PER_TOKEN, longest or size, _UNKNOWN_TOKENS_CAP)
-        unknown = Reading(offer, guess, pooled=inference.pooled)
+        unknown = Reading(offer, guess, pooled=pooled)
         if not inference.inputs:
             return unknown
         # Text that cannot possibly fit is not worth tokenizing.
@@ -71,12 +76,12 @@ class Reader:
             results = [await tokenize(inference.inputs[0])]
         else:
             results = await asyncio.gather(*map(tokenize, inference.inputs))
-        reading = Reading(offer, 0, [], inference.reads_cache, pooled=inference.pooled)
+        reading = Reading(offer, 0, [], inference.reads_cache, pooled=pooled)
         for result in results:
             tokens = None if result is None else _truncate(result.tokens, inference, longest)
             if result is None or tokens is None:
                 return unknown
-            if longest and len(tokens) > longest * (_MAX_PIECES if inference.pooled else 1):
+            if longest and len(tokens) > longest * (_MAX_PIECES if pooled else 1):
                 return unknown  # the engine will refuse it
             if result.media and 4 * len(tokens) < len(result.tokens):
                 return unknown
@@ -94,7 +99,7 @@ class Reader:
 
 def _media_bytes(item: Input) -> int:
     """Roughly. A worker is left to judge a body that we cannot follow."""
-    if not isinstance(item, Opaque):
+    if not isinstance(item, RenderInput):
         return 0
     if item.chat is None:
         return len(item.body)
@@ -103,12 +108,12 @@ def _media_bytes(item: Input) -> int:
     return sum(len(text) for text in texts if isinstance(text, str))
 
 
-def _truncate(packed: bytes, inference: Inference, longest: int | None) -> memoryview | None:
+def _truncate(packed: bytes, inference: ParsedRequest, longest: int | None) -> memoryview | None:
     """None if the engine will cut the prompt, but the request does not say where."""
     tokens = memoryview(packed).cast("I")
-    limit = longest if inference.truncate == -1 else inference.truncate
+    limit = longest if inference.truncate_to == -1 else inference.truncate_to
     if limit is None or len(tokens) <= limit:
         return tokens
-    if inference.truncate_side is None or inference.truncate == -1 or limit < 1:
+    if inference.truncate_side is None or inference.truncate_to == -1 or limit < 1:
         return None
     return tokens[-limit:] if inference.truncate_side == "left" else tokens[:limit]

@@ -2,7 +2,7 @@
 
 import time
 
-from kvatlas.engines.usage import Usage
+from kvatlas.api.usage import TokenUsage
 from kvatlas.gateway.explaining.causes import Causes, Past
 from kvatlas.gateway.explaining.history import History
 from kvatlas.gateway.explaining.logs import Lines, Trace
@@ -40,7 +40,9 @@ class Records:
             )[:MAX_SCORES]
         return self._causes.recall(choice)
 
-    def served(self, story: Story, choice: Choice, past: Past | None, usage: Usage | None) -> None:
+    def served(
+        self, story: Story, choice: Choice, past: Past | None, usage: TokenUsage | None
+    ) -> None:
         story.cause, story.missed_tokens = self._causes.settle(choice, past, usage)
         if usage is not None:
             story.prompt_tokens = usage.prompt_tokens or story.prompt_tokens

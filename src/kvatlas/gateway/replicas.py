@@ -6,10 +6,10 @@ from functools import partial
 from kvatlas._native import xxh3
 from kvatlas.feeds.peers import copy_from_peers
 from kvatlas.gateway.fleet import Fleet
-from kvatlas.gateway.settings import Settings
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.gateway.worker import Worker
-from kvatlas.index import worker as indexed
-from kvatlas.index.dump import Section
+from kvatlas.index.journal.dump import Section
+from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.keys import SaltScheme
 
 
@@ -18,7 +18,7 @@ def _id(name: str) -> int:
     return xxh3(name.encode(), 0) >> 1
 
 
-def _current(worker: Worker, name: str) -> indexed.Worker | None:
+def _current(worker: Worker, name: str) -> WorkerIndex | None:
     found = worker.streams().get(name)
     return found[0].worker if found and not worker.shares_events else None
 
@@ -35,14 +35,14 @@ def dump_sections(fleet: Fleet) -> Iterator[Section]:
         yield Section(f"{model}:default", streams[0][2], SaltScheme.DEEPINFRA, workers)
 
 
-async def start_from_peers(fleet: Fleet, settings: Settings) -> None:
+async def start_from_peers(fleet: Fleet, settings: GatewaySettings) -> None:
     subscribers = {
         (f"{subscriber.worker.model}:default", _id(name)): subscriber
         for worker in fleet.workers
         for name, (subscriber, _) in worker.streams().items()
     }
 
-    def find(title: str, worker_id: int, _: int) -> indexed.Worker | None:
+    def find(title: str, worker_id: int, _: int) -> WorkerIndex | None:
         subscriber = subscribers.get((title, worker_id))
         return subscriber.worker if subscriber else None
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvatlas.engines.credentials import Credentials
-from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url, discreet
-from kvatlas.index.engines import ENGINES
+from kvatlas.clients.credentials import Credentials
+from kvatlas.engines import ENGINES
+from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url, redact
 from kvatlas.routing.router import DEFAULT_POLICY
-from kvatlas.tenants.file import Watched
-from kvatlas.web.guard import Lock
+from kvatlas.tenants.file import TenantFile
+from kvatlas.web.admin_auth import AdminAuth
 from kvatlas.web.server import STALL_SECONDS
 
 if TYPE_CHECKING:
-    from kvatlas.engines.client import ServedModel
-    from kvatlas.prompts.template import ChatTemplate
+    from kvatlas.engines.models import ServedModel
+    from kvatlas.tokenization.template import ChatTemplate
 
 DEFAULT_ADMIN_PORT = 9180
 ANY_MODEL = ""
@@ -44,7 +44,7 @@ class WorkerSpec:
                 name.lower() not in ("events", "replay", "recover", "engine", "pod", "key")
                 or not value
             ):
-                shown = discreet(option) if re.search("[=:]", option) else "..."
+                shown = redact(option) if re.search("[=:]", option) else "..."
                 raise ValueError(
                     "expected events=, replay=, recover=, engine=, pod= or key= after the URL, "
                     f"not {shown!r}; for several workers, repeat --worker"
@@ -54,9 +54,7 @@ class WorkerSpec:
             options[name.lower()] = value
         engine, events, pod = options.get("engine", "").lower(), None, options.get("pod")
         if engine and engine not in ENGINES:
-            raise ValueError(
-                f"engine= must be one of {', '.join(ENGINES)}, not {discreet(engine)!r}"
-            )
+            raise ValueError(f"engine= must be one of {', '.join(ENGINES)}, not {redact(engine)!r}")
         if "events" in options:
             events = Endpoint.of_events(options["events"], Side.EITHER, pod)
         if pod and not (events and events.pod):
@@ -78,7 +76,7 @@ class WorkerSpec:
 
 
 @dataclass(frozen=True)
-class Settings:
+class GatewaySettings:
     workers: Sequence[WorkerSpec] = ()
     host: str = "127.0.0.1"
     port: int = 8080
@@ -96,9 +94,9 @@ class Settings:
     peers: Sequence[str] = ()
     """The admin URLs of other replicas."""
     shared_state: str | None = field(default=None, repr=False)
-    tenants: Watched | None = None
+    tenants: TenantFile | None = None
     allow_inconclusive: bool = False
-    lock: Lock = field(default_factory=Lock)
+    admin_auth: AdminAuth = field(default_factory=AdminAuth)
     worker_key: str | None = field(default=None, repr=False)
     ca_file: str | None = None
     max_in_flight: int = 10_000
@@ -114,7 +112,7 @@ class Settings:
     @property
     def credentials(self) -> Credentials:
         """For kvatlas's other servers."""
-        return Credentials(self.lock.token, self.ca_file)
+        return Credentials(self.admin_auth.token, self.ca_file)
 
     def tokenizer_of(
         self, model: "ServedModel", stated: str | None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvatlas.feeds.follower import Follower
+from kvatlas.feeds.subscription import Subscription
 from kvatlas.index import Match, View
 from kvatlas.scope import Prompt
 
@@ -23,7 +23,7 @@ class Target:
     """In the index and the ledger."""
     rank: int | None = None
     """For the rank header, if the worker has several."""
-    stream: Follower | None = None
+    stream: Subscription | None = None
 
     def match(self, matches: Mapping[str, Match]) -> Match:
         if self.stream is None or self.worker.shares_events:

@@ -18,14 +18,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from kvatlas.engines.client import EngineError, Rendered, ServedModel
+from kvatlas.api.inputs import ChatInput, Rendered, RenderInput, TextInput
+from kvatlas.api.json_edit import with_members
+from kvatlas.clients.engine import EngineError
+from kvatlas.engines.models import ServedModel
 from kvatlas.gateway.images import Illustrated, Images
 from kvatlas.gateway.worker import Worker
-from kvatlas.prompts.inputs import Chat, Opaque, Text
-from kvatlas.prompts.members import with_members
-from kvatlas.prompts.template import ChatTemplate
-from kvatlas.prompts.tokenizer import LocalTokenizer, load_tokenizer
 from kvatlas.scope import Media, Scope
+from kvatlas.tokenization.template import ChatTemplate
+from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 
 PROOFS = 3
 SAMPLE_EVERY = 64
@@ -96,7 +97,7 @@ class ModelTokenizer:
 
     async def tokenize(
         self,
-        item: Text | Chat | Opaque,
+        item: TextInput | ChatInput | RenderInput,
         scope: Scope,
         size: int,
         workers: list[Worker],
@@ -131,13 +132,17 @@ class ModelTokenizer:
         return None if ours is None else Tokenized(ours.tokens, trust, True, ours.media)
 
     def _attempt(
-        self, item: Text | Chat | Opaque, scope: Scope, trust: Trust, authorization: str | None
+        self,
+        item: TextInput | ChatInput | RenderInput,
+        scope: Scope,
+        trust: Trust,
+        authorization: str | None,
     ) -> _Attempt:
         """What can be done without a worker. It may run in a thread."""
-        plain, text = item.chat if isinstance(item, Opaque) else item, None
+        plain, text = item.chat if isinstance(item, RenderInput) else item, None
         if plain is not None and self._local is not None and not trust.lost:
             text = self._local.tokenize(plain, _owner(scope, authorization))
-        if isinstance(item, Opaque) and item.chat is not None and item.chat.media():
+        if isinstance(item, RenderInput) and item.chat is not None and item.chat.media():
             try:
                 illustrated = Illustrated(self._images, item, item.chat, scope, text)
             except RecursionError:
@@ -176,28 +181,28 @@ class ModelTokenizer:
 
     async def _ask(
         self,
-        item: Text | Chat | Opaque,
+        item: TextInput | ChatInput | RenderInput,
         workers: list[Worker],
         authorization: str | None,
         trust: Trust,
     ) -> Rendered | None:
         self._turn += 1
-        plain = item.chat if isinstance(item, Opaque) else item
-        if isinstance(item, Opaque):
-            able = [worker for worker in workers if worker.may_render(item.route)]
+        plain = item.chat if isinstance(item, RenderInput) else item
+        if isinstance(item, RenderInput):
+            able = [worker for worker in workers if worker.may_render(item.path)]
             for worker in self._take_turns(able):
                 try:
                     body = with_members(item.body, _NO_TENSORS)
-                    return await worker.client.render(item.route, body, authorization)
+                    return await worker.client.render(item.path, body, authorization)
                 except EngineError as error:
                     if error.status in _NOT_OFFERED:
-                        worker.unrendered[item.route] = time.monotonic()
-                    elif error.status is not None or error.slow:
+                        worker.unrendered[item.path] = time.monotonic()
+                    elif error.status is not None or error.timed_out:
                         return None  # the request's own fault, which the engine will explain
             if item.chat is None or item.chat.media():
-                if not any(worker.may_render(item.route) for worker in workers):
+                if not any(worker.may_render(item.path) for worker in workers):
                     self._warn_once(
-                        f"its workers do not offer {item.route}/render, so requests there with "
+                        f"its workers do not offer {item.path}/render, so requests there with "
                         "images or unusual parts are routed by load; --enable-scale-out opens it"
                     )
                 return None
@@ -207,8 +212,8 @@ class ModelTokenizer:
             try:
                 return Rendered(await worker.client.tokenize(request, authorization))
             except EngineError as error:
-                textual = worker.facts.engine == "sglang" and error.status in (400, 422)
-                if error.status in (404, 405) or (textual and isinstance(plain, Chat)):
+                textual = worker.engine.may_not_tokenize_chats and error.status in (400, 422)
+                if error.status in (404, 405) or (textual and isinstance(plain, ChatInput)):
                     # There will be no proof, so the token counts in answers have to do.
                     trust.proofs += 1
                     self._warn_once(
@@ -232,7 +237,7 @@ def _owner(scope: Scope, authorization: str | None) -> bytes:
     return hashlib.sha256(ascii((scope.adapter, scope.salt, authorization)).encode()).digest()
 
 
-def _has_few_messages(item: Text | Chat | Opaque) -> bool:
-    return isinstance(item, Text) or (
-        isinstance(item, Chat) and len(item.messages) <= _INLINE_MESSAGES
+def _has_few_messages(item: TextInput | ChatInput | RenderInput) -> bool:
+    return isinstance(item, TextInput) or (
+        isinstance(item, ChatInput) and len(item.messages) <= _INLINE_MESSAGES
     )

@@ -6,14 +6,14 @@ from collections import Counter
 from functools import partial
 from urllib.parse import parse_qsl, urlencode
 
+from kvatlas.api.request import require_object
 from kvatlas.gateway import proxy
 from kvatlas.gateway.fleet import Offer
-from kvatlas.gateway.settings import Settings
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.gateway.target import RANK_HEADER
-from kvatlas.prompts.routes import require_object
-from kvatlas.tenants.roster import Roster
-from kvatlas.tenants.sealing import Sealed, Traits, seal
-from kvatlas.web.guard import bearer
+from kvatlas.tenants.config import TenantConfig
+from kvatlas.tenants.isolation import IsolatedBody, RequestFeatures, isolate_body
+from kvatlas.web.admin_auth import bearer_token
 from kvatlas.web.http import BOM, HttpError, Request
 
 # Anything else could carry a key, or name something in the engine.
@@ -67,8 +67,8 @@ class Visitor:
         """For calls to workers on its behalf."""
         return self.headers.get("authorization")
 
-    def sealed(self) -> Sealed:
-        return Sealed(self.request.body, Traits())
+    def sealed(self) -> IsolatedBody:
+        return IsolatedBody(self.request.body, RequestFeatures())
 
     def may_use(self, name: str, offer: Offer) -> bool:
         return True
@@ -83,18 +83,18 @@ class Visitor:
 
 
 class TenantVisitor(Visitor):
-    def __init__(self, request: Request, request_id: str, roster: Roster, name: str) -> None:
+    def __init__(self, request: Request, request_id: str, config: TenantConfig, name: str) -> None:
         super().__init__(request, request_id)
-        self.name, self.has_rivals = name, len(roster.tenants) > 1
-        self._tenant, self._derive = roster.tenants[name], partial(roster.derive, name)
+        self.name, self.has_rivals = name, len(config.tenants) > 1
+        self._tenant, self._derive = config.tenants[name], partial(config.derive, name)
         self.headers = {k: v for k, v in self.headers.items() if k in _TENANT_HEADERS}
         self.headers["content-type"] = "application/json"
         self.headers["x-request-id"] = self._derive("request", request_id)[:32]
         self.query = urlencode([pair for pair in parse_qsl(self.query) if pair[0] in _TENANT_QUERY])
 
-    def sealed(self) -> Sealed:
+    def sealed(self) -> IsolatedBody:
         require_object(body := self.request.body.removeprefix(BOM))
-        return seal(body, self._derive)
+        return isolate_body(body, self._derive)
 
     def may_use(self, name: str, offer: Offer) -> bool:
         models, adapters = self._tenant.models, self._tenant.adapters
@@ -115,7 +115,7 @@ class TenantVisitor(Visitor):
 
 
 class Door:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self.tenants = settings.tenants
         self.in_flight, self._bytes = Counter[str | None](), Counter[str | None]()
         """By the tenant's name."""
@@ -126,23 +126,23 @@ class Door:
         """Raises HttpError for a stranger."""
         if self.tenants is None:
             return Visitor(request, request_id)
-        key = bearer(request)
+        key = bearer_token(request)
         key = request.headers.get("x-api-key", "").strip() if key is None else key
-        if self.tenants.roster.owner(key) is None:
+        if self.tenants.config.owner(key) is None:
             self.tenants.refresh()  # it may have been added this moment
-        if (name := (roster := self.tenants.roster).owner(key)) is None or not key:
+        if (name := (config := self.tenants.config).owner(key)) is None or not key:
             message = (
                 "this API key is not valid"
                 if key
                 else "send an API key as `Authorization: Bearer KEY`"
             )
             raise HttpError(401, message, "invalid_api_key", [("www-authenticate", "Bearer")])
-        return TenantVisitor(request, request_id, roster, name)
+        return TenantVisitor(request, request_id, config, name)
 
     def enter(self, visitor: Visitor) -> None:
         """Raises HttpError if there is no room for it; otherwise it must `leave`."""
         name, size = visitor.name, len(visitor.request.body)
-        limit = self.tenants.roster.tenants[name].max_in_flight if self.tenants and name else None
+        limit = self.tenants.config.tenants[name].max_in_flight if self.tenants and name else None
         if limit is not None and self.in_flight[name] >= limit:
             raise overloaded(f"this tenant may have only {limit} requests in flight")
         held = (self.in_flight[name], self._bytes[name]) if visitor.has_rivals else (None, None)

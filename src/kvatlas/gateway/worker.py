@@ -9,18 +9,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from kvatlas.engines.client import Client, EngineError, ServedModel, engine_of
-from kvatlas.engines.credentials import Credentials
-from kvatlas.engines.discovery import EVENTS_FLAGS, discover
-from kvatlas.engines.facts import Facts
-from kvatlas.engines.session import new_session
-from kvatlas.engines.upstream import Pool
+from kvatlas.clients.credentials import Credentials
+from kvatlas.clients.describe import describe_server
+from kvatlas.clients.engine import EngineClient, EngineError
+from kvatlas.clients.session import new_session
+from kvatlas.clients.upstream import ConnectionPool
+from kvatlas.engines import DEFAULT_ENGINE, ENGINES, engine_of_models
+from kvatlas.engines.adapter import EngineAdapter, EngineInfo
+from kvatlas.engines.models import ServedModel
 from kvatlas.feeds.endpoint import Side
-from kvatlas.feeds.follower import Follower
-from kvatlas.feeds.opening import follow
-from kvatlas.feeds.recovery import Feed, Remedies, recover_url
+from kvatlas.feeds.recovery import Feed, RecoverySources, recover_url
+from kvatlas.feeds.subscribe import subscribe
+from kvatlas.feeds.subscription import Subscription
 from kvatlas.gateway.health import Health
-from kvatlas.gateway.settings import Settings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from kvatlas.gateway.target import RANK_HEADER, Target
 from kvatlas.index import Index, Status, View
 from kvatlas.probing.prober import Budget, Prober
@@ -35,7 +37,7 @@ class Worker:
     def __init__(
         self,
         spec: WorkerSpec,
-        settings: Settings,
+        settings: GatewaySettings,
         index: Index,
         on_batches: Callable[["Worker"], None],
     ) -> None:
@@ -45,10 +47,11 @@ class Worker:
             spec.key or settings.worker_key, settings.ca_file, spec.server_name
         )
         self.session = new_session(self._theirs)
-        self.client = Client(self.session, spec.base_url)
-        self.pool = Pool(spec.base_url, self._theirs, settings.worker_timeout)
+        self.client = EngineClient(self.session, spec.base_url)
+        self.pool = ConnectionPool(spec.base_url, self._theirs, settings.worker_timeout)
         self.health, self.gone = Health(self.client), False
-        self.facts = Facts()
+        self.facts = EngineInfo()
+        self.engine = DEFAULT_ENGINE
         self.up = False
         self.problem: str | None = None
         self.models: dict[ServedModel, dict[str, Any]] = {}
@@ -61,12 +64,12 @@ class Worker:
         self.unrendered: dict[str, float] = {}
         """When it last refused to render for each route."""
         self._index, self._on_batches = index, on_batches
-        self._streams: dict[str, Follower] = {}
+        self._streams: dict[str, Subscription] = {}
         self._following: tuple[str, str, dict[int, Feed]] | None = None
         self.obstacle: str | None = None
         """Why its events cannot be followed just now."""
         self._slow_polls = self._joins = 0
-        self.started: bytes | None = None
+        self.started: float | None = None
         """When its process did, as its metrics have it."""
 
     async def refresh(self, dispensable: Callable[[], bool] = lambda: False) -> bool:
@@ -77,20 +80,20 @@ class Worker:
             base = next((model for model in models if model.parent is None), None)
             if base is None:
                 raise EngineError("/v1/models lists no model")
-            routine = self.base is not None and self.facts.engine != "sglang"
+            routine = self.base is not None and not self.engine.health_check_generates
             await self.health.at_poll(base.id, routine=routine, dispensable=dispensable)
             restarted = not self.up or base != self.base
             if restarted or self._following is None or not self._connected():
                 restarted |= await self._follow(
-                    base, self.spec.engine or engine_of(models.values())
+                    base, ENGINES.get(self.spec.engine or "") or engine_of_models(models.values())
                 )
         except EngineError as error:
             # One that is slow to answer us, but does answer others, is busy and not dead.
-            silent = error.slow and self.pool.heard < asked
+            silent = error.timed_out and self.pool.heard < asked
             self._slow_polls = self._slow_polls + 1 if silent else 0
             if hung := self._slow_polls >= _SLOW_POLLS:
                 self.pool.abandon(str(error))
-            if hung or not (self.up and (error.slow or error.status == 429)):
+            if hung or not (self.up and (error.timed_out or error.status == 429)):
                 self.mark_down(str(error))
             return False
         self.models, self.base, self._slow_polls = models, base, 0
@@ -129,7 +132,7 @@ class Worker:
     def addresses(self) -> list[str]:
         return [subscriber.address for subscriber in self._streams.values()]
 
-    def streams(self) -> dict[str, tuple[Follower, Status]]:
+    def streams(self) -> dict[str, tuple[Subscription, Status]]:
         return {name: (one, self._index.status(name)) for name, one in self._streams.items()}
 
     def leave(self) -> None:
@@ -157,27 +160,24 @@ class Worker:
                 for subscriber in self._streams.values():
                     subscriber.worker.adapter_has(model.id, model.root)
 
-    async def _follow(self, base: ServedModel, engine: str | None) -> bool:
+    async def _follow(self, base: ServedModel, engine: EngineAdapter | None) -> bool:
         """Subscribe to where the worker publishes now. Returns whether that has changed."""
-        self.facts = self.facts._replace(engine=engine or self.facts.engine)
-        try:
-            facts = await discover(self.client, engine, with_sources=self.spec.events is None)
-        except EngineError as error:
-            if error.status is None:
-                raise
-            return self._follow_later(str(error))
+        self.engine, facts, failure = await describe_server(self.client, engine)
+        if failure is not None and not facts.sources and not (self.spec.events and facts.ranks):
+            return self._follow_later(str(failure))
         self.facts, feeds = facts, self._feeds(facts)
-        changed = (base.id, facts.engine, feeds) != self._following
+        changed = (base.id, self.engine.name, feeds) != self._following
         if changed:
             self._unfollow()
             targets = []
             for rank, feed in feeds.items():
                 name = self.url if len(feeds) == 1 else f"{self.url} rank {rank}"
                 try:
-                    self._streams[name] = follow(
+                    self._streams[name] = subscribe(
                         self._index,
                         name,
                         feed,
+                        self.engine,
                         facts,
                         model=base.id,
                         rank=rank,
@@ -189,7 +189,7 @@ class Worker:
                 targets.append(
                     Target(self, name, rank if len(feeds) > 1 else None, self._streams[name])
                 )
-            self._following, self.obstacle = (base.id, facts.engine, feeds), None
+            self._following, self.obstacle = (base.id, self.engine.name, feeds), None
             self.targets = targets or self.targets
         if changed or not self.up:
             # A publisher drops what it sends before we are subscribed, so traffic waits for that,
@@ -210,12 +210,12 @@ class Worker:
         self.obstacle = obstacle
         return False
 
-    def _feeds(self, facts: Facts) -> dict[int, Feed]:
+    def _feeds(self, facts: EngineInfo) -> dict[int, Feed]:
         """What the operator has named overrides what the worker says."""
         spec, feeds = self.spec, {}
         if spec.events is not None:
-            for rank in range(1 if spec.events.side is Side.POLL else facts.ranks):
-                feeds[rank] = Feed(spec.events.of_rank(rank), Remedies())
+            for rank in range(1 if spec.events.side is Side.POLL else facts.ranks or 1):
+                feeds[rank] = Feed(spec.events.of_rank(rank), RecoverySources())
         else:
             try:
                 feeds = {source.rank: Feed.parse(*source[1:]) for source in facts.sources}
@@ -227,7 +227,7 @@ class Worker:
             keyed = self._theirs.bearer and endpoint.address.startswith(f"{self.base_url}/")
             ours = replace(self._ours, server_name=spec.server_name)
             feeds[rank] = Feed(
-                endpoint, Remedies(replay, recover, ours), self._theirs if keyed else ours
+                endpoint, RecoverySources(replay, recover, ours), self._theirs if keyed else ours
             )
         return feeds
 
@@ -238,7 +238,7 @@ class Worker:
                 "start it with %s, or if it has that, name the endpoint: "
                 "--worker %s,events=tcp://HOST:PORT",
                 self.url,
-                EVENTS_FLAGS[self.facts.engine],
+                self.engine.setup_flags.events,
                 self.url,
             )
         for name, subscriber in self._streams.items():

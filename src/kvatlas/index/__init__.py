@@ -2,7 +2,7 @@
 
 from kvatlas.index.answers import Counts, Hit, Match, Status, View
 from kvatlas.index.index import Index
-from kvatlas.index.local import LocalIndexer, cache_salt_extra_hash
+from kvatlas.index.journal.local_indexer import LocalIndexer, cache_salt_extra_hash
 
 __all__ = [
     "Counts",

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from kvatlas._native import Chain, Table
+from kvatlas.engines import DEFAULT_ENGINE, engine_named
 from kvatlas.index.answers import Match, Status, View
-from kvatlas.index.engines import ENGINES
 from kvatlas.index.lookup import Digests, Lookup
-from kvatlas.index.sources import Source
-from kvatlas.index.worker import Worker
-from kvatlas.keys.dynamo import Geometry, SaltScheme, check_block_size, hash_chain, prompt_chain
+from kvatlas.index.recovery.sources import Source
+from kvatlas.index.worker_index import WorkerIndex
+from kvatlas.keys.dynamo import BlockSpec, SaltScheme, check_block_size, hash_chain, prompt_chain
 from kvatlas.scope import Prompt
 
 
-class _Workers(dict[str, Worker]):
-    def __missing__(self, worker: str) -> Worker:
+class _Workers(dict[str, WorkerIndex]):
+    def __missing__(self, worker: str) -> WorkerIndex:
         raise KeyError(f"worker {worker!r} is not in the index; call add_worker first")
 
 
@@ -40,8 +40,10 @@ class Index:
     def __init__(self, *, salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA) -> None:
         self._scheme = SaltScheme(salt_scheme)
         self._table = Table()
+        self.version = 0
+        """It rises when a worker comes, goes, or changes its view or layout; not stable."""
         self._workers, self._digests = _Workers(), Digests()
-        self._by_model: dict[str, dict[str, Worker]] = {}
+        self._by_model: dict[str, dict[str, WorkerIndex]] = {}
 
     def add_worker(
         self,
@@ -49,7 +51,7 @@ class Index:
         *,
         model: str,
         block_size: int,
-        engine: str = "vllm",
+        engine: str = DEFAULT_ENGINE.name,
         match_unit: int | None = None,
         rank: int = 0,
         sources: Collection[Source] = (),
@@ -61,19 +63,27 @@ class Index:
         """
         if worker in self._workers:
             raise ValueError(f"worker {worker!r} is already in the index")
-        if engine not in ENGINES:
-            raise ValueError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+        adapter = engine_named(engine)
         check_block_size(block_size)
         if match_unit is not None and (match_unit < 1 or block_size % match_unit):
             raise ValueError(f"match_unit {match_unit} does not divide the block size {block_size}")
-        state = Worker(
-            self._table, self._scheme, model, block_size, match_unit, ENGINES[engine], rank, sources
+        state = WorkerIndex(
+            self._table,
+            self._scheme,
+            model,
+            block_size,
+            match_unit,
+            adapter,
+            rank,
+            sources,
+            self._count_change,
         )
         self._workers[worker] = self._by_model.setdefault(model, {})[worker] = state
 
     def remove_worker(self, worker: str) -> None:
         state = self._workers[worker]
         state.close()
+        self._count_change()
         del self._workers[worker], self._by_model[state.model][worker]
         if not self._by_model[state.model]:
             del self._by_model[state.model]
@@ -110,20 +120,26 @@ class Index:
     def status(self, worker: str) -> Status:
         return self._workers[worker].status()
 
-    def worker(self, worker: str) -> Worker:
+    def worker(self, worker: str) -> WorkerIndex:
         """For recovery, journals and dumps; not a stable interface."""
         return self._workers[worker]
+
+    def has_worker(self, worker: str) -> bool:
+        return worker in self._workers
+
+    def _count_change(self) -> None:
+        self.version += 1
 
     def _match(self, model: str, query: Prompt | Chain) -> _Matches:
         matches = _Matches()
         matches.known = self._workers
-        lookups: dict[Geometry, Lookup] = {}
+        lookups: dict[BlockSpec, Lookup] = {}
         geometry = None
         for name, worker in self._by_model.get(model, {}).items():
             if worker.layout.geometry != geometry:
                 geometry = worker.layout.geometry
                 if geometry not in lookups:
-                    lookups[geometry] = self._look_up(query, geometry)
+                    lookups[geometry] = self.look_up(query, geometry)
                 lookup = lookups[geometry]
                 leading, shared = lookup.leading, lookup.shared
             if worker.simple is None:
@@ -137,7 +153,8 @@ class Index:
             matches[name] = match
         return matches
 
-    def _look_up(self, query: Prompt | Chain, geometry: Geometry) -> Lookup:
+    def look_up(self, query: Prompt | Chain, geometry: BlockSpec) -> Lookup:
+        """Hash a query for workers with one block spec; not a stable interface."""
         size, prompt = geometry.block_size, query if isinstance(query, Prompt) else None
         if isinstance(query, Prompt):
             # The engine always computes the last token, to get its logits.

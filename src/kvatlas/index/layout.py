@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from kvatlas.engines.adapter import CacheRules
 from kvatlas.events.model import (
     FULL_ATTENTION,
     MAMBA,
@@ -18,8 +19,7 @@ from kvatlas.events.model import (
     Stored,
     Tier,
 )
-from kvatlas.index.engines import Engine
-from kvatlas.keys.dynamo import MAX_BLOCK_SIZE, Geometry
+from kvatlas.keys.dynamo import MAX_BLOCK_SIZE, BlockSpec
 
 MAX_GROUPS = 64
 PLAIN = Layers()
@@ -35,14 +35,14 @@ class Layout:
         self,
         block_size: int,
         unit: int | None,
-        engine: Engine,
+        rules: CacheRules,
         report: Callable[[str | None], None],
     ) -> None:
-        self.geometry = Geometry(block_size)
+        self.geometry = BlockSpec(block_size)
         self.groups: dict[int, Layers] = {}
         self.hybrid = False
         """Whether it has anything else than one group of full attention."""
-        self.plain = engine.counts_copies
+        self.plain = rules.counts_copies
         """Whether stores may take the short cut."""
         self.dense: int | None = 0
         self.has_state = False
@@ -52,7 +52,7 @@ class Layout:
         """Why predictions may be too low."""
         self.unit = self.step = block_size
         """The engine hashes in steps of `unit` tokens, and hits are multiples of `step`."""
-        self._stated_unit, self._report, self._engine = unit, report, engine
+        self._stated_unit, self._report, self._rules = unit, report, rules
 
     def size_of(self, layers: Layers) -> int:
         return layers.block_size or self.geometry.block_size
@@ -114,7 +114,7 @@ class Layout:
         self.groups, self.dense = {}, 0
         self._derive(None)
 
-    def resize(self, geometry: Geometry, unit: int | None, news: str | None) -> None:
+    def resize(self, geometry: BlockSpec, unit: int | None, news: str | None) -> None:
         self.geometry = geometry
         self.groups = {
             number: replace(layers, block_size=None, unit=layers.unit or unit)
@@ -125,11 +125,11 @@ class Layout:
     def _derive(self, news: str | None) -> None:
         groups, before = self.groups.values(), self.obstacle
         self.hybrid = any(layers != PLAIN for layers in groups)
-        self.plain = self._engine.counts_copies and not self.hybrid
+        self.plain = self._rules.counts_copies and not self.hybrid
         self.has_state = any(layers.kind == MAMBA for layers in groups)
         if groups:
             self.dense = next((one.group for one in groups if one.kind in DENSE_KINDS), None)
-        if groups and self.dense is None and self._engine.only_windows:
+        if groups and self.dense is None and self._rules.only_windows:
             self.dense = max(groups, key=lambda layers: layers.window or 0).group
         sizes = [self.geometry.block_size, *map(self.size_of, groups)]
         units = [layers.unit for layers in groups if layers.unit] or [self._stated_unit or 0]
@@ -151,7 +151,7 @@ class Layout:
             elif layers.kind not in (*DENSE_KINDS, MAMBA, SLIDING_WINDOW):
                 self.obstacle = f"{name} is of a kind that we cannot predict: {layers.kind[:40]}"
         count = max((layers.groups for layers in groups), default=0)
-        if not self._engine.only_windows:
+        if not self._rules.only_windows:
             count = max(count, max(self.groups, default=-1) + 1)
         if len(groups) < count:
             self.obstacle = f"{count - len(groups)} of the {count} layer groups have stored nothing"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from kvatlas._native import Chain, Table
+from kvatlas.engines.adapter import CacheRules
 from kvatlas.events.model import TOKENS_ONLY, Tier
 from kvatlas.index.answers import Hit
-from kvatlas.index.engines import KVATLAS, Engine
 from kvatlas.index.layout import PLAIN, Layout
 from kvatlas.index.lookup import UNKNOWN_TAIL, Lookup, tail_hashes
 from kvatlas.index.rank import Rank
@@ -24,8 +24,8 @@ def plain_hit(lookup: Lookup, blocks: int) -> Hit:
 
 
 class Predictor:
-    def __init__(self, table: Table, layout: Layout, engine: Engine) -> None:
-        self._table, self._layout, self._engine = table, layout, engine
+    def __init__(self, table: Table, layout: Layout, rules: CacheRules) -> None:
+        self._table, self._layout, self._rules = table, layout, rules
         self._recomputable = False
         """Whether a recomputed label has ever been one of the worker's."""
 
@@ -60,7 +60,7 @@ class Predictor:
 
     def _needs_labels(self, lookup: Lookup) -> bool:
         """Our own cache tells some prompts apart that have the same keys."""
-        if self._engine is not KVATLAS or (prompt := lookup.prompt) is None:
+        if not self._rules.compares_whole_scope or (prompt := lookup.prompt) is None:
             return False
         adapter = prompt.scope.adapter
         return bool(prompt.media or prompt.scope.salt == "" or (adapter and adapter.version))
@@ -92,7 +92,7 @@ class Predictor:
             if tier not in rank.tiers:
                 hits.append(hits[-1])
                 continue
-            if self._engine.loads_after_device:
+            if self._rules.loads_after_device:
                 ready = hits[0] // lookup.block_size * lookup.block_size // grid
                 slower = self._masks(rank, evidence, Tier.HOST, tier)
                 masks = {group: b"\1" * ready + held[ready:] for group, held in slower.items()}

@@ -12,7 +12,7 @@ from kvatlas.index.lookup import Lookup
 from kvatlas.index.predictor import Predictor
 from kvatlas.index.rank import Rank, each, selected
 from kvatlas.keys import trtllm
-from kvatlas.keys.dynamo import Geometry, block_chain, prompt_chain
+from kvatlas.keys.dynamo import BlockSpec, block_chain, prompt_chain
 from kvatlas.scope import Media, Prompt, Scope
 
 _LONGEST_SHORT_BLOCK = 255
@@ -102,7 +102,7 @@ class TrtllmPredictor(Predictor):
             for end in range(start + 1, start + longest + 1):
                 media = [(0, m.id) for m in prompt.media if start - m.length < m.offset < end]
                 tokens = bytes(prompt)[4 * start : 4 * end]
-                keys += block_chain(tokens, scope, media, Geometry(end - start), scheme, after)[
+                keys += block_chain(tokens, scope, media, BlockSpec(end - start), scheme, after)[
                     0
                 ].keys()
             lookup.shared[name] = keys

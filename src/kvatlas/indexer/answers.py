@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from kvatlas.index import Match
-from kvatlas.index.dump import Section
+from kvatlas.index.journal.dump import Section
 from kvatlas.indexer.registry import Group, Registry
 
 

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
-from kvatlas.engines.credentials import Credentials
+from kvatlas.clients.credentials import Credentials
 from kvatlas.feeds.endpoint import Endpoint, Side
-from kvatlas.index.dump import dump_pieces
+from kvatlas.index.journal.dump import dump_pieces
 from kvatlas.indexer import schema
 from kvatlas.indexer.access_log import AccessLog
 from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
@@ -17,8 +17,8 @@ from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.peers import start_from_peers
 from kvatlas.indexer.pods import admitting_pods
 from kvatlas.indexer.registry import Registry
-from kvatlas.indexer.settings import Settings
-from kvatlas.web.guard import Guarded
+from kvatlas.indexer.settings import IndexerSettings
+from kvatlas.web.admin_auth import TokenProtectedApp
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
@@ -135,9 +135,9 @@ class Indexer:
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[str]:
+async def running(settings: IndexerSettings) -> AsyncIterator[str]:
     """Run an indexer, and give its URL."""
-    settings.lock.check(settings.host, "the index")
+    settings.admin_auth.check(settings.host, "the index")
     async with contextlib.AsyncExitStack() as stack:
         access_log = None
         if settings.access_log is not None:
@@ -151,7 +151,7 @@ async def running(settings: Settings) -> AsyncIterator[str]:
                 raise StartupError(f"cannot open {settings.access_log}: {error.strerror}") from None
             stack.callback(access_log.close)
         registry = Registry(
-            settings.salt_scheme, Credentials(settings.lock.token, settings.ca_file)
+            settings.salt_scheme, Credentials(settings.admin_auth.token, settings.ca_file)
         )
         stack.callback(registry.close)
         for worker in settings.workers:
@@ -167,7 +167,9 @@ async def running(settings: Settings) -> AsyncIterator[str]:
                 raise StartupError(str(error)) from None
         if settings.peers:
             await start_from_peers(registry, settings.peers)
-        indexer = Guarded(Indexer(registry, settings.peers, access_log), settings.lock)
+        indexer = TokenProtectedApp(
+            Indexer(registry, settings.peers, access_log), settings.admin_auth
+        )
         url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))
         _log.info("kvatlas index is listening on %s", url)
         yield url

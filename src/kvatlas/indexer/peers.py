@@ -7,9 +7,9 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from kvatlas.engines.session import new_session
+from kvatlas.clients.session import new_session
 from kvatlas.feeds.peers import TIMEOUT, copy_from_peers
-from kvatlas.index.worker import Worker
+from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.indexer.registry import Registry
 from kvatlas.indexer.schema import Register
 from kvatlas.web.http import HttpError
@@ -51,13 +51,13 @@ async def start_from_peers(registry: Registry, peers: Sequence[str]) -> None:
                 for instance in instances:
                     _inherit(registry, instance)
 
-    by_id: dict[tuple[str, int], dict[int, Worker]] = {}
+    by_id: dict[tuple[str, int], dict[int, WorkerIndex]] = {}
     listeners = [(group, listener) for group in registry for listener in group.listeners.values()]
     for group, listener in listeners:
         ranks = by_id.setdefault((group.title, listener.instance_id), {})
         ranks[listener.rank] = listener.subscriber.worker
 
-    def find(title: str, worker_id: int, rank: int) -> Worker | None:
+    def find(title: str, worker_id: int, rank: int) -> WorkerIndex | None:
         """A dump has the rank that the engine states, which may not be the registered one."""
         ranks = by_id.get((title, worker_id), {})
         return next(iter(ranks.values())) if len(ranks) == 1 else ranks.get(rank)

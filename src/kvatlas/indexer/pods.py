@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvatlas._native import xxh3
 from kvatlas.feeds.endpoint import Endpoint
-from kvatlas.feeds.switchboard import Line, Switchboard
+from kvatlas.feeds.topic_demux import PodSubscription, TopicDemux
 from kvatlas.indexer.registry import Registry
 from kvatlas.indexer.schema import Register, Unregister
 from kvatlas.web.http import HttpError
@@ -18,7 +18,7 @@ MAX_PODS, MAX_MODELS = 4096, 4
 @contextlib.contextmanager
 def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> Iterator[None]:
     """`like` gives all but their names. A pod leaves with its connection. Raises OSError."""
-    board = Switchboard.at(endpoint)
+    board = TopicDemux.at(endpoint)
 
     def admit(pod: str, model: str) -> None:
         if len(board.lines) >= MAX_PODS or len(board.lines.get(pod, ())) >= MAX_MODELS:
@@ -37,7 +37,7 @@ def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> It
         except HttpError as error:
             board.warn(f"cannot follow the pod {pod!r}: {error.message}")
         else:
-            assert isinstance(line, Line)
+            assert isinstance(line, PodSubscription)
             line.on_break = lambda: registry.unregister(
                 Unregister(number, model, like.routing_group)
             )

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kvatlas.engines.credentials import Credentials
-from kvatlas.engines.facts import Facts
+from kvatlas.clients.credentials import Credentials
+from kvatlas.engines import DEFAULT_ENGINE, engine_named
+from kvatlas.engines.adapter import EngineAdapter, EngineInfo
 from kvatlas.feeds.endpoint import Endpoint, Side, check_url
-from kvatlas.feeds.follower import Follower
-from kvatlas.feeds.opening import follow
-from kvatlas.feeds.recovery import Feed, Remedies, recover_url
+from kvatlas.feeds.recovery import Feed, RecoverySources, recover_url
+from kvatlas.feeds.subscribe import subscribe
+from kvatlas.feeds.subscription import Subscription
 from kvatlas.index import Index
-from kvatlas.index.worker import Worker
+from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register, Unregister
 from kvatlas.keys import SaltScheme
 from kvatlas.web.http import HttpError
@@ -29,7 +30,8 @@ class Listener:
     instance_id: int
     rank: int
     registered: Register
-    subscriber: Follower
+    subscriber: Subscription
+    engine: EngineAdapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Group:
     def title(self) -> str:
         return f"{self.model}:{self.name}"
 
-    def worker(self, name: str) -> Worker | None:
+    def worker(self, name: str) -> WorkerIndex | None:
         return self.listeners[name].subscriber.worker if name in self.listeners else None
 
     def __str__(self) -> str:
@@ -71,7 +73,7 @@ class Registry:
         listeners = (
             one for group in self if group.model == model for one in group.listeners.values()
         )
-        return any(listener.registered.engine == "sglang" for listener in listeners)
+        return any(listener.engine.cache_rules.wide_media_tokens for listener in listeners)
 
     def inherit(self, request: Register) -> None:
         if self._find(request) is None:
@@ -92,20 +94,23 @@ class Registry:
         try:
             endpoint = Endpoint.of_events(request.endpoint, Side.CONNECT, request.pod_name)
             replay, recover = request.replay_endpoint, request.recover_endpoint
-            remedies = Remedies(
+            recovery = RecoverySources(
                 Endpoint.parse(replay, Side.CONNECT) if replay else None,
                 recover_url(check_url(recover)) if recover else None,
                 self.credentials,
             )
             self._check_conflicts(group, name, request, endpoint)
-            facts = Facts(request.engine or "vllm", (), request.block_size, request.match_unit)
-            feed, model = Feed(endpoint, remedies, self.credentials), group.model
-            subscriber = follow(
-                group.index, name, feed, facts, model=model, rank=rank, topics=[model]
+            engine = engine_named(request.engine or DEFAULT_ENGINE.name)
+            info = EngineInfo(block_size=request.block_size, match_unit=request.match_unit)
+            feed, model = Feed(endpoint, recovery, self.credentials), group.model
+            subscriber = subscribe(
+                group.index, name, feed, engine, info, model=model, rank=rank, topics=[model]
             )
         except (ValueError, OSError) as error:
             raise HttpError(400, str(error)) from None
-        group.listeners[name] = Listener(name, request.instance_id, rank, request, subscriber)
+        group.listeners[name] = Listener(
+            name, request.instance_id, rank, request, subscriber, engine
+        )
         self._groups[key] = group
         return group.listeners[name]
 

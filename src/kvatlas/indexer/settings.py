@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kvatlas.indexer import schema
 from kvatlas.keys import SaltScheme
-from kvatlas.web.guard import Lock
+from kvatlas.web.admin_auth import AdminAuth
 
 
 @dataclass(frozen=True)
-class Settings:
+class IndexerSettings:
     host: str = "127.0.0.1"
     port: int = 8090
     salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
@@ -19,7 +19,7 @@ class Settings:
     access_log: Path | None = None
     access_log_local_time: bool = False
     trace_id_header: str = "x-trace-id"
-    lock: Lock = field(default_factory=Lock)
+    admin_auth: AdminAuth = field(default_factory=AdminAuth)
     ca_file: str | None = None
     pods: schema.Register | None = None
     """With the endpoint to bind: how to register the engines that connect to it."""

@@ -33,7 +33,7 @@ class SaltScheme(StrEnum):
     """It changes the seed of every block."""
 
 
-class Geometry(Struct, frozen=True, gc=False):
+class BlockSpec(Struct, frozen=True, gc=False):
     """How an engine cuts a prompt into blocks."""
 
     block_size: int
@@ -85,7 +85,7 @@ def block_chain(
     tokens: bytes,
     scope: Scope,
     media: Sequence[tuple[int, str | bytes | int]],
-    geometry: Geometry,
+    geometry: BlockSpec,
     scheme: SaltScheme,
     after: tuple[int, int] | None,
 ) -> tuple[Chain, int]:
@@ -113,7 +113,7 @@ def block_chain(
     return chain, salt_seed
 
 
-def prompt_chain(prompt: Prompt, geometry: Geometry, scheme: SaltScheme) -> Chain:
+def prompt_chain(prompt: Prompt, geometry: BlockSpec, scheme: SaltScheme) -> Chain:
     media: list[tuple[int, str | bytes]] = []
     for item in prompt.media:
         overlap = geometry.lookahead or (
@@ -137,7 +137,7 @@ def block_hashes(
 ) -> list[int]:
     """Dynamo's `tokens_hash` of each whole block. The model is not part of it."""
     check_block_size(block_size)
-    chain = prompt_chain(prompt, Geometry(block_size, bool(bigram)), SaltScheme(salt_scheme))
+    chain = prompt_chain(prompt, BlockSpec(block_size, bool(bigram)), SaltScheme(salt_scheme))
     return array("Q", chain.hashes()).tolist()
 
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
-from kvatlas.engines.session import as_payload, describe
-from kvatlas.engines.usage import read_usage
+from kvatlas.api.route import Route
+from kvatlas.api.sse import event_data, split_events
+from kvatlas.api.usage import read_usage
+from kvatlas.clients.session import as_payload, describe_error
 from kvatlas.probing.counters import Counters
-from kvatlas.probing.entries import Body, Caller, Entry
-from kvatlas.web.sse import event_data, split_events
+from kvatlas.probing.variants import Body, ProbeIdentity, ProbeVariant
 
 _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=5)
 _SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -79,8 +80,8 @@ class Prober:
 
     async def sample(
         self,
-        entry: Entry,
-        caller: Caller,
+        entry: ProbeVariant,
+        caller: ProbeIdentity,
         text: str,
         *,
         counters: bool = False,
@@ -88,7 +89,9 @@ class Prober:
     ) -> Sample:
         """Raises ProbeError."""
         previous = (
-            await self.open_response(entry, caller, counters=counters) if entry.follows else None
+            await self.open_response(entry, caller, counters=counters)
+            if entry.is_follow_up
+            else None
         )
         before = await self.counters.totals() if counters else None
         sample, _ = await self.post(entry.route, entry.body(caller, text, previous), caller.key)
@@ -99,7 +102,9 @@ class Prober:
             return sample._replace(cached=None, reported=False)
         return sample._replace(tokens=rise.queried, cached=rise.hit, reported=False)
 
-    async def open_response(self, entry: Entry, caller: Caller, *, counters: bool = False) -> str:
+    async def open_response(
+        self, entry: ProbeVariant, caller: ProbeIdentity, *, counters: bool = False
+    ) -> str:
         """The id of a new stored response."""
         before = await self.counters.totals() if counters else None
         sample, answer = await self.post(entry.route, entry.opening(caller), caller.key)
@@ -109,12 +114,12 @@ class Prober:
             return msgspec.json.decode(answer, type=_Stored).id
         raise ProbeError("its response has no id", 400)
 
-    async def post(self, route: str, body: Body, key: int) -> tuple[Sample, bytes]:
+    async def post(self, route: Route, body: Body, key: int) -> tuple[Sample, bytes]:
         data = msgspec.json.encode(body)
         for attempt in range(_BUSY_RETRIES + 1):
             self.budget.spend(len(data))  # no tokenizer needs more than one for each byte
             began = time.perf_counter()
-            status, answer, headers = await self.call(route, data, key)
+            status, answer, headers = await self.call(route.path, data, key, route.sample_headers)
             seconds = time.perf_counter() - began
             if status != 200:
                 self.budget.tokens -= len(data)
@@ -122,11 +127,11 @@ class Prober:
                 break
             await asyncio.sleep(0.25 * 2**attempt)
         if status != 200:
-            raise ProbeError(f"{route} answered {status}{self._explanation(answer)}", status)
+            raise ProbeError(f"{route.path} answered {status}{self._explanation(answer)}", status)
         is_stream = "event-stream" in headers.get("content-type", "")
         chunks = [*map(event_data, split_events(answer))] if is_stream else [answer]
         if any(_error_of(chunk) for chunk in chunks[-2:]):
-            raise ProbeError(f"{route} failed after its answer had begun", 500)
+            raise ProbeError(f"{route.path} failed after its answer had begun", 500)
         usages = [usage for chunk in chunks if (usage := read_usage(chunk))]
         tokens = max((usage.prompt_tokens or 0 for usage in usages), default=0) or None
         cached = max((u.cached_tokens for u in usages if u.cached_tokens is not None), default=None)
@@ -135,18 +140,21 @@ class Prober:
         return Sample(tokens, cached, seconds, where, cached is not None), answer
 
     async def call(
-        self, route: str, data: bytes | None, key: int
+        self,
+        path: str,
+        data: bytes | None,
+        key: int,
+        extra_headers: Mapping[str, str] | None = None,
     ) -> tuple[int, bytes, Mapping[str, str]]:
         headers = {"content-type": "application/json", **self._headers}
         if self._keys:
             headers["authorization"] = f"Bearer {self._keys[key]}"
-        if route == "/v1/messages":
-            headers["anthropic-version"] = "2023-06-01"
+        headers.update(extra_headers or {})
         method, payload = ("GET", None) if data is None else ("POST", as_payload(data))
         try:
             async with self._session.request(
                 method,
-                self.base_url + route,
+                self.base_url + path,
                 data=payload,
                 headers=headers,
                 allow_redirects=False,
@@ -154,7 +162,7 @@ class Prober:
             ) as response:
                 return response.status, await _read(response), response.headers
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ProbeError(describe(error)) from None
+            raise ProbeError(describe_error(error)) from None
 
     async def _scrape(self) -> bytes:
         """Keys are sent only to the server that they are for."""

@@ -8,23 +8,24 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from kvatlas.engines.client import Client, EngineError
-from kvatlas.engines.credentials import ANONYMOUS, Credentials
-from kvatlas.engines.discovery import EVENTS_FLAGS, discover
-from kvatlas.engines.facts import Facts
-from kvatlas.engines.session import new_session
+from kvatlas.clients.credentials import ANONYMOUS, Credentials
+from kvatlas.clients.describe import describe_server
+from kvatlas.clients.engine import EngineClient, EngineError
+from kvatlas.clients.session import new_session
+from kvatlas.engines import DEFAULT_ENGINE, engine_named
+from kvatlas.engines.adapter import EngineAdapter, EngineInfo
 from kvatlas.events.model import Batch
 from kvatlas.feeds.endpoint import Endpoint
-from kvatlas.feeds.follower import Follower
-from kvatlas.feeds.opening import follow
-from kvatlas.feeds.poller import CURSOR_HEADER, Poller
-from kvatlas.feeds.recovery import Feed, Remedies
+from kvatlas.feeds.poller import CURSOR_HEADER, PollingSubscription
+from kvatlas.feeds.recovery import Feed, RecoverySources
 from kvatlas.feeds.republisher import Republisher
+from kvatlas.feeds.subscribe import subscribe
+from kvatlas.feeds.subscription import Subscription
 from kvatlas.index import Index
-from kvatlas.index.journal import StreamJournal
+from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.keys import SaltScheme
 from kvatlas.relay.backlog import Backlog
-from kvatlas.web.guard import Guarded, Lock
+from kvatlas.web.admin_auth import AdminAuth, TokenProtectedApp
 from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import index_metrics, metrics_response, new_registry
 from kvatlas.web.recover import Dumper
@@ -36,7 +37,7 @@ _POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RelaySettings:
     source: Endpoint | str
     """An event endpoint, or the URL of an engine that is asked for it."""
     host: str
@@ -48,21 +49,21 @@ class Settings:
     publish: str | None = None
     buffer_size: int
     salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
-    lock: Lock = field(default_factory=Lock)
+    admin_auth: AdminAuth = field(default_factory=AdminAuth)
     credentials: Credentials = ANONYMOUS
     """For the engine."""
 
 
 class _Following(NamedTuple):
     feed: Feed
-    subscriber: Follower
+    subscriber: Subscription
     journal: StreamJournal
 
 
 class Relay:
     max_body_bytes = 64 << 10
 
-    def __init__(self, settings: Settings, republisher: Republisher | None) -> None:
+    def __init__(self, settings: RelaySettings, republisher: Republisher | None) -> None:
         self._settings, self._republisher = settings, republisher
         self._index, self._dumper = Index(salt_scheme=settings.salt_scheme), Dumper()
         self._following: _Following | None = None
@@ -85,14 +86,14 @@ class Relay:
     def refuse(self, error: HttpError) -> Response:
         return json_response({"error": error.message}, error.status, error.headers)
 
-    def follow(self, feed: Feed, facts: Facts) -> None:
+    def subscribe(self, feed: Feed, engine: EngineAdapter, info: EngineInfo) -> None:
         """Raises OSError or ValueError if the endpoint cannot be opened."""
         self.close()
         settings, index = self._settings, self._index
-        subscriber = follow(
-            index, _NAME, feed, facts, model="", rank=settings.rank, on_batches=self._changed
+        subscriber = subscribe(
+            index, _NAME, feed, engine, info, model="", rank=settings.rank, on_batches=self._changed
         )
-        if isinstance(subscriber, Poller):
+        if isinstance(subscriber, PollingSubscription):
             subscriber.on_event = self._backlog.append
         journal = StreamJournal(index.worker(_NAME), settings.buffer_size, self._republish)
         self._following = _Following(feed, subscriber, journal)
@@ -101,7 +102,7 @@ class Relay:
     async def discover(self, url: str) -> None:
         """A restarted engine may publish at other ports, so it is asked while we are cut off."""
         async with new_session(self._settings.credentials) as session:
-            client = Client(session, url)
+            client = EngineClient(session, url)
             while True:
                 if self._following is None or not self._following.subscriber.connected.is_set():
                     try:
@@ -118,22 +119,27 @@ class Relay:
             self._index.remove_worker(_NAME)
             self._following = None
 
-    async def _ask(self, client: Client) -> None:
+    async def _ask(self, client: EngineClient) -> None:
         settings = self._settings
-        facts = await discover(client, settings.engine or await client.owner())
-        sources = {source.rank: source for source in facts.sources}
-        source = sources.get(0 if facts.engine == "trtllm" else settings.rank)  # that has all ranks
+        named = engine_named(settings.engine) if settings.engine else await client.engine()
+        engine, info, failure = await describe_server(client, named)
+        sources = {source.rank: source for source in info.sources}
+        source = sources.get(0 if engine.cache_rules.ranks_share_stream else settings.rank)
         if source is None:
+            if failure is not None:
+                raise failure
             raise EngineError(
                 f"it names no KV events for rank {settings.rank}; start it with "
-                f"{EVENTS_FLAGS[facts.engine]}, or give the endpoint as --source"
+                f"{engine.setup_flags.events}, or give the endpoint as --source"
             )
         found = Feed.parse(*source[1:])
         feed = Feed(
-            found.endpoint, Remedies(settings.replay or found.remedies.replay), settings.credentials
+            found.endpoint,
+            RecoverySources(settings.replay or found.recovery.replay),
+            settings.credentials,
         )
         if self._following is None or feed != self._following.feed:
-            self.follow(feed, facts)
+            self.subscribe(feed, engine, info)
 
     def _republish(self, batch: Batch) -> None:
         if self._republisher is not None:
@@ -153,7 +159,9 @@ class Relay:
         return self._dumper.recover(self._following.journal, request)
 
     def _events(self, request: Request) -> Response:
-        if self._following is not None and not isinstance(self._following.subscriber, Poller):
+        if self._following is not None and not isinstance(
+            self._following.subscriber, PollingSubscription
+        ):
             raise HttpError(404, "only a relay that polls TensorRT-LLM has this route")
         if self._following is None or not self._following.subscriber.connected.is_set():
             raise HttpError(503, "no engine is connected")
@@ -172,9 +180,9 @@ class Relay:
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[str]:
+async def running(settings: RelaySettings) -> AsyncIterator[str]:
     """Run a relay, and give its URL. The engine need not be up."""
-    settings.lock.check(settings.host, "/kv_recover")
+    settings.admin_auth.check(settings.host, "/kv_recover")
     async with contextlib.AsyncExitStack() as stack:
         try:
             republisher = None
@@ -184,8 +192,10 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             relay = Relay(settings, republisher)
             stack.callback(relay.close)
             if isinstance(settings.source, Endpoint):
-                feed = Feed(settings.source, Remedies(settings.replay), settings.credentials)
-                relay.follow(feed, Facts(settings.engine or "vllm"))
+                feed = Feed(settings.source, RecoverySources(settings.replay), settings.credentials)
+                relay.subscribe(
+                    feed, engine_named(settings.engine or DEFAULT_ENGINE.name), EngineInfo()
+                )
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
         if isinstance(settings.source, str):
@@ -193,7 +203,7 @@ async def running(settings: Settings) -> AsyncIterator[str]:
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)
         url = await stack.enter_async_context(
-            listening(Guarded(relay, settings.lock), settings.host, settings.port)
+            listening(TokenProtectedApp(relay, settings.admin_auth), settings.host, settings.port)
         )
         also = f", and publishes at {republisher.address}" if republisher else ""
         _log.info("kvatlas relay serves %s/kv_recover%s", url, also)

@@ -7,10 +7,10 @@ it keeps every eighth, which makes booking a long prompt several times cheaper.
 from collections import Counter
 
 from kvatlas._native import Chain, Table
-from kvatlas.keys.dynamo import Geometry, SaltScheme, prompt_chain
+from kvatlas.keys.dynamo import BlockSpec, SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
-HINT_BLOCKS = Geometry(16)
+HINT_BLOCKS = BlockSpec(16)
 _BLOCK, _DENSE, _STRIDE = HINT_BLOCKS.block_size, 128, 8
 
 

@@ -10,7 +10,7 @@ import jinja2
 
 from kvatlas.simulate import charts, table
 from kvatlas.simulate.run import PERCENTILES
-from kvatlas.simulate.settings import Fleet
+from kvatlas.simulate.settings import FleetConfig
 from kvatlas.simulate.sweep import Point, Sweep
 
 _MOST_LABELS = 5
@@ -70,9 +70,11 @@ def _point(point: Point, varied: list[str]) -> _Section:
 
 def _trends(sweep: Sweep, name: str) -> Iterator[_Section]:
     """Along one setting, for each combination of the others."""
-    groups: dict[Fleet, list[Point]] = {}
+    groups: dict[FleetConfig, list[Point]] = {}
     for point in sweep.points:
-        groups.setdefault(replace(point.fleet, **{name: getattr(Fleet, name)}), []).append(point)
+        groups.setdefault(replace(point.fleet, **{name: getattr(FleetConfig, name)}), []).append(
+            point
+        )
     for fleet, points in groups.items():
         others = table.describe(fleet, (other for other in sweep.varied if other != name))
         title = f"By {table.TITLES[name].lower()}" + (others and f", with {others}")

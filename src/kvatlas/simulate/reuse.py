@@ -4,18 +4,18 @@ import random
 from collections.abc import Iterator, Sequence
 
 from kvatlas.simulate.settings import SEGMENT
-from kvatlas.simulate.trace import Request
+from kvatlas.simulate.trace import TraceRequest
 
 
 class _Prefixes(dict[tuple[int, int], int]):
     """Numbers every distinct prefix, since a trace's ids need not depend on those before them."""
 
-    def of(self, request: Request, root: int = -1) -> Iterator[int]:
+    def of(self, request: TraceRequest, root: int = -1) -> Iterator[int]:
         for segment in request.segments:
             yield (root := self.setdefault((root, segment), len(self)))
 
 
-def assign_tenants(requests: Sequence[Request], count: int) -> list[int]:
+def assign_tenants(requests: Sequence[TraceRequest], count: int) -> list[int]:
     """A tenant for each request, drawn once for each session.
 
     Where the trace names none, a request continues the longest earlier one whose whole segments it
@@ -37,7 +37,7 @@ def assign_tenants(requests: Sequence[Request], count: int) -> list[int]:
     return tenants
 
 
-def ceiling(requests: Sequence[Request], tenants: Sequence[int], block_size: int) -> float:
+def ceiling(requests: Sequence[TraceRequest], tenants: Sequence[int], block_size: int) -> float:
     """The hit rate of one cache that keeps every prompt."""
     prefixes, hits = _Prefixes(), 0
     seen: dict[int, int] = {}

@@ -16,16 +16,16 @@ from kvatlas.routing.policy import Candidate
 from kvatlas.routing.router import Router
 from kvatlas.scope import Prompt, Scope
 from kvatlas.simulate.reuse import assign_tenants
-from kvatlas.simulate.settings import SEGMENT, Engine, Fleet
-from kvatlas.simulate.trace import Request, TraceError, mean_rate
-from kvatlas.simulate.worker import Sequence, Worker, make_cache
+from kvatlas.simulate.settings import SEGMENT, EngineConfig, FleetConfig
+from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
+from kvatlas.simulate.worker import SimulatedSequence, SimulatedWorker, make_cache
 
 MODEL = "simulated"
 PERCENTILES = (*range(1, 100), 99.5, 99.9)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     """Times are in seconds."""
 
     hit_rate: float
@@ -49,19 +49,19 @@ class Outcome:
     """At `PERCENTILES`."""
 
 
-def prompt_of(request: Request, tenant: int) -> Prompt:
+def prompt_of(request: TraceRequest, tenant: int) -> Prompt:
     """Each segment is its id, over and over: all that a cache asks of tokens is if they differ."""
     tokens = np.array(request.segments, np.uint32).repeat(SEGMENT)[: request.input_length]
     return Prompt(tokens, Scope(MODEL, None, str(tenant)))
 
 
 def simulate(
-    requests: list[Request],
-    fleet: Fleet,
-    engine: Engine,
+    requests: list[TraceRequest],
+    fleet: FleetConfig,
+    engine: EngineConfig,
     policy: str,
     on_request: Callable[[], None] = lambda: None,
-) -> Outcome:
+) -> SimulationResult:
     """Calls `on_request` as each is over. Raises TraceError if the caches do not suit them."""
     engine = engine.fitted(fleet.layout)
     lengths = [request.input_length + max(request.output_length - 1, 0) for request in requests]
@@ -85,8 +85,8 @@ def simulate(
 class _Simulation:
     def __init__(
         self,
-        fleet: Fleet,
-        engine: Engine,
+        fleet: FleetConfig,
+        engine: EngineConfig,
         policy: str,
         enough_pages: int,
         on_end: Callable[[], None],
@@ -94,7 +94,8 @@ class _Simulation:
         self._on_end = on_end
         self._router, self._index, self._lag = Router(policy), Index(), engine.event_lag
         self.workers = [
-            Worker(make_cache(fleet, engine, enough_pages), engine) for _ in range(fleet.workers)
+            SimulatedWorker(make_cache(fleet, engine, enough_pages), engine)
+            for _ in range(fleet.workers)
         ]
         for name in map(str, range(fleet.workers)):
             self._index.add_worker(
@@ -122,7 +123,9 @@ class _Simulation:
         ]
         booking = self._router.route(candidates, now).booking
         worker = self.workers[number := int(booking.worker)]
-        worker.add(Sequence(prompt=prompt, booking=booking, arrived=now, decodes=decodes), now)
+        worker.add(
+            SimulatedSequence(prompt=prompt, booking=booking, arrived=now, decodes=decodes), now
+        )
         heapq.heappush(self._agenda, (worker.due, number))
 
     def run_until(self, end: float) -> None:
@@ -141,7 +144,7 @@ class _Simulation:
                 self._events.append((now + self._lag, number, batch))
                 self._published[number] += 1
 
-    def _count(self, sequence: Sequence, now: float) -> None:
+    def _count(self, sequence: SimulatedSequence, now: float) -> None:
         assert sequence.first_token is not None
         self._tokens += len(sequence.prompt)
         self._hits += sequence.cached_tokens or 0
@@ -150,10 +153,10 @@ class _Simulation:
         if sequence.decodes:
             self._tpots.append((now - sequence.first_token) / sequence.decodes)
 
-    def outcome(self, requests: int, seconds: float) -> Outcome:
+    def outcome(self, requests: int, seconds: float) -> SimulationResult:
         work = [worker.work_seconds for worker in self.workers]
         ttft = dict(zip(PERCENTILES, np.percentile(self._ttfts, PERCENTILES).tolist(), strict=True))
-        return Outcome(
+        return SimulationResult(
             hit_rate=self._hits / self._tokens,
             host_hit_rate=self._host_hits / self._tokens,
             ttft_mean=fmean(self._ttfts),

@@ -7,7 +7,7 @@ SEGMENT = 512
 """Tokens for each hash id of a trace."""
 
 
-class Layout(StrEnum):
+class ModelLayout(StrEnum):
     """What a model has beside its full attention."""
 
     FULL = "full"
@@ -16,21 +16,21 @@ class Layout(StrEnum):
 
 
 @dataclass(frozen=True)
-class Fleet:
+class FleetConfig:
     """What a sweep can vary."""
 
     workers: int = 8
     cache_tokens: int | None = 1_000_000
     """Of each worker. None is unlimited."""
     host_tokens: int | None = 0
-    layout: Layout = Layout.FULL
+    layout: ModelLayout = ModelLayout.FULL
     rate: float | None = None
     """Requests per second, if not the trace's own."""
     tenants: int = 1
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineConfig:
     """The times are invented, and roughly those of a dense 30B model on two H100s."""
 
     block_size: int = 16
@@ -50,13 +50,13 @@ class Engine:
     """Tokens that come back from the host in a second."""
     event_lag: float = 0.02
 
-    def fitted(self, layout: Layout) -> "Engine":
+    def fitted(self, layout: ModelLayout) -> "EngineConfig":
         """A hybrid's blocks are whole segments.
 
         It keeps a state or a window at a prompt's last boundary. A trace shows the next turn to
         share only whole segments, so with a finer boundary it would never reach that.
         """
-        size = 1 if layout is Layout.FULL else SEGMENT
+        size = 1 if layout is ModelLayout.FULL else SEGMENT
         return replace(self, block_size=-(-self.block_size // size) * size)
 
     def prefill_seconds(self, start: int, end: int) -> float:

@@ -6,17 +6,17 @@ from functools import cache, partial
 from typing import Any
 
 from kvatlas.simulate.reuse import assign_tenants, ceiling
-from kvatlas.simulate.run import PERCENTILES, Outcome, simulate
-from kvatlas.simulate.settings import Engine, Fleet
-from kvatlas.simulate.trace import Request, TraceError, mean_rate
+from kvatlas.simulate.run import PERCENTILES, SimulationResult, simulate
+from kvatlas.simulate.settings import EngineConfig, FleetConfig
+from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
 
 
 @dataclass(frozen=True)
 class Point:
-    fleet: Fleet
+    fleet: FleetConfig
     ceiling: float
     """With its tenants kept apart."""
-    policies: dict[str, Outcome]
+    policies: dict[str, SimulationResult]
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Sweep:
     rate: float | None
     """The trace's own."""
     ceiling: float
-    engine: Engine
+    engine: EngineConfig
     points: list[Point]
 
     @property
     def varied(self) -> list[str]:
         """The fields in which its fleets differ."""
-        names = (field.name for field in fields(Fleet))
+        names = (field.name for field in fields(FleetConfig))
         return [n for n in names if len({getattr(point.fleet, n) for point in self.points}) > 1]
 
     def as_json(self) -> dict[str, Any]:
@@ -45,9 +45,9 @@ class Sweep:
 
 def sweep(
     trace: str,
-    requests: list[Request],
-    fleets: Sequence[Fleet],
-    engine: Engine,
+    requests: list[TraceRequest],
+    fleets: Sequence[FleetConfig],
+    engine: EngineConfig,
     policies: Sequence[str],
     on_request: Callable[[str], None] = lambda _: None,
 ) -> Sweep:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import fields
 
-from kvatlas.simulate.run import Outcome
-from kvatlas.simulate.settings import Fleet
+from kvatlas.simulate.run import SimulationResult
+from kvatlas.simulate.settings import FleetConfig
 from kvatlas.simulate.sweep import Point, Sweep
 
 TITLES = {
@@ -34,19 +34,22 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
 
 
-def setting(fleet: Fleet, name: str) -> str:
+def setting(fleet: FleetConfig, name: str) -> str:
     value = getattr(fleet, name)
     if value is None:
         return "as recorded" if name == "rate" else "unlimited"
     return f"{value:,}" if isinstance(value, int) else f"{value:g}" if name == "rate" else value
 
 
-def describe(fleet: Fleet, names: Iterable[str]) -> str:
+def describe(fleet: FleetConfig, names: Iterable[str]) -> str:
     return "; ".join(f"{TITLES[name].lower()} {setting(fleet, name)}" for name in names)
 
 
 def summary(sweep: Sweep) -> list[str]:
-    engine, fixed = sweep.engine, [f.name for f in fields(Fleet) if f.name not in sweep.varied]
+    engine, fixed = (
+        sweep.engine,
+        [f.name for f in fields(FleetConfig) if f.name not in sweep.varied],
+    )
     pace = f"at {sweep.rate:.3g} a second" if sweep.rate else "all at once"
     return [
         f"Trace: {sweep.trace}; {sweep.requests:,} requests {pace}; {sweep.input_tokens:,} prompt "
@@ -99,7 +102,7 @@ def as_text(sweep: Sweep) -> str:
     return "\n".join([heading, *summary(sweep), "", *lines, "", LEGEND, *warnings(sweep)])
 
 
-def _figures(point: Point, outcome: Outcome) -> list[str]:
+def _figures(point: Point, outcome: SimulationResult) -> list[str]:
     times = outcome.ttft_mean, outcome.ttft_p50, outcome.ttft_p90, outcome.ttft_p99
     return [
         f"{outcome.hit_rate:.1%}",

@@ -23,7 +23,7 @@ class TraceError(ValueError):
     pass
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     at: float
     """Seconds since the first."""
     input_length: int
@@ -41,7 +41,7 @@ class _Line(msgspec.Struct):
     session_id: int | str | None = None
 
 
-def read_trace(path: Path, count: int | None = None) -> list[Request]:
+def read_trace(path: Path, count: int | None = None) -> list[TraceRequest]:
     """The earliest `count` requests, in order of time. Those without a prompt are left out."""
     try:
         lines = [*itertools.islice(_lines(path), MAX_REQUESTS + 1)]
@@ -54,7 +54,7 @@ def read_trace(path: Path, count: int | None = None) -> list[Request]:
     lines.sort(key=lambda line: line.timestamp)
     numbers: dict[int | str, int] = {}
     return [
-        Request(
+        TraceRequest(
             (line.timestamp - lines[0].timestamp) / 1000,
             line.input_length,
             line.output_length,
@@ -65,7 +65,7 @@ def read_trace(path: Path, count: int | None = None) -> list[Request]:
     ]
 
 
-def mean_rate(requests: list[Request]) -> float | None:
+def mean_rate(requests: list[TraceRequest]) -> float | None:
     """Requests per second. None if all come at once."""
     return (len(requests) - 1) / requests[-1].at if requests[-1].at else None
 

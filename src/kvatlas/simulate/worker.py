@@ -22,12 +22,12 @@ from kvatlas.cache import (
 from kvatlas.cache.groups import MAX_PAGES
 from kvatlas.routing.ledger import Booking
 from kvatlas.scheduling.scheduler import Job, Scheduler
-from kvatlas.simulate.settings import Engine, Fleet, Layout
+from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
 from kvatlas.simulate.trace import TraceError
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence(Job):
+class SimulatedSequence(Job):
     booking: Booking
     arrived: float
     decodes: int
@@ -42,7 +42,7 @@ class Sequence(Job):
         return len(self.prompt) + self.decodes // 2
 
 
-def make_cache(fleet: Fleet, engine: Engine, enough: int) -> PrefixCache:
+def make_cache(fleet: FleetConfig, engine: EngineConfig, enough: int) -> PrefixCache:
     """No tier gets more than `enough` pages, which stands in for unlimited."""
     block = engine.block_size
 
@@ -56,31 +56,33 @@ def make_cache(fleet: Fleet, engine: Engine, enough: int) -> PrefixCache:
     if max(pages, host_pages) > MAX_PAGES:
         raise TraceError(f"a tier can have {MAX_PAGES:,} pages; shrink it, or raise --block-size")
     groups: list[Group] = [FullAttention(block, pages, host_pages=host_pages)]
-    if fleet.layout is Layout.WINDOW:
+    if fleet.layout is ModelLayout.WINDOW:
         groups.append(SlidingWindow(engine.window, block, pages, host_pages=host_pages))
-    elif fleet.layout is Layout.MAMBA:
+    elif fleet.layout is ModelLayout.MAMBA:
         slots, host_slots = tiers(max(engine.tokens_per_state, block))
         groups.append(RecurrentState(max(slots, 1), host_slots=host_slots, saves_within_steps=True))
     return PrefixCache(groups, events=True)
 
 
-class Worker:
+class SimulatedWorker:
     """Call `advance` at the time `due`, and `add` whenever a request comes."""
 
-    def __init__(self, cache: PrefixCache, engine: Engine) -> None:
+    def __init__(self, cache: PrefixCache, engine: EngineConfig) -> None:
         self.cache, self.due = cache, math.inf
         self.work_seconds = 0.0
         """It leaves out what a step costs by itself, which a fuller batch would share."""
         self._engine = engine
-        self._scheduler = Scheduler[Sequence](cache, engine.batch_tokens, engine.batch_requests)
-        self._decoding: list[tuple[int, int, Sequence]] = []
+        self._scheduler = Scheduler[SimulatedSequence](
+            cache, engine.batch_tokens, engine.batch_requests
+        )
+        self._decoding: list[tuple[int, int, SimulatedSequence]] = []
         """A heap, by the step at which each ends."""
         self._order, self._context, self._steps = itertools.count(), 0, 0
         # In progress: so many equal steps, of which there is only one if they have a batch.
-        self._batch: list[tuple[Sequence, Step]] = []
+        self._batch: list[tuple[SimulatedSequence, Step]] = []
         self._began, self._each, self._count = 0.0, 0.0, 0
 
-    def add(self, sequence: Sequence, now: float) -> None:
+    def add(self, sequence: SimulatedSequence, now: float) -> None:
         self._scheduler.add(sequence)
         if not self._count:
             self.due = now
@@ -88,7 +90,7 @@ class Worker:
             self._count = min(self._count, int((now - self._began) / self._each) + 1)
             self.due = self._began + self._count * self._each
 
-    def advance(self) -> list[Sequence]:
+    def advance(self) -> list[SimulatedSequence]:
         """Complete the steps in progress, and begin the next. Returns the sequences that ended."""
         now, batch, ended = self.due, self._batch, []
         self._steps += self._count
@@ -108,7 +110,7 @@ class Worker:
         self._begin_steps(now)
         return ended
 
-    def _begin_decoding(self, sequence: Sequence, now: float) -> None:
+    def _begin_decoding(self, sequence: SimulatedSequence, now: float) -> None:
         """One that finds no pages stays with the scheduler, which makes room for it."""
         lease = sequence.lease
         assert lease is not None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvatlas.simulate.settings import SEGMENT
-from kvatlas.simulate.trace import Request
+from kvatlas.simulate.trace import TraceRequest
 
 DEFAULT_REQUESTS = 4000
 
@@ -85,16 +85,16 @@ WORKLOADS: dict[str, tuple[Callable[[_Author], Iterator[_Turn]], float]] = {
 """Each one's sessions, and how many begin in a second."""
 
 
-def generate(name: str, count: int | None = None, seed: int = 0) -> list[Request]:
+def generate(name: str, count: int | None = None, seed: int = 0) -> list[TraceRequest]:
     (session, rate), author = WORKLOADS[name], _Author(seed)
     count, begins, numbers = count or DEFAULT_REQUESTS, 0.0, itertools.count()
-    requests: list[Request] = []
-    due: list[Request] = []
+    requests: list[TraceRequest] = []
+    due: list[TraceRequest] = []
     while len(requests) < count:
         at, number = begins, next(numbers)
         for pause, prompt, answer in session(author):
             at += pause
-            heapq.heappush(due, Request(at, prompt.length, answer, prompt.segments, number))
+            heapq.heappush(due, TraceRequest(at, prompt.length, answer, prompt.segments, number))
         begins += author.expovariate(rate)
         while due and due[0].at < begins:
             requests.append(heapq.heappop(due))

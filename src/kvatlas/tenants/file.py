@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from kvatlas.tenants.roster import Roster
+from kvatlas.tenants.config import TenantConfig
 
 MAX_BYTES = 16 << 20
 
@@ -17,19 +17,19 @@ _log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.1
 
 
-def read(path: Path) -> Roster:
+def read(path: Path) -> TenantConfig:
     """Raises ValueError with the path and the cause."""
     try:
         with path.open("rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise ValueError(f"it has over {MAX_BYTES >> 20} MiB")
-        return Roster.parse(data)
+        return TenantConfig.parse(data)
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 @contextlib.contextmanager
-def editing(path: Path, *, create: bool = False) -> Iterator[Roster]:
+def editing(path: Path, *, create: bool = False) -> Iterator[TenantConfig]:
     """The file is replaced whole, or not at all, and edits wait their turn. Raises ValueError."""
     try:
         target = path.resolve()
@@ -39,9 +39,9 @@ def editing(path: Path, *, create: bool = False) -> Iterator[Roster]:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
             before = target.stat() if target.exists() else None
-            roster = Roster() if create and not (before and before.st_size) else read(path)
-            yield roster
-            _replace(target, bytes(Roster(roster.tenants, roster.secret)), before)
+            config = TenantConfig() if create and not (before and before.st_size) else read(path)
+            yield config
+            _replace(target, bytes(TenantConfig(config.tenants, config.secret)), before)
             os.fsync(folder)
         finally:
             os.close(folder)
@@ -63,13 +63,13 @@ def _replace(target: Path, data: bytes, before: os.stat_result | None) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-class Watched:
+class TenantFile:
     """The newest good contents of a file. Raises ValueError if its first are not."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._stamp = path, _stamp(path)
         self.problem: str | None = None
-        self.roster = self._read()
+        self.config = self._read()
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -88,7 +88,7 @@ class Watched:
         if (stamp := _stamp(self._path)) != self._stamp:
             self._stamp = stamp
             try:
-                self.roster, self.problem = self._read(), None
+                self.config, self.problem = self._read(), None
             except ValueError as error:
                 if str(error) != self.problem:
                     _log.warning("keeping the tenants as they were: %s", error)
@@ -96,12 +96,12 @@ class Watched:
                 if isinstance(error.__cause__, OSError):  # which may pass, so try again
                     self._stamp = (0,)
 
-    def _read(self) -> Roster:
-        roster = read(self._path)
-        _log.info("%s has %d tenants", self._path, len(roster.tenants))
+    def _read(self) -> TenantConfig:
+        config = read(self._path)
+        _log.info("%s has %d tenants", self._path, len(config.tenants))
         if self._stamp and self._stamp[0] & 0o077:
             _log.warning("others can read or change %s; give it the mode 600", self._path)
-        return roster
+        return config
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

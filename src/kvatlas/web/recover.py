@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
-from kvatlas.index.journal import StreamJournal
+from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.web.http import JSON, Answer, HttpError, Request
 
 MAX_DUMPS = 2

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvatlas.prompts.inputs import Input, Opaque, Text
-from kvatlas.prompts.routes import UnreadableError, require_inference
+from kvatlas.api import ROUTES
+from kvatlas.api.inputs import ONLY_TEXT, Input, RenderInput, TextInput
+from kvatlas.api.request import BodyError
 from kvatlas.scope import Prompt, Scope
 from kvatlas.web.http import HttpError
 from kvatlas.worker.model.layers import Lora
@@ -32,9 +33,13 @@ class Admitted(NamedTuple):
 async def admit(served: Served, route: str, body: bytes, longest: int) -> Admitted:
     """`longest` is what `truncate_prompt_tokens: -1` cuts a prompt to."""
     try:
-        inference = require_inference(route, body, MAX_INPUTS)
-    except UnreadableError as error:
+        inference = ROUTES[route].parse_body(body, MAX_INPUTS)
+    except BodyError as error:
         raise invalid(str(error)) from None
+    if inference.unreadable_reason is not None:
+        raise invalid(inference.unreadable_reason)
+    if any(isinstance(item, RenderInput) for item in inference.inputs):
+        raise invalid(ONLY_TEXT)
     name = inference.model or served.name
     if (variant := served.variants.get(name)) is None:
         names = ", ".join(served.variants)
@@ -49,11 +54,11 @@ async def admit(served: Served, route: str, body: bytes, longest: int) -> Admitt
     def prompts() -> list[Prompt]:
         tokens = (_tokens(served, item) for item in inference.inputs)
         return [
-            Prompt(_truncate(each, inference.truncate, side, longest), scope) for each in tokens
+            Prompt(_truncate(each, inference.truncate_to, side, longest), scope) for each in tokens
         ]
 
     found = prompts() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(prompts)
-    texts = [item.text if isinstance(item, Text) else None for item in inference.inputs]
+    texts = [item.text if isinstance(item, TextInput) else None for item in inference.inputs]
     return Admitted(name, found, texts, variant.lora)
 
 
@@ -73,7 +78,7 @@ def require_known(served: Served, name: str, tokens: list[int]) -> None:
 
 
 def _tokens(served: Served, item: Input) -> np.ndarray:
-    assert not isinstance(item, Opaque)
+    assert not isinstance(item, RenderInput)
     try:
         packed = item if isinstance(item, bytes) else served.tokenizer.encode(item)
     except ValueError as error:

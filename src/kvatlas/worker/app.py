@@ -11,7 +11,7 @@ import msgspec
 
 from kvatlas.cache import FullAttention
 from kvatlas.feeds.publisher import publishing
-from kvatlas.web.guard import Guarded
+from kvatlas.web.admin_auth import TokenProtectedApp
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.openai import error_response, request_id_of
@@ -98,7 +98,7 @@ async def running(served: Served) -> AsyncIterator[str]:
     """Run a worker, and give its URL."""
     settings = served.settings
     if settings.events.enabled or settings.trtllm_events is not None:
-        settings.lock.check(settings.host, "the worker's journal of events")
+        settings.admin_auth.check(settings.host, "the worker's journal of events")
     async with contextlib.AsyncExitStack() as stack:
         events: Events | QueuedEvents | None = None
         if settings.trtllm_events is not None:
@@ -116,7 +116,9 @@ async def running(served: Served) -> AsyncIterator[str]:
             events = Events(served.engine.cache, publisher)
         runner = Runner(served.engine, events.publish if events else lambda: None)
         await stack.enter_async_context(_alongside(runner))
-        api = Guarded(Api(served, runner, events), settings.lock, _PRIVATE.__contains__)
+        api = TokenProtectedApp(
+            Api(served, runner, events), settings.admin_auth, _PRIVATE.__contains__
+        )
         url = await stack.enter_async_context(listening(api, settings.host, settings.port))
         _log.info("kvatlas worker serves %s on %s", ", ".join(served.variants), url)
         yield url

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from kvatlas.cache import PrefixCache, TrtllmEvents
+from kvatlas.engines import REFERENCE_ENGINE
 from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import Publisher
 from kvatlas.index import Index
-from kvatlas.index.journal import DEFAULT_EVENTS, StreamJournal
+from kvatlas.index.journal.journal import DEFAULT_EVENTS, StreamJournal
 
 
 class Events:
@@ -18,9 +19,9 @@ class Events:
     def __init__(self, cache: PrefixCache, publisher: Publisher) -> None:
         self._cache, self._publisher = cache, publisher
         index = Index()
-        index.add_worker("", model="", block_size=cache.match_unit, engine="kvatlas")
+        index.add_worker("", model="", block_size=cache.match_unit, engine=REFERENCE_ENGINE.name)
         self._follower = index.worker("")
-        self._follower.main.start_empty()
+        self._follower.start_empty()
         self.journal = StreamJournal(self._follower, DEFAULT_EVENTS)
 
     def publish(self) -> None:

@@ -12,11 +12,11 @@ from kvatlas.web.openai import error_body
 from kvatlas.worker.admission import MAX_INPUTS, admit, require_known, require_runnable
 from kvatlas.worker.choices import Choice
 from kvatlas.worker.engine import Sequence
+from kvatlas.worker.response_builder import Json, ResponseBuilder
 from kvatlas.worker.runner import Runner, failure
 from kvatlas.worker.sampling import Sampler, Sampling
 from kvatlas.worker.schema import TUNABLE, Chat, Completion, decode, invalid
 from kvatlas.worker.served import Served
-from kvatlas.worker.wording import Json, Wording
 
 SHAPES: dict[str, type[Completion] | type[Chat]] = {
     "/v1/completions": Completion,
@@ -40,7 +40,7 @@ class Generator:
             raise invalid(f"{feature} is not supported by this worker")
         ready: asyncio.Queue[Choice] = asyncio.Queue()
         name, choices = await self._choices(request, body, ready)
-        wording = Wording(body, self._served.tokenizer)
+        wording = ResponseBuilder(body, self._served.tokenizer)
         head = {**wording.head(request_id), "created": int(time.time()), "model": name}
         headers = [("x-request-id", request_id)]
         with self._runner.running([choice.sequence for choice in choices]):
@@ -115,7 +115,10 @@ class Generator:
 
 
 async def _chunks(
-    news: AsyncIterator[Choice], choices: list[Choice], wording: Wording, body: Completion | Chat
+    news: AsyncIterator[Choice],
+    choices: list[Choice],
+    wording: ResponseBuilder,
+    body: Completion | Chat,
 ) -> AsyncIterator[Json]:
     opened = isinstance(body, Completion)
     async for choice in news:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvatlas.cache import PrefixCache
-from kvatlas.prompts.tokenizer import LocalTokenizer, load_tokenizer
 from kvatlas.scope import Adapter
+from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 from kvatlas.worker.engine import Engine
 from kvatlas.worker.memory import plan_groups
 from kvatlas.worker.model.checkpoint import fetch
@@ -14,7 +14,7 @@ from kvatlas.worker.model.layers import Lora
 from kvatlas.worker.model.lora import load_lora
 from kvatlas.worker.model.network import Network
 from kvatlas.worker.schema import Defaults, read_defaults
-from kvatlas.worker.settings import Settings
+from kvatlas.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Served:
-    settings: Settings
+    settings: WorkerSettings
     name: str
     """The first, which is the model in every scope."""
     variants: dict[str, Variant]
@@ -61,7 +61,7 @@ class Served:
         ]
 
 
-def load(settings: Settings) -> Served:
+def load(settings: WorkerSettings) -> Served:
     """Blocks while it downloads. Raises ValueError with the cause."""
     try:
         checkpoint = fetch(settings.model)
@@ -98,7 +98,7 @@ def load(settings: Settings) -> Served:
     )
 
 
-def _variants(settings: Settings, names: list[str], network: Network) -> dict[str, Variant]:
+def _variants(settings: WorkerSettings, names: list[str], network: Network) -> dict[str, Variant]:
     variants = dict.fromkeys(names, Variant(settings.model, None, None))
     for number, (name, source) in enumerate(settings.loras.items(), 1):
         if name in variants:
@@ -111,7 +111,7 @@ def _variants(settings: Settings, names: list[str], network: Network) -> dict[st
     return variants
 
 
-def _model_length(settings: Settings, network: Network, cache: PrefixCache) -> int:
+def _model_length(settings: WorkerSettings, network: Network, cache: PrefixCache) -> int:
     trained, wanted = network.config.max_position_embeddings, settings.max_model_len
     if wanted is None:
         if cache.max_tokens < trained:

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import EventsConfig
-from kvatlas.prompts.template import ChatTemplate
-from kvatlas.web.guard import Lock
+from kvatlas.tokenization.template import ChatTemplate
+from kvatlas.web.admin_auth import AdminAuth
 from kvatlas.worker.memory import Sizes
 
 
@@ -30,7 +30,7 @@ class PoolerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class WorkerSettings:
     model: str
     host: str = "127.0.0.1"
     port: int = 0
@@ -47,7 +47,7 @@ class Settings:
     """Where each adapter is, by its name."""
     chat_template: ChatTemplate | None = None
     events: EventsConfig = field(default_factory=EventsConfig)
-    lock: Lock = field(default_factory=Lock)
+    admin_auth: AdminAuth = field(default_factory=AdminAuth)
     """For the routes that give out its events."""
     trtllm_events: HashAlgorithm | None = None
     """In place of vLLM's."""

@@ -5,7 +5,7 @@ From the reported hit upward, each cause takes the tokens that it explains and n
 
 from typing import NamedTuple
 
-from kvatlas.engines.usage import Usage
+from kvatlas.api.usage import TokenUsage
 from kvatlas.gateway.explaining.seen import Marks, Seen, marks_of
 from kvatlas.gateway.explaining.story import Cause
 from kvatlas.gateway.planner import Choice
@@ -46,7 +46,7 @@ class Causes:
             self._seen.note(past.marks, _life(choice.target) << 32 | choice.drops & _HALF)
 
     def settle(
-        self, choice: Choice, past: Past | None, usage: Usage | None
+        self, choice: Choice, past: Past | None, usage: TokenUsage | None
     ) -> tuple[Cause | None, dict[Cause, int]]:
         """Of a request that has been served: its one cause, and the missed tokens of each."""
         self.note(choice, past)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvatlas.prompts.files import ModelFiles
+from kvatlas.tokenization.files import ModelFiles
 from kvatlas.worker.model import tiny
 from kvatlas.worker.model.config import Config, parse_json, read_config
 from kvatlas.worker.model.network import Network

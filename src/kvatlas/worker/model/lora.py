@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct
 
-from kvatlas.prompts.files import ModelFiles
+from kvatlas.tokenization.files import ModelFiles
 from kvatlas.worker.model.config import parse_json
 from kvatlas.worker.model.layers import Lora
 from kvatlas.worker.model.weights import StoredWeights

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kvatlas.prompts.bytewise import TURN_END
+from kvatlas.tokenization.bytewise import TURN_END
 from kvatlas.worker.model.weights import Array
 
 _SHARED = {

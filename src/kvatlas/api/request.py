@@ -1,0 +1,170 @@
+"""Reading a request's body as the engine will read it.
+
+Judging a request is the engine's job. If the prompts cannot be worked out from a body, the parsed
+request has no inputs and says why. The gateway then routes it by load, and the engine answers it or
+refuses it. `kvatlas worker` uses the same parsers, and refuses such a request with that reason.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, Struct
+
+from kvatlas.api.inputs import Input
+from kvatlas.api.loose_types import loose_bool, loose_int
+
+MAX_INPUTS = 64
+"""A batch with more prompts than this is routed by load."""
+
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ANY_OBJECT = msgspec.json.Decoder(dict[str, Raw])
+
+
+class BodyError(ValueError):
+    """The body is not a JSON object with a usable `model`, so no worker can be chosen for it."""
+
+
+class ParsedRequest(Struct, kw_only=True):
+    """What routing needs to know about a request."""
+
+    model: str | None
+    salt: str | None = None
+    inputs: list[Input] = []
+    """The request's prompts. The list is empty if they cannot be known."""
+    unreadable_reason: str | None = None
+    """Why the prompts cannot be known."""
+    reads_cache: bool = True
+    """The engine will look the prompts up. It does not if it must return their logprobs."""
+    truncate_to: int | None = None
+    truncate_side: Literal["left", "right"] | None = None
+    streamed: bool = False
+    has_stream_options: bool = False
+    previous_response_id: str | None = None
+    has_request_id: bool = False
+    """The client has chosen the id of its response."""
+
+
+class RequestHead(Struct):
+    """The fields that decide where a request goes and how it is answered.
+
+    They are read even if the rest of the body makes no sense. Fields of type Any may be given
+    loosely, as `loose_types` describes.
+    """
+
+    model: str | None = None
+    stream: Any = None
+    stream_options: Any = UNSET
+    previous_response_id: Any = None
+    request_id: Any = None
+
+
+class RequestBody(RequestHead):
+    """The fields that shape a prompt on every route. Each route adds its own in a subclass."""
+
+    cache_salt: str | None = None
+    add_special_tokens: Any = None
+    truncate_prompt_tokens: Any = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_logprobs: Any = None
+    kv_transfer_params: dict[str, Raw] | None = None
+    # SGLang and TensorRT-LLM make these fields part of the cache's scope.
+    extra_key: Any = None
+    lora_path: Any = None
+    lora_request: Any = None
+
+    def inputs(self, data: bytes, max_inputs: int) -> list[Input]:
+        """Return the prompts, or raise ValueError with the reason why they cannot be known.
+
+        `data` is the whole body, for prompts that a worker must render.
+        """
+        raise NotImplementedError
+
+    def wants_prompt_logprobs(self) -> bool:
+        return loose_int(self.prompt_logprobs, "prompt_logprobs") is not None
+
+
+BodyParser = Callable[[bytes, int], ParsedRequest]
+"""Parses a body with at most so many prompts. It raises BodyError, and nothing else."""
+
+_Body = TypeVar("_Body", bound=RequestBody)
+
+
+def body_parser(body_type: type[_Body]) -> BodyParser:
+    """Return the parser for a route whose fields `body_type` declares."""
+    decoder = msgspec.json.Decoder(body_type)
+
+    def parse(data: bytes, max_inputs: int) -> ParsedRequest:
+        try:
+            body = decoder.decode(data)
+        except _UNDECODABLE as error:
+            request = _from_head(_read_head_leniently(data))
+            request.unreadable_reason = str(error)
+            return request
+        request = _from_head(body)
+        request.salt = body.cache_salt
+        try:
+            _read_prompts(request, body, data, max_inputs)
+        except ValueError as error:
+            request.unreadable_reason = str(error)
+        return request
+
+    return parse
+
+
+def require_object(data: bytes) -> None:
+    """Raise BodyError unless the body is a JSON object."""
+    try:
+        _ANY_OBJECT.decode(data)
+    except _UNDECODABLE:
+        _read_head_leniently(data)
+
+
+def _from_head(head: RequestHead) -> ParsedRequest:
+    try:
+        streamed = bool(loose_bool(head.stream, "stream"))
+    except ValueError:
+        streamed = False  # The engine will refuse the request.
+    previous = head.previous_response_id
+    return ParsedRequest(
+        model=head.model,
+        streamed=streamed,
+        has_stream_options=head.stream_options is not UNSET,
+        previous_response_id=None if previous is None else str(previous),
+        has_request_id=head.request_id is not None,
+    )
+
+
+def _read_prompts(request: ParsedRequest, body: RequestBody, data: bytes, max_inputs: int) -> None:
+    if body.kv_transfer_params and "prompt_token_ids" in body.kv_transfer_params:
+        raise ValueError("kv_transfer_params are not supported")  # They replace the prompt.
+    if (body.extra_key, body.lora_path, body.lora_request) != (None, None, None):
+        raise ValueError("extra_key, lora_path and lora_request are not supported")
+    request.truncate_to = loose_int(body.truncate_prompt_tokens, "truncate_prompt_tokens")
+    request.truncate_side = body.truncation_side
+    request.reads_cache = not body.wants_prompt_logprobs()
+    request.inputs = body.inputs(data, max_inputs)
+
+
+def _read_head_leniently(data: bytes) -> RequestHead:
+    """Read with the engines' own JSON parser, which also takes half of a surrogate pair."""
+
+    def refuse_constant(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    try:
+        fields = json.loads(data.decode(), parse_constant=refuse_constant)
+    except ValueError as error:
+        raise BodyError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise BodyError("the body's JSON is nested too deeply") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("model"), str | None):
+        raise BodyError("the body must be a JSON object whose model is a string")
+    head = RequestHead(**{name: fields[name] for name in fields.keys() & _HEAD_FIELDS})
+    if head.model is not None:
+        head.model = head.model.encode("utf-8", "replace").decode()
+    return head
+
+
+_HEAD_FIELDS = frozenset(RequestHead.__struct_fields__)

@@ -1,0 +1,71 @@
+"""The description of one API route."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from kvatlas.api.request import MAX_INPUTS, BodyParser, ParsedRequest
+from kvatlas.api.stream import StreamFormat
+
+
+class SampleRequest(Struct, frozen=True, eq=False):
+    """A small request with which canaries and the audit test one code path of a route.
+
+    A route's first sample is its plain request. Each further sample covers a variant that engines
+    handle in other code, where they could lose the salt.
+    """
+
+    name: str
+    """The name in the audit's report."""
+    build: Callable[[str, str | None], dict[str, Any]]
+    """Makes the body, without `model`, from a text and optionally a PNG image in base64.
+
+    The text must come as early in the prompt as it can, and the answer must be short.
+    """
+    variant: Literal["tool_call", "image", "follow_up", "long_input"] | None = None
+    """What the sample adds to the plain request.
+
+    `follow_up` continues a stored response. `long_input` is longer than the model's context, so
+    that the engine splits it.
+    """
+    takes_images: bool = False
+    """The audit may pass different images to `build`, to see that they do not share cache."""
+
+
+class Route(Struct, frozen=True, kw_only=True, eq=False):
+    """Everything that kvatlas knows about one route of the inference API.
+
+    Other packages read these fields, and never compare a route's path.
+    """
+
+    path: str
+    """The path, in which `{id}` stands for the id of a stored response."""
+    method: Literal["GET", "POST"] = "POST"
+    kind: Literal["generate", "pool", "utility", "stored"]
+    """What the worker does for a request.
+
+    - `generate` prefills a prompt, and generates tokens.
+    - `pool` prefills prompts, and returns a vector or a score. Engines choose the data-parallel
+      rank for these themselves, and report the hits of all prompts together.
+    - `utility` names a model, but does not run it or touch its cache.
+    - `stored` concerns a stored response, so only the worker that holds the response can answer.
+    """
+    parser: BodyParser | None = None
+    """Reads a request's body. It is None for `stored` routes, which have no body."""
+    stream: StreamFormat | None = None
+    stores_responses: bool = False
+    """The worker may store the answer, so the gateway chooses an id that names the worker."""
+    samples: tuple[SampleRequest, ...] = ()
+    sample_headers: Mapping[str, str] = {}
+    """The headers that a server may require on this route."""
+
+    def parse_body(self, body: bytes, max_inputs: int = MAX_INPUTS) -> ParsedRequest:
+        """Read a request to this route. Raise BodyError unless the body is a JSON object."""
+        if self.parser is None:
+            return ParsedRequest(model=None)
+        return self.parser(body, max_inputs)
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.kind in ("generate", "pool")

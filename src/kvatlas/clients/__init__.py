@@ -1,0 +1,1 @@
+"""The HTTP clients that reach engines and other kvatlas servers."""

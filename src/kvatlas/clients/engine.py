@@ -1,0 +1,185 @@
+"""The calls that kvatlas makes to an engine on its own behalf: models, health and tokenizing."""
+
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Raw, Struct
+
+from kvatlas._native import tokens_from_json
+from kvatlas.api import completions, responses
+from kvatlas.api.inputs import Rendered
+from kvatlas.clients.session import as_payload, describe_error
+from kvatlas.engines import engine_of_models
+from kvatlas.engines.adapter import EngineAdapter
+from kvatlas.engines.models import ServedModel
+from kvatlas.scope import Media, Prompt, Scope
+
+_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_RENDER_TIMEOUT = aiohttp.ClientTimeout(total=20)
+_TRY_AGAIN_STATUSES = (408, 429)
+_T = TypeVar("_T")
+
+
+class EngineError(Exception):
+    """A call to an engine failed. `status` is the engine's answer, if it gave one."""
+
+    def __init__(self, message: str, status: int | None = None, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.timed_out = timed_out
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same call may work later, as opposed to the engine not offering it."""
+        if self.status is None or self.status in _TRY_AGAIN_STATUSES:
+            return True
+        return self.status >= 500 and self.status != 501
+
+
+class _ModelList(Struct):
+    data: list[dict[str, Any]]
+
+
+class _TokenizeAnswer(Struct):
+    tokens: Raw
+
+
+class _Placeholder(Struct):
+    offset: int
+    length: int
+
+
+class _MediaFeatures(Struct):
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[_Placeholder]]
+
+
+class _RenderAnswer(Struct):
+    token_ids: Raw
+    features: _MediaFeatures | None = None
+
+
+class EngineClient:
+    """An HTTP client for one engine. A call that fails raises EngineError."""
+
+    def __init__(self, session: aiohttp.ClientSession, base_url: str) -> None:
+        self.base_url = base_url
+        self._session = session
+
+    async def models(self) -> dict[ServedModel, dict[str, Any]]:
+        """Return the base models and LoRA adapters, each with its entry as the engine wrote it."""
+        entries = (await self.get("/v1/models", _ModelList)).data
+        try:
+            return {msgspec.convert(entry, ServedModel): entry for entry in entries}
+        except msgspec.ValidationError as error:
+            raise _unexpected("/v1/models", error) from None
+
+    async def engine(self) -> EngineAdapter | None:
+        """Return the engine that the server names in its list of models, if it names one."""
+        try:
+            return engine_of_models((await self.get("/v1/models", _ModelList)).data)
+        except EngineError as error:
+            if error.may_pass:
+                raise
+            return None
+
+    async def page(self, path: str) -> bytes | None:
+        """Return the body of a GET request, or None if the engine does not offer the route."""
+        try:
+            return await self._call(path)
+        except EngineError as error:
+            if error.may_pass:
+                raise
+            return None
+
+    async def check_health(self) -> None:
+        await self._call("/health")
+
+    async def generate_one_token(self, model: str) -> None:
+        """Send the smallest request that needs the model to run."""
+        body = {"model": model, "prompt": "Hi", "max_tokens": 1}
+        await self._call(completions.ROUTE.path, msgspec.json.encode(body))
+
+    async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:
+        """Return the engine's token ids for a text or a chat, packed as u32."""
+        answer = await self._call("/tokenize", msgspec.json.encode(body), authorization)
+        try:
+            return tokens_from_json(msgspec.json.decode(answer, type=_TokenizeAnswer).tokens)[0]
+        except (ValueError, msgspec.DecodeError) as error:
+            raise _unexpected("/tokenize", error) from None
+
+    async def render(self, path: str, body: bytes, authorization: str | None) -> Rendered:
+        """Return the prompt that a request becomes. The worker fetches any media that it names."""
+        answer = await self._call(f"{path}/render", body, authorization, _RENDER_TIMEOUT)
+        try:
+            return _read_rendered(answer)
+        except (ValueError, KeyError, msgspec.DecodeError) as error:
+            raise _unexpected(f"{path}/render", error) from None
+
+    async def has_response(self, response_id: str, authorization: str | None) -> bool:
+        """Tell whether the engine has stored a response. A failed call counts as no."""
+        path = responses.RETRIEVE_ROUTE.path.format(id=response_id)
+        try:
+            await self._call(path, None, authorization)
+        except EngineError:
+            return False
+        return True
+
+    async def get(self, path: str, shape: type[_T]) -> _T:
+        try:
+            return msgspec.json.decode(await self._call(path), type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _unexpected(path, error) from None
+
+    async def _call(
+        self,
+        path: str,
+        body: bytes | None = None,
+        authorization: str | None = None,
+        timeout: aiohttp.ClientTimeout = _TIMEOUT,  # noqa: ASYNC109
+    ) -> bytes:
+        headers = {} if body is None else {"content-type": "application/json"}
+        if authorization is not None and "authorization" not in self._session.headers:
+            headers["authorization"] = authorization
+        if self._session.closed:
+            raise EngineError("the worker has left")
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.base_url + path,
+                data=None if body is None else as_payload(body),
+                headers=headers,
+                timeout=timeout,
+                allow_redirects=False,
+            ) as response:
+                if response.status == 200:
+                    return await response.read()
+        except TimeoutError:
+            message = f"{path} gave no answer in {timeout.total} s"
+            raise EngineError(message, timed_out=True) from None
+        except aiohttp.ClientError as error:
+            raise EngineError(describe_error(error)) from None
+        message = f"{path} answered {response.status}"
+        if response.status == 401:
+            message += "; give kvatlas its API key with --worker-key"
+        raise EngineError(message, response.status)
+
+
+def _read_rendered(answer: bytes) -> Rendered:
+    decoded = msgspec.json.decode(answer, type=_RenderAnswer)
+    tokens = tokens_from_json(decoded.token_ids)[0]
+    features = decoded.features or _MediaFeatures({}, {})
+    media = [
+        Media(media_id, placeholder.offset, placeholder.length)
+        for kind, placeholders in features.mm_placeholders.items()
+        for media_id, placeholder in zip(features.mm_hashes[kind], placeholders, strict=True)
+    ]
+    media.sort(key=lambda item: item.offset)
+    # Building a prompt raises ValueError if the media do not fit the tokens.
+    Prompt(memoryview(tokens).cast("I"), Scope("", None, None), media)
+    return Rendered(tokens, tuple(media))
+
+
+def _unexpected(path: str, error: Exception) -> EngineError:
+    return EngineError(f"{path} gave an unexpected answer: {error}", 200)

@@ -1,0 +1,100 @@
+"""Reading an engine's load and hit counts from the text of its Prometheus metrics."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvatlas.engines.adapter import MetricNames
+
+_START_TIME = "process_start_time_seconds"
+_MAX_VALUE = 1e30
+_MAX_REQUESTS = 10_000_000
+
+
+class MetricSample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class LoadReport(NamedTuple):
+    """What one scrape of a worker's metrics says."""
+
+    requests_by_rank: Counter[int]
+    """The running and waiting requests of each data-parallel rank."""
+    start_time: float | None
+    """When the engine's process started. A new value shows a restart."""
+
+
+class HitTotals(NamedTuple):
+    """The prompt tokens that an engine has looked up in its cache, and those that it has found."""
+
+    queried: int
+    hit: int
+    in_blocks: bool
+    """The counts are rounded to whole blocks."""
+
+
+def read_samples(text: bytes, names: tuple[str, ...]) -> list[MetricSample]:
+    """Return the samples that have one of `names`, leaving out malformed and negative ones.
+
+    An engine's metrics have thousands of lines, so only the wanted lines reach the parser.
+    """
+    # An engine that embeds the index or the cache need not install prometheus_client.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = []
+    for line in _lines_named(names).findall(b"\n" + text):
+        try:
+            [family] = text_string_to_metric_families(line.decode())
+            [sample] = family.samples
+        except (ValueError, IndexError):
+            continue
+        if 0 <= sample.value < _MAX_VALUE:
+            samples.append(MetricSample(sample.name, sample.labels, float(sample.value)))
+    return samples
+
+
+def read_load(text: bytes, names: MetricNames) -> LoadReport:
+    """Read a worker's load. Each tensor-parallel part of a rank may repeat the rank's gauges."""
+    gauges: dict[tuple[int, str], int] = {}
+    start_time = None
+    for name, labels, value in read_samples(text, (*names.request_gauges, _START_TIME)):
+        if name == _START_TIME:
+            start_time = value
+        elif value < _MAX_REQUESTS:
+            rank = labels.get(names.rank_label or "", "")
+            key = (int(rank) if re.fullmatch("[0-9]{1,4}", rank) else 0, name)
+            gauges[key] = max(gauges.get(key, 0), int(value))
+    requests = Counter[int]()
+    for (rank_number, _), count in gauges.items():
+        requests[rank_number] += count
+    return LoadReport(requests, start_time)
+
+
+def read_hit_totals(text: bytes, candidates: Iterable[MetricNames]) -> HitTotals | None:
+    """Sum the hit counters of any of these engines over all labels. Return None without any."""
+    counters = {
+        counter.name: (counter, names.counts_blocks)
+        for names in candidates
+        for counter in names.hit_counters
+    }
+    samples = read_samples(text, tuple(counters))
+    if not samples:
+        return None
+    queried = hit = 0
+    in_blocks = False
+    for sample in samples:
+        counter, counts_blocks = counters[sample.name]
+        queried += counter.queried_tokens * int(sample.value)
+        hit += counter.hit_tokens * int(sample.value)
+        in_blocks |= counts_blocks
+    return HitTotals(queried, hit, in_blocks)
+
+
+@functools.cache
+def _lines_named(names: tuple[str, ...]) -> re.Pattern[bytes]:
+    alternatives = b"|".join(re.escape(name.encode()) for name in names)
+    return re.compile(rb"\n((?:%b)[{ ][^\r\n]*)" % alternatives)

@@ -1,0 +1,116 @@
+"""The adapter for SGLang.
+
+SGLang describes itself on `/server_info`. Its data-parallel ranks publish on consecutive ports.
+"""
+
+from msgspec import UNSET, Struct, UnsetType
+
+from kvatlas.engines.adapter import (
+    GUESSED_BLOCK_SIZE,
+    BlockSize,
+    CacheRules,
+    EngineAdapter,
+    EngineInfo,
+    EventSource,
+    HitCounter,
+    MetricNames,
+    RankCount,
+    ServerPages,
+    SetupFlags,
+)
+from kvatlas.events.sglang import SglangDecoder
+
+_INFO_PATH = "/server_info"
+_WILDCARD_HOSTS = ("*", "0.0.0.0", "::", "[::]")
+
+
+class _KvEvents(Struct):
+    endpoint_host: str
+    endpoint_port_base: int
+    publisher: str = "zmq"
+    replay_endpoint_port_base: int | None = None
+    block_size: BlockSize | None = None
+    dp_size: RankCount = 1
+
+
+class _SglangInfo(Struct):
+    kv_events: _KvEvents | UnsetType | None = UNSET
+    page_size: BlockSize | None = None
+    dp_size: RankCount | None = None
+    tokenizer_path: str | None = None
+    enable_cache_report: bool = False
+
+
+def _recognizes(pages: ServerPages) -> bool:
+    info = pages.json(_INFO_PATH, _SglangInfo) or _SglangInfo()
+    return info.kv_events is not UNSET or info.page_size is not None
+
+
+def _describe(pages: ServerPages) -> EngineInfo:
+    info = pages.json(_INFO_PATH, _SglangInfo) or _SglangInfo()
+    sources: list[EventSource] = []
+    block_size = info.page_size
+    if isinstance(info.kv_events, _KvEvents):
+        block_size = info.kv_events.block_size or block_size
+        if info.kv_events.publisher == "zmq":
+            sources = _event_sources(info.kv_events, pages.host)
+    return EngineInfo(
+        sources=sources,
+        block_size=block_size or GUESSED_BLOCK_SIZE,
+        ranks=len(sources) or info.dp_size,
+        tokenizer=info.tokenizer_path,
+        omits_zero_hits=info.enable_cache_report,
+    )
+
+
+def _event_sources(events: _KvEvents, server_host: str) -> list[EventSource]:
+    listens = events.endpoint_host in _WILDCARD_HOSTS
+    host = server_host if listens else events.endpoint_host
+    sources = []
+    for rank in range(events.dp_size):
+        endpoint = f"tcp://{host}:{events.endpoint_port_base + rank}"
+        replay = None
+        if events.replay_endpoint_port_base:
+            replay = f"tcp://{server_host}:{events.replay_endpoint_port_base + rank}"
+        sources.append(EventSource(rank, endpoint, listens, replay))
+    return sources
+
+
+def _lora_model_name(base_model: str, lora: str) -> str:
+    """Join the names, since SGLang silently serves the base model for an adapter's plain name."""
+    return f"{base_model}:{lora}"
+
+
+ADAPTER = EngineAdapter(
+    name="sglang",
+    owned_by="sglang",
+    decoder=SglangDecoder,
+    cache_rules=CacheRules(scoped_offloads=True, wide_media_tokens=True),
+    metrics=MetricNames(
+        # Some versions write an underscore in place of the colon.
+        request_gauges=(
+            "sglang:num_running_reqs",
+            "sglang:num_queue_reqs",
+            "sglang_num_running_reqs",
+            "sglang_num_queue_reqs",
+        ),
+        rank_label="dp_rank",
+        hit_counters=(
+            HitCounter("sglang:prompt_tokens_total", queried_tokens=1),
+            HitCounter("sglang:cached_tokens_total", hit_tokens=1),
+        ),
+    ),
+    discovery_paths=(_INFO_PATH,),
+    former_paths={_INFO_PATH: "/get_server_info"},
+    recognizes=_recognizes,
+    describe=_describe,
+    lora_model_name=_lora_model_name,
+    health_check_generates=True,
+    may_not_tokenize_chats=True,
+    setup_flags=SetupFlags(
+        events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",
+        caching="start it without --disable-radix-cache",
+        usage="--enable-cache-report",
+        replay='add "replay_endpoint" to its --kv-events-config',
+    ),
+)
