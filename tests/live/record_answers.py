@@ -209,6 +209,8 @@ def record_unstreamed(server: Server) -> Json:
         route: {
             "completed": server.answer(route, request_body(route, repeats=FILLER_REPEATS)),
             "incomplete": server.answer(route, request_body(route, limit=1)),
+            "too_long": server.answer(route, request_body(route, repeats=10 * FILLER_REPEATS)),
+            "bad_schema": server.answer(route, request_body(route) | BAD_SCHEMA_FIELDS[route]),
         }
         for route in GENERATING_ROUTES
     }

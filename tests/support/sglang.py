@@ -1,49 +1,91 @@
-"""A stand-in for an SGLang server, from its documented routes and events."""
+"""A stand-in for an SGLang server, which replays SGLang's answers and publishes its events.
+
+The stand-in shares no code with kvatlas.
+"""
+
+import hashlib
 
 from aiohttp import web
 
-from kvatlas import Adapter, Prompt, Scope
-from kvatlas.keys import sglang
-from tests.support.engine import BLOCK_SIZE, Engine
+from tests.support.engine import BLOCK_SIZE, Engine, reusable
 from tests.support.wire import stored
 
 
 class Sglang(Engine):
+    recordings = "sglang"
+
     queued = 0
+    """The number of waiting requests that the metrics state, once for each of two TP ranks."""
 
     def add_routes(self, router):
         router.add_get("/server_info", self._info)
 
     async def _info(self, _):
-        port = int(self.publisher.address.rpartition(":")[2])
-        events = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": port}
-        events |= {"topic": "", "block_size": BLOCK_SIZE, "dp_size": 1}
+        events = {
+            "publisher": "zmq",
+            "endpoint_host": "*",
+            "endpoint_port_base": int(self.publisher.address.rpartition(":")[2]),
+            "topic": "",
+            "block_size": BLOCK_SIZE,
+            "dp_size": 1,
+        }
         info = {"tokenizer_path": self.root, "enable_cache_report": True, "page_size": 1}
         return web.json_response({**info, "kv_events": events})
 
     async def _sources(self, _):
         raise web.HTTPNotFound
 
-    async def _metrics(self, _):
-        lines = (f'sglang:num_queue_reqs{{tp_rank="{n}"}} {self.queued}.0\n' for n in range(2))
-        return web.Response(text="".join(lines))
+    def _metric_lines(self):
+        return [f'sglang:num_queue_reqs{{tp_rank="{n}"}} {self.queued}.0' for n in range(2)]
 
     def _details(self, cached):
+        """Report nothing for a miss. SGLang 0.5 does so, and SGLang 1.0 does on /v1/messages."""
         return {"cached_tokens": cached} if cached else None
 
     def _prefill(self, tokens, body):
-        name, salt = body["model"].partition(":")[2], body.get("cache_salt")
-        prompt = Prompt(tokens, Scope("m", Adapter(name, f"{name}'s id") if name else None, salt))
-        labels = sglang.event_hashes(
-            prompt, BLOCK_SIZE, extra_key=body.get("extra_key"), event_format="dynamo"
-        )
-        held = next((n for n, label in enumerate(labels) if label not in self._cache), len(labels))
+        adapter = body["model"].partition(":")[2] or None
+        salt = body.get("cache_salt")
+        extra_key = body.get("extra_key")
+        if adapter:
+            extra_key = f"{extra_key or ''}{adapter}'s id"
+        labels = page_hashes(tokens, salt or None, extra_key)
+        held = self._cached_blocks(labels)
         self._cache.update(labels)
         if labels[held:]:
-            ids, parent = (
+            event = stored(
+                labels[held:],
                 tokens[held * BLOCK_SIZE : len(labels) * BLOCK_SIZE],
-                [None, *labels][held],
+                labels[held - 1] if held else None,
+                block_size=BLOCK_SIZE,
+                lora_name=adapter,
+                cache_salt=salt,
             )
-            fields = {"block_size": BLOCK_SIZE, "lora_name": name or None, "cache_salt": salt}
-            self.publisher.send(stored(labels[held:], ids, parent, **fields))
-        return min(held, (len(tokens) - 1) // BLOCK_SIZE) * BLOCK_SIZE
+            self.publisher.send(event)
+        return reusable(held, tokens) * BLOCK_SIZE
+
+
+def page_hashes(tokens, salt, extra_key):
+    """Return the hash that SGLang publishes for each whole page, in its "dynamo" event format."""
+    digest = b"" if salt is None else sha256(b"sglang-cache-salt-v1\0" + salt.encode())
+    namespace = sha256(b"sglang-kv-event-namespace-v1" + framed(extra_key) + framed(salt))
+    hashes = []
+    for end in range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE):
+        page = b"".join(token.to_bytes(4, "little") for token in tokens[end - BLOCK_SIZE : end])
+        digest = sha256(digest + page)
+        published = digest
+        if salt is not None or extra_key is not None:
+            published = sha256(namespace + digest[:8])
+        hashes.append(int.from_bytes(published[:8], signed=True))
+    return hashes
+
+
+def framed(text):
+    """Return an optional string as SGLang hashes it: a presence flag, a length and the bytes."""
+    if text is None:
+        return b"\0"
+    data = text.encode()
+    return b"\1" + len(data).to_bytes(8, "little") + data
+
+
+def sha256(data):
+    return hashlib.sha256(data).digest()
