@@ -1,4 +1,8 @@
-"""Block hashes: the index's own, which are Dynamo's, and a module for each other system's."""
+"""This package computes block hashes, with one module for each system's hash function.
+
+The index uses Dynamo's function. The modules import cbor2, blake3 and xxhash only inside the
+functions that need them, so that an engine can use the library without installing those packages.
+"""
 
 from kvatlas.keys import llmd, sglang, trtllm, vllm
 from kvatlas.keys.dynamo import SaltScheme, block_hashes, sequence_hashes

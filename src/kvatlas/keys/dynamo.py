@@ -1,8 +1,11 @@
-"""The index's one key function: Dynamo's `tokens_hash`, chained from a root for the model.
+"""This module computes the index's keys from Dynamo's `tokens_hash`.
 
-A block's hash is XXH3 over its tokens and then its media ids; the adapter's name changes the seed.
-Recovery dumps and queries by hash carry these hashes and no tokens, which fixes the function. It
-is not collision resistant, so it may steer traffic but must never decide what an engine reuses.
+A block's hash is XXH3 over its tokens and then its media ids. The adapter's name changes the seed.
+A block's key chains its hash to the key before it, starting from a root for the model.
+
+The function cannot be changed, because recovery dumps and queries by hash carry these hashes and
+no tokens. It is not collision resistant, so it may steer traffic but must never decide what an
+engine reuses.
 """
 
 import re
@@ -25,22 +28,22 @@ _FRONTEND_PREFIX = "dynamo-cache-salt:"
 
 
 class SaltScheme(StrEnum):
-    """How a salt enters the hashes. The two agree on prompts without one."""
+    """A salt scheme says how a salt enters the hashes. The schemes agree on unsalted prompts."""
 
     DEEPINFRA = "deepinfra"
-    """Its id is hashed into the first block, as if it were an image there."""
+    """The salt's id is hashed into the first block, as if it were an image there."""
     DYNAMO = "dynamo"
-    """It changes the seed of every block."""
+    """The salt changes the seed of every block."""
 
 
 class BlockSpec(Struct, frozen=True, gc=False):
-    """How an engine cuts a prompt into blocks."""
+    """A BlockSpec says how an engine cuts a prompt into blocks."""
 
     block_size: int
     bigram: bool = False
     """Each block also covers the first token of the next, as with EAGLE drafting."""
     lookahead: bool = False
-    """That token may be the prompt's last, and media that begin at it count for the block."""
+    """The extra token may be the prompt's last, and media that begin at it count for the block."""
 
 
 def check_block_size(block_size: int) -> None:
@@ -54,17 +57,17 @@ def _text_hash(text: str, seed: int) -> int:
 
 @lru_cache(maxsize=1024)
 def model_root(model: str) -> int:
-    """What stands before a first block, and is XORed into every key."""
+    """Return the parent key of a model's first blocks. It is also XORed into every key."""
     return _text_hash(model, 0)
 
 
 def adapter_id(name: str) -> int:
-    """An adapter's term in the seed."""
+    """Return the number that an adapter adds to the seed."""
     return _text_hash(name, 0)
 
 
 def extra_id(identity: str | bytes | int) -> int:
-    """The 64 bits that stand for a salt or a media id."""
+    """Return the 64 bits that represent a salt or a media id in a block's hash."""
     if isinstance(identity, int):
         return identity & _U64
     if isinstance(identity, bytes):
@@ -75,7 +78,7 @@ def extra_id(identity: str | bytes | int) -> int:
 
 
 def published_scope(scope: Scope, scheme: SaltScheme) -> Scope:
-    """The scope of an engine's event as its client knew it: Dynamo's frontend prefixes salts."""
+    """Return an event's scope as the client gave it, without the prefix of Dynamo's frontend."""
     if scheme is SaltScheme.DYNAMO and scope.salt:
         return Scope(scope.model, scope.adapter, scope.salt.removeprefix(_FRONTEND_PREFIX))
     return scope
@@ -85,21 +88,22 @@ def block_chain(
     tokens: bytes,
     scope: Scope,
     media: Sequence[tuple[int, str | bytes | int]],
-    geometry: BlockSpec,
+    spec: BlockSpec,
     scheme: SaltScheme,
     after: tuple[int, int] | None,
 ) -> tuple[Chain, int]:
-    """Hash and chain the whole blocks of `tokens`; `media` pairs block numbers with ids.
+    """Hash and chain the whole blocks of `tokens`. `media` pairs block numbers with ids.
 
-    Also returns the salt's share of the seed, which later blocks inherit. To continue a sequence,
-    give its last key and that share as `after`; the salt is then already accounted for.
+    The second result is the salt's share of the seed, which later blocks inherit. To continue a
+    sequence, pass its last key and that share as `after`. The scope's salt is then not used.
     """
     extras = [(block, extra_id(identity)) for block, identity in media] if media else []
     root = model_root(scope.model)
     if after is not None:
         parent_key, salt_seed = after
     else:
-        parent_key, salt_seed = root, 0
+        parent_key = root
+        salt_seed = 0
         if scope.salt and scheme is SaltScheme.DYNAMO:
             salt_seed = _text_hash(scope.salt, 1)
         elif scope.salt:
@@ -107,25 +111,24 @@ def block_chain(
     seed = _BASE_SEED + salt_seed
     if scope.adapter is not None and scope.adapter.name:
         seed += adapter_id(scope.adapter.name)
-    chain = Chain(
-        tokens, geometry.block_size, geometry.bigram, seed & _U64, extras, parent_key, root
-    )
+    chain = Chain(tokens, spec.block_size, spec.bigram, seed & _U64, extras, parent_key, root)
     return chain, salt_seed
 
 
-def prompt_chain(prompt: Prompt, geometry: BlockSpec, scheme: SaltScheme) -> Chain:
+def prompt_chain(prompt: Prompt, spec: BlockSpec, scheme: SaltScheme) -> Chain:
+    """Hash and chain the whole blocks of a prompt."""
     media: list[tuple[int, str | bytes]] = []
     for item in prompt.media:
-        overlap = geometry.lookahead or (
-            geometry.bigram and prompt.tokens[item.offset] == WIDE_TOKEN
-        )
-        media += [(block, item.id) for block in item.blocks(geometry.block_size, overlap)]
-    return block_chain(bytes(prompt), prompt.scope, media, geometry, scheme, None)[0]
+        # A bigram block hashes the next block's first token, so a wide token there counts too.
+        overlap = spec.lookahead or (spec.bigram and prompt.tokens[item.offset] == WIDE_TOKEN)
+        media += [(block, item.id) for block in item.blocks(spec.block_size, overlap)]
+    return block_chain(bytes(prompt), prompt.scope, media, spec, scheme, None)[0]
 
 
 def hash_chain(hashes: Iterable[int], model: str) -> Chain:
-    """Chain block hashes, signed or unsigned, that someone else computed."""
-    return Chain.from_hashes(pack_hashes(hashes), model_root(model), model_root(model), False)
+    """Chain block hashes that were computed elsewhere. They may be signed or unsigned."""
+    root = model_root(model)
+    return Chain.from_hashes(pack_hashes(hashes), root, root, False)
 
 
 def block_hashes(
@@ -135,21 +138,22 @@ def block_hashes(
     salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA,
     bigram: bool = False,
 ) -> list[int]:
-    """Dynamo's `tokens_hash` of each whole block. The model is not part of it."""
+    """Return Dynamo's `tokens_hash` of each whole block. The model is not part of the hash."""
     check_block_size(block_size)
     chain = prompt_chain(prompt, BlockSpec(block_size, bool(bigram)), SaltScheme(salt_scheme))
     return array("Q", chain.hashes()).tolist()
 
 
 def sequence_hashes(hashes: Iterable[int]) -> list[int]:
-    """Dynamo's rolling hashes: each covers one of `hashes` and all before it."""
+    """Return Dynamo's rolling hashes, each of which covers a block hash and all before it."""
     packed = pack_hashes(hashes)
-    chain = Chain.from_hashes(packed, int.from_bytes(packed[:8], "little"), 0, True)
+    first_key = int.from_bytes(packed[:8], "little")
+    chain = Chain.from_hashes(packed, first_key, 0, True)
     return array("Q", chain.keys()).tolist()
 
 
 def pack_hashes(hashes: Iterable[int]) -> bytes:
-    """Signed or unsigned, as u64."""
+    """Pack signed or unsigned 64-bit hashes as an array of u64."""
     if isinstance(hashes, memoryview) and hashes.format == "Q":
         return hashes.tobytes()
     values = [int(value) for value in hashes]

@@ -1,4 +1,4 @@
-"""How our own cache names a scope, and labels a prefix in its events."""
+"""This module has the hashes of `kvatlas.cache`: scope digests, and the labels in its events."""
 
 import dataclasses
 import hashlib
@@ -9,39 +9,47 @@ from kvatlas.scope import Media, Prompt, Scope
 
 
 def scope_digest(scope: Scope) -> bytes:
+    """Return a SHA-256 that covers every field of the scope."""
     return hashlib.sha256(tagged(scope)).digest()
 
 
 def tagged(value: object) -> bytes:
-    """An encoding in which no two values meet: None, 0, "" and b"" all differ.
+    """Encode a value with its type and length, so that None, 0, "" and b"" all differ.
 
-    It takes a dataclass's fields as it finds them, so that it cannot forget a new one.
+    A dataclass's fields are found by reflection, so that a new field cannot be forgotten.
     """
     if value is None:
         return b"n"
     if isinstance(value, str):
-        tag, body = b"s", value.encode("utf-8", "surrogatepass")
+        tag = b"s"
+        body = value.encode("utf-8", "surrogatepass")
     elif isinstance(value, bytes):
-        tag, body = b"b", value
+        tag = b"b"
+        body = value
     elif isinstance(value, int):
-        tag, body = b"i", b"%x" % value
+        tag = b"i"
+        body = b"%x" % value
     elif dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
-        tag, body = b"d", b"".join([tagged(getattr(value, field.name)) for field in fields])
+        tag = b"d"
+        body = b"".join([tagged(getattr(value, field.name)) for field in fields])
     else:
         raise TypeError(f"a scope cannot hold a {type(value).__name__}")
     return b"%b%d:%b" % (tag, len(body), body)
 
 
 def root_label(digest: bytes) -> int:
-    """What stands before the first unit of a scope with this digest."""
+    """Return the label from which the first match unit of a scope is chained."""
     return int.from_bytes(digest[:8])
 
 
 def labels_after(
     before: int, tokens: bytes, start: int, media: Iterable[Media], unit: int
 ) -> bytes:
-    """A u64 for each whole unit of `tokens`, which begin at `start` in their sequence."""
+    """Return a u64 label for each whole match unit of `tokens`, chained from the label `before`.
+
+    `start` is the position of the first token in its sequence.
+    """
     extras = [
         ((item.offset - start) // unit, xxh3(tagged(item), 0))
         for item in media
@@ -51,5 +59,6 @@ def labels_after(
 
 
 def prompt_labels(prompt: Prompt, unit: int) -> bytes:
+    """Return a u64 label for each whole match unit of a prompt."""
     root = root_label(scope_digest(prompt.scope))
     return labels_after(root, bytes(prompt), 0, prompt.media, unit)

@@ -1,7 +1,7 @@
-"""TensorRT-LLM's block hashes: V1's 64-bit mix, and V2's SHA-256 chain.
+"""This module computes TensorRT-LLM's block hashes: V1's 64-bit mix, and V2's SHA-256 chain.
 
-Both take the adapter as an integer, its `engine_id`, and the salt as a 64-bit id. To both, 0 is
-another thing than none. A final partial block is hashed too, and the model is not.
+Both versions hash the adapter as an integer, its `engine_id`, and the salt as a 64-bit id. An id
+of 0 hashes differently from no id. A final partial block has a hash too. The model is not hashed.
 """
 
 import hashlib
@@ -9,8 +9,6 @@ import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, get_args
-
-from blake3 import blake3
 
 from kvatlas.keys.dynamo import check_block_size
 from kvatlas.scope import Media, Prompt, Scope
@@ -21,22 +19,37 @@ SALT_IDS: tuple[SaltIds, ...] = get_args(SaltIds)
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 MediaKey = tuple[bytes, int]
-"""An item's digest, and where in that item a block begins."""
+"""A MediaKey is a media item's digest, and the offset in that item at which a block begins."""
 
-_U32, _U64 = (1 << 32) - 1, (1 << 64) - 1
-_GOLDEN, _MIX_A, _MIX_B = 0x9E3779B9, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_U32 = (1 << 32) - 1
+_U64 = (1 << 64) - 1
+_GOLDEN = 0x9E3779B9
+_MIX_A = 0xBF58476D1CE4E5B9
+_MIX_B = 0x94D049BB133111EB
 _HEX_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
 def salt_id(salt: str, scheme: SaltIds) -> int:
-    """Its router and older engines use `blake3`; newer ones `sha256` (V2) or `libstdcxx` (V1)."""
+    """Return the 64-bit id that TensorRT-LLM hashes in place of a salt.
+
+    Its router and older engines use `blake3`. Newer engines use `sha256` (V2) or `libstdcxx` (V1).
+    """
+    _check_salt_scheme(scheme)
     data = salt.encode("utf-8", "surrogatepass")
     if scheme == "libstdcxx":
         return _murmur64a(data, 0xC70F6907)
+    if scheme == "blake3":
+        from blake3 import blake3
+
+        digest = blake3(data).digest()
+    else:
+        digest = hashlib.sha256(data).digest()
+    return int.from_bytes(digest[:8], "little")
+
+
+def _check_salt_scheme(scheme: str) -> None:
     if scheme not in SALT_IDS:
         raise ValueError(f"a salt's id must be one of {', '.join(SALT_IDS)}, not {scheme!r}")
-    digest = (blake3(data) if scheme == "blake3" else hashlib.sha256(data)).digest()
-    return int.from_bytes(digest[:8], "little")
 
 
 def v1_hashes(
@@ -46,11 +59,16 @@ def v1_hashes(
     salt: SaltIds | int = "blake3",
     extra_ids: Sequence[int] | None = None,
 ) -> list[int]:
-    """`salt` says how the scope's salt becomes an id, or is that id. `extra_ids` go by token."""
+    """Return the V1 hash of each block.
+
+    `salt` is either the scheme that turns the scope's salt into an id, or the id itself.
+    `extra_ids` has one entry for each token.
+    """
     check_block_size(block_size)
     if extra_ids is not None and len(extra_ids) != len(prompt):
         raise ValueError(f"extra_ids needs {len(prompt)} entries, not {len(extra_ids)}")
-    ids, hashes = scope_ids(prompt.scope, salt), [0]
+    ids = scope_ids(prompt.scope, salt)
+    hashes = [0]
     for start in range(0, len(prompt), block_size):
         end = start + block_size
         extras = None if extra_ids is None else extra_ids[start:end]
@@ -66,10 +84,11 @@ def v2_hashes(
     layout: Layout = "reuse_scope_u32",
     salt: SaltIds | int = "sha256",
 ) -> list[bytes]:
-    """Events have each in hex, or its first 8 bytes as a big-endian integer.
+    """Return the V2 digest of each block.
 
-    An item's digest takes the place of its first token. The engine numbers its further tokens from
-    the size of the vocabulary on, and so must the prompt.
+    Events carry a digest in hex, or its first 8 bytes as a big-endian integer. A media item's
+    digest replaces the item's first token. The engine numbers the item's other tokens upwards from
+    the size of the vocabulary, and the prompt must number them in the same way.
     """
     check_block_size(block_size)
     keys = [v2_root(*scope_ids(prompt.scope, salt), layout)]
@@ -80,12 +99,13 @@ def v2_hashes(
 
 
 def scope_ids(scope: Scope, salt: SaltIds | int) -> tuple[int | None, int | None]:
-    """The adapter's and the salt's."""
+    """Return the id of the scope's adapter and the id of its salt, or None for a missing one."""
     if scope.adapter is not None and scope.adapter.engine_id is None:
         raise ValueError("TensorRT-LLM hashes an adapter's number; give it as engine_id")
     adapter = None if scope.adapter is None else scope.adapter.engine_id
     if isinstance(salt, str):
-        salt = salt_id(scope.salt or "", salt)
+        _check_salt_scheme(salt)
+        salt = 0 if scope.salt is None else salt_id(scope.salt, salt)
     if not 0 <= salt <= _U64 or not 0 <= (adapter or 0) <= _U64:
         raise ValueError("the ids of an adapter and a salt must be unsigned 64-bit integers")
     return adapter, None if scope.salt is None else salt
@@ -99,16 +119,16 @@ def v1_block(
     extra_ids: Sequence[int] | None = None,
     media: Iterable[MediaKey] = (),
 ) -> int:
-    """One block, whose parent is 0 if it is the first."""
-    terms = [_wide(salt)] if salt is not None and not parent else []
+    """Return the V1 hash of one block. `parent` is 0 for the first block of a sequence."""
+    terms = [_mix64(salt)] if salt is not None and not parent else []
     for position, token in enumerate(tokens):
-        terms.append(_narrow(token))
+        terms.append(_mix32(token))
         if extra_ids is not None:
-            terms.append(_wide(extra_ids[position]))
+            terms.append(_mix64(extra_ids[position]))
     if adapter is not None:
-        terms.append(_wide(adapter))
+        terms.append(_mix64(adapter))
     for digest, start in media:
-        terms += [*map(_narrow, struct.unpack("<8I", digest)), _wide(start)]
+        terms += [*map(_mix32, struct.unpack("<8I", digest)), _mix64(start)]
     state = len(tokens) ^ (parent * _MIX_A & _U64)
     for term in terms:
         state ^= (term + (state << 6) + (state >> 2)) & _U64
@@ -116,19 +136,25 @@ def v1_block(
 
 
 def v2_root(adapter: int | None, salt: int | None, layout: Layout = "reuse_scope_u32") -> bytes:
+    """Return the digest from which V2 chains the first block of a sequence."""
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     data = b"".join(one.to_bytes(8, "little") for one in (adapter, salt) if one is not None)
     if layout != "tree_task_id":
-        data = bytes([(adapter is not None) + 2 * (salt is not None)]) + data
+        adapter_bit = 0 if adapter is None else 1
+        salt_bit = 0 if salt is None else 2
+        data = bytes([adapter_bit | salt_bit]) + data
     elif salt is not None:
-        data = hashlib.sha256(b"\xff" * 8 * (adapter is None) + data).digest()
+        if adapter is None:
+            data = b"\xff" * 8 + data
+        data = hashlib.sha256(data).digest()
     return hashlib.sha256(data).digest()
 
 
 def v2_block(
     tokens: Iterable[int | bytes], parent: bytes, layout: Layout = "reuse_scope_u32"
 ) -> bytes:
+    """Return the V2 digest of one block. A token that is bytes is a media item's digest."""
     width = 4 if layout == "reuse_scope_u32" else 8
     parts = (one if isinstance(one, bytes) else one.to_bytes(width, "little") for one in tokens)
     return hashlib.sha256(parent + b"".join(parts)).digest()
@@ -140,9 +166,10 @@ def first_labels(
     extra_ids: Sequence[int] | None,
     media: Sequence[MediaKey],
 ) -> Iterator[int]:
-    """The 64 bits that each known version publishes for a sequence's first block."""
+    """Yield the label that each known version would publish for a sequence's first block."""
     plain = [token for token in tokens if isinstance(token, int)]
-    for scheme in SALT_IDS if scope.salt is not None else SALT_IDS[:1]:
+    schemes = SALT_IDS[:1] if scope.salt is None else SALT_IDS
+    for scheme in schemes:
         adapter, salt = scope_ids(scope, scheme)
         for layout in LAYOUTS:
             yield int.from_bytes(v2_block(tokens, v2_root(adapter, salt, layout), layout)[:8])
@@ -151,7 +178,7 @@ def first_labels(
 
 
 def media_digest(identity: str | bytes) -> bytes:
-    """An id that is no digest is made into one."""
+    """Return a media id as a 32-byte digest. An id that is not such a digest is hashed."""
     if isinstance(identity, str):
         is_hex = _HEX_DIGEST.fullmatch(identity)
         identity = bytes.fromhex(identity) if is_hex else identity.encode("utf-8", "surrogatepass")
@@ -159,14 +186,17 @@ def media_digest(identity: str | bytes) -> bytes:
 
 
 def media_keys(media: Iterable[Media], start: int, end: int) -> list[MediaKey]:
-    """Of the block between two positions."""
+    """Return the keys of the media in the block that spans the positions `start` to `end`."""
     within = (item for item in media if item.offset < end and item.offset + item.length > start)
     ordered = sorted(within, key=lambda item: item.offset)
     return [(media_digest(item.id), max(start - item.offset, 0)) for item in ordered]
 
 
 def with_digests(tokens: Sequence[int], media: Iterable[Media], start: int) -> list[int | bytes]:
-    """The tokens begin at `start` in their sequence."""
+    """Return the tokens with each media item's first token replaced by the item's digest.
+
+    `start` is the position of the first token in its sequence.
+    """
     result: list[int | bytes] = list(tokens)
     for item in media:
         if 0 <= item.offset - start < len(result):
@@ -174,20 +204,22 @@ def with_digests(tokens: Sequence[int], media: Iterable[Media], start: int) -> l
     return result
 
 
-def _narrow(value: int) -> int:
+def _mix32(value: int) -> int:
     for _ in range(2):
         value = (value ^ value >> 16) * 0x45D9F3B & _U32
     return (value ^ value >> 16) + _GOLDEN & _U32
 
 
-def _wide(value: int) -> int:
+def _mix64(value: int) -> int:
     value = (value ^ value >> 30) * _MIX_A & _U64
     value = (value ^ value >> 27) * _MIX_B & _U64
     return (value ^ value >> 31) + _GOLDEN & _U64
 
 
 def _murmur64a(data: bytes, seed: int) -> int:
-    factor, whole = 0xC6A4A7935BD1E995, len(data) // 8 * 8
+    """Return MurmurHash64A, which is `std::hash<std::string>` in libstdc++."""
+    factor = 0xC6A4A7935BD1E995
+    whole = len(data) // 8 * 8
     state = seed ^ (len(data) * factor & _U64)
     for (word,) in struct.iter_unpack("<Q", data[:whole]):
         word = word * factor & _U64
