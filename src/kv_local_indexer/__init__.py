@@ -1,4 +1,4 @@
-"""kvatlas's journal, under the name of the wheel that it can replace."""
+"""This package exports kvatlas's journal under the name of DeepInfra's wheel, which it replaces."""
 
 from kvatlas import LocalIndexer, cache_salt_extra_hash
 

@@ -1,4 +1,4 @@
-"""An exact index of the prefix KV caches of an LLM serving fleet."""
+"""kvatlas keeps an exact index of the prefix KV caches of an LLM serving fleet."""
 
 from kvatlas.index import Index, LocalIndexer, Match, cache_salt_extra_hash
 from kvatlas.scope import Adapter, Media, Prompt, Scope

@@ -1,4 +1,8 @@
-"""What a cached block belongs to, beyond its tokens."""
+"""These values identify a prompt: its tokens, its media, and its scope.
+
+A scope is a model, a LoRA adapter and a cache salt. Two prompts share cached blocks only if their
+scopes are equal.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -11,10 +15,16 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 MAX_MEDIA_DEPTH = 4
-"""Media may overlap, as a video and its sound do, but not cover a prompt more often than this."""
+"""The lengths of a prompt's media may add up to this many times the prompt's length.
+
+It is above 1 because media may overlap, as a video and its sound do.
+"""
 
 WIDE_TOKEN = (1 << 32) - 1
-"""Stands for an id beyond 32 bits, such as SGLang gives to media. A run of one is kept as Media."""
+"""This id replaces a wide token, which is one whose id needs more than 32 bits.
+
+SGLang gives such ids to media. A prompt keeps each run of equal wide tokens as a `Media` item.
+"""
 
 
 def _require(name: str, value: object, kinds: tuple[type, ...], expected: str) -> None:
@@ -32,10 +42,10 @@ _set = object.__setattr__
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """A LoRA adapter.
+    """An Adapter identifies a LoRA adapter.
 
-    `version` names its weights, and `engine_id` is the integer that TensorRT-LLM hashes. vLLM's
-    events carry neither, so the index tells adapters apart by name alone.
+    `version` names the adapter's weights, and `engine_id` is the integer that TensorRT-LLM hashes.
+    vLLM's events carry neither, so the index tells adapters apart by name alone.
     """
 
     name: str
@@ -50,7 +60,7 @@ class Adapter:
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """Whose cache a prompt may use.
+    """A scope says which cached blocks a prompt may reuse: those stored under an equal scope.
 
     No field has a default, so that none can be forgotten. The salt is a secret, and stays out of
     the `repr`.
@@ -71,7 +81,7 @@ class Scope:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image, or other input, that stands behind `length` placeholder tokens from `offset` on."""
+    """A Media item is an image or other input, whose `length` placeholders start at `offset`."""
 
     id: str | bytes
     offset: int
@@ -88,19 +98,26 @@ class Media:
             )
 
     def blocks(self, size: int, overlap: bool = False) -> range:
-        """The numbers of those that it is in. With `overlap`, each covers one more token."""
-        return range(
-            max(self.offset - overlap, 0) // size, (self.offset + self.length - 1) // size + 1
-        )
+        """Return the numbers of the blocks of `size` tokens that contain part of this item.
+
+        With `overlap`, each block also covers the first token of the next block.
+        """
+        first_token = max(self.offset - 1, 0) if overlap else self.offset
+        last_token = self.offset + self.length - 1
+        return range(first_token // size, last_token // size + 1)
 
 
 def _pack_wide(tokens: Any, error: ValueError) -> tuple[bytes, list[Media]]:
-    """Raises `error` unless the tokens' only fault is that some are wide."""
+    """Pack tokens that `pack_tokens` refused, and return a Media item for each run of wide ones.
+
+    `error` is that refusal. It is raised again if the tokens have another fault.
+    """
     values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(values, list | tuple) or not all(isinstance(one, int) for one in values):
         raise error
     packed = pack_tokens([WIDE_TOKEN if WIDE_TOKEN < one < 1 << 64 else one for one in values])
-    media, offset = [], 0
+    media = []
+    offset = 0
     for value, run in itertools.groupby(values):
         length = sum(1 for _ in run)
         if value > WIDE_TOKEN:
@@ -113,7 +130,7 @@ def _pack_wide(tokens: Any, error: ValueError) -> tuple[bytes, list[Media]]:
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Prompt:
-    """Token ids with everything else that shapes their KV values.
+    """A prompt holds token ids, and everything else that determines their KV values.
 
     `tokens` is a list or any buffer of integers from 0 to 2**64 - 1, and is copied.
     """
@@ -140,7 +157,7 @@ class Prompt:
 
     def _check_media(self) -> None:
         for item in self.media:
-            _require("each of media", item, (Media,), "a Media")
+            _require("each item of media", item, (Media,), "a Media")
             if item.offset + item.length > len(self):
                 raise ValueError(
                     f"media at offset {item.offset} with length {item.length} "
@@ -151,25 +168,22 @@ class Prompt:
 
     @property
     def tokens(self) -> memoryview:
-        """The token ids, as a read-only sequence of 32-bit integers."""
+        """Return the token ids, as a read-only sequence of 32-bit integers."""
         return memoryview(self._packed).cast("I")
 
     def wide_tokens(self) -> list[int]:
-        """The token ids, with those beyond 32 bits as they were given."""
+        """Return the token ids as they were given, including those beyond 32 bits."""
         tokens: list[int] = self.tokens.tolist()
         for item in self.media:
-            if (
-                isinstance(item.id, bytes)
-                and len(item.id) == 8
-                and tokens[item.offset] == WIDE_TOKEN
-            ):
-                tokens[item.offset : item.offset + item.length] = [
-                    int.from_bytes(item.id)
-                ] * item.length
+            if not isinstance(item.id, bytes) or len(item.id) != 8:
+                continue
+            if tokens[item.offset] == WIDE_TOKEN:
+                wide_id = int.from_bytes(item.id)
+                tokens[item.offset : item.offset + item.length] = [wide_id] * item.length
         return tokens
 
     def pieces(self, length: int) -> list["Prompt"]:
-        """Consecutive slices of at most `length` tokens, each under the same scope."""
+        """Split the prompt into consecutive prompts of at most `length` tokens, in its scope."""
         if length < 1:
             raise ValueError(f"pieces need a length of 1 or more, not {length}")
         media: dict[int, list[Media]] = {}
@@ -184,7 +198,7 @@ class Prompt:
         ]
 
     def __bytes__(self) -> bytes:
-        """The token ids at four bytes each, little-endian, without a copy."""
+        """Return the token ids at four bytes each, little-endian, without copying them."""
         return self._packed
 
     def __len__(self) -> int:

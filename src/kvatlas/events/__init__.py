@@ -1,1 +1,1 @@
-"""The event model, and one codec per wire format."""
+"""This package has the model of KV events, and one codec for each wire format."""

@@ -1,6 +1,7 @@
-"""Writing Dynamo's `RouterEvent` JSON, as in dumps and in answers to `/kv_recover`.
+"""This module writes Dynamo's `RouterEvent` JSON, for dumps and for answers to `/kv_recover`.
 
-What its format cannot say goes into fields that its readers ignore; docs/recovery.md lists them.
+Whatever Dynamo's format cannot express goes into additional fields, which Dynamo's readers ignore.
+docs/recovery.md lists those fields.
 """
 
 from array import array
@@ -17,22 +18,28 @@ TIER_NAMES = {
     Tier.EXTERNAL: "external",
 }
 
-_OPTIONAL = ("block_size", "unit", "groups")
+_OPTIONAL_LAYER_FIELDS = ("block_size", "unit", "groups")
 _BLOCK = b'{"block_hash":%d,"tokens_hash":%d,"mm_extra_info":null}'
 
 
 def encode_event(
     event: Hashed, worker_id: int, rank: int, event_id: int, additions: bytes = b""
 ) -> bytes:
-    """Nearly all values are integers, and formatting them is much faster than a dict."""
+    """Return one event as JSON. `additions` holds more top-level fields, each after a comma.
+
+    Nearly all values are integers, so formatting the text is much faster than encoding a dict.
+    """
     if isinstance(event, Run):
-        tier, data = event.tier, b'{"stored":{%b}}' % _stored(event)
+        tier = event.tier
+        data = b'{"stored":{%b}}' % _stored_fields(event)
     elif isinstance(event, Removed):
         labels = msgspec.json.encode(array("Q", event.labels).tolist())
         group = b',"group":%d' % event.group if event.group else b""
-        tier, data = event.tier, b'{"removed":{"block_hashes":%b%b}}' % (labels, group)
+        tier = event.tier
+        data = b'{"removed":{"block_hashes":%b%b}}' % (labels, group)
     else:
-        tier, data = Tier.DEVICE, b'"cleared"'
+        tier = Tier.DEVICE
+        data = b'"cleared"'
     return (
         b'{"worker_id":%d,"storage_tier":"%b","residency_domain":"worker",'
         b'"event":{"event_id":%d,"data":%b,"dp_rank":%d}%b}'
@@ -40,7 +47,10 @@ def encode_event(
 
 
 def watermark_fields(watermark: Watermark) -> dict[str, object]:
-    """The format has no id for "nothing yet", and says 0."""
+    """Return the JSON fields that state a dump's watermark.
+
+    Dynamo's `last_event_id` cannot say that there has been no event, so it is 0 in that case.
+    """
     return {
         "last_event_id": max(watermark.seq or 0, 0),
         "view": "exact" if watermark.exact else "partial",
@@ -50,37 +60,47 @@ def watermark_fields(watermark: Watermark) -> dict[str, object]:
     }
 
 
-def _stored(run: Run) -> bytes:
+def _stored_fields(run: Run) -> bytes:
     parent = b"null" if run.parent is None else b"%d" % run.parent
-    text = b'"parent_hash":%b,"start_position":null,"blocks":[%b]' % (parent, _blocks(run))
+    text = b'"parent_hash":%b,"start_position":null,"blocks":[%b]' % (parent, _encode_blocks(run))
     if run.key is not None:
         text += b',"key":%d' % run.key
     if run.salt_seed:
         text += b',"salt_seed":%d' % run.salt_seed
     if run.block_size:
-        text += b',"block_size":%d%b' % (run.block_size, b',"bigram":true' * run.bigram)
+        text += b',"block_size":%d' % run.block_size
+        if run.bigram:
+            text += b',"bigram":true'
     if run.adapter:
         text += b',"adapter":%d' % run.adapter
     if run.loaded_as:
         text += b',"loaded_as":' + msgspec.json.encode(run.loaded_as)
     if run.lasting:
         text += b',"lasting":%d' % run.lasting
-    for flag in ("lookahead", "loose", "outlasted"):
-        text += b',"%b":true' % flag.encode() if getattr(run, flag) else b""
+    if run.lookahead:
+        text += b',"lookahead":true'
+    if run.loose:
+        text += b',"loose":true'
+    if run.outlasted:
+        text += b',"outlasted":true'
     if run.layers != Layers():
-        text += b',"layers":' + msgspec.json.encode(_stated(run.layers))
+        text += b',"layers":' + msgspec.json.encode(_layer_fields(run.layers))
     return text
 
 
-def _stated(layers: Layers) -> dict[str, object]:
+def _layer_fields(layers: Layers) -> dict[str, object]:
     fields = msgspec.structs.asdict(layers)
-    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+    return {
+        name: value for name, value in fields.items() if value or name not in _OPTIONAL_LAYER_FIELDS
+    }
 
 
-def _blocks(run: Run) -> bytes:
+def _encode_blocks(run: Run) -> bytes:
+    """Join a template for each block, and then fill in all labels and hashes in one step."""
     count = len(run.labels) // 8
     values = array("Q", bytes(16 * count))
-    values[0::2], values[1::2] = array("Q", run.labels), array("Q", run.hashes)
+    values[0::2] = array("Q", run.labels)
+    values[1::2] = array("Q", run.hashes)
     templates = [_BLOCK] * count
     extras = defaultdict(list)
     for block, identity in run.extras:

@@ -1,6 +1,7 @@
-"""Reading `/dump` and `/kv_recover` as they arrive, an event at a time.
+"""This module parses the answers of `/dump` and `/kv_recover` as they arrive, event by event.
 
-Both are an object of sections, each an object whose `events` is the only large value.
+Both answers are a JSON object whose members are called sections here. A section is an object in
+which only the array `events` is large.
 """
 
 import re
@@ -27,6 +28,7 @@ from kvatlas.events.model import (
 MAX_VALUE_BYTES = 128 << 20
 MAX_ID = (1 << 63) - 1
 
+_RESCAN_BYTES = 1 << 20
 _U64 = (1 << 64) - 1
 _TIERS = {name: tier for tier, name in TIER_NAMES.items()}
 _SPACE = re.compile(rb"(?:\s|\xef\xbb\xbf)*")
@@ -34,14 +36,14 @@ _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _Id = Annotated[int, Meta(ge=0, le=MAX_ID)]
 
 
-class _Block(Struct, gc=False):
+class _DumpedBlock(Struct, gc=False):
     block_hash: int
     tokens_hash: int
     copies: _Count = 1
 
 
-class _Stored(Struct):
-    blocks: list[_Block]
+class _DumpedStore(Struct):
+    blocks: list[_DumpedBlock]
     parent_hash: int | None = None
     key: int | None = None
     salt_seed: int = 0
@@ -56,46 +58,48 @@ class _Stored(Struct):
     outlasted: bool = False
 
 
-class _Removed(Struct):
+class _DumpedRemoval(Struct):
     block_hashes: list[int]
     group: _Count = 0
 
 
-class _Data(Struct):
-    stored: _Stored | None = None
-    removed: _Removed | None = None
+class _DumpedChange(Struct):
+    stored: _DumpedStore | None = None
+    removed: _DumpedRemoval | None = None
 
 
-class _Inner(Struct):
+class _KvCacheEvent(Struct):
     event_id: _Id
-    data: _Data | Literal["cleared"]
+    data: _DumpedChange | Literal["cleared"]
     dp_rank: _Count = 0
 
 
 class _RouterEvent(Struct):
-    event: _Inner
+    event: _KvCacheEvent
     worker_id: int = 0
     storage_tier: str = "device"
     digest: int | None = None
     incomplete: bool = False
 
 
-class _Position(Struct):
+class _WatermarkJson(Struct):
     seq: Annotated[int, Meta(ge=-1, le=MAX_ID)] | None
     labels: int | None = None
     digest: int | None = None
     since: _Id | None = None
 
 
-class _Watermarked(Struct):
+class _WatermarkFields(Struct):
     view: str
-    watermark: _Position
+    watermark: _WatermarkJson
 
 
 _EVENT = msgspec.json.Decoder(_RouterEvent)
 
 
-class Entry(NamedTuple):
+class SectionEvent(NamedTuple):
+    """A SectionEvent is one element of a section's `events`, with the stream it came from."""
+
     section: str
     event: Hashed
     worker_id: int
@@ -105,8 +109,15 @@ class Entry(NamedTuple):
     incomplete: bool
 
 
+Entry = SectionEvent
+
+
 class Field(NamedTuple):
-    """Of a section. A section that is not an object is one field without a name."""
+    """A Field is one member of a section.
+
+    The member `events` has the value None, and its elements follow as SectionEvents. A section
+    that is not an object becomes a single field with an empty name.
+    """
 
     section: str
     name: str
@@ -114,130 +125,160 @@ class Field(NamedTuple):
 
 
 def read_watermark(fields: object) -> Watermark | None:
-    """From the fields that only we write."""
+    """Return the watermark in a section's fields, or None. Only kvatlas writes a watermark."""
     try:
-        found = msgspec.convert(fields, _Watermarked)
+        found = msgspec.convert(fields, _WatermarkFields)
     except msgspec.ValidationError:
         return None
-    at = found.watermark
-    return Watermark(at.seq, at.digest, at.since, found.view == "exact", at.labels)
+    stated = found.watermark
+    return Watermark(stated.seq, stated.digest, stated.since, found.view == "exact", stated.labels)
 
 
 class SectionReader:
-    """Its calls raise MalformedError."""
+    """A SectionReader parses one answer from chunks of any size.
+
+    Its private methods are generators, which yield None whenever they need more text.
+    """
 
     def __init__(self) -> None:
-        self._text, self._at, self._wanted = bytearray(), 0, 0
-        self._walk, self._done = self._document(), False
+        self._text = bytearray()
+        self._position = 0
+        self._awaited_bytes = 0
+        """Parsing resumes only when the unparsed text has this length."""
+        self._items = self._document()
+        self._done = False
 
-    def feed(self, chunk: bytes) -> Iterator[Entry | Field]:
-        """The empty chunk is the end."""
-        del self._text[: self._at]
+    def feed(self, chunk: bytes) -> Iterator[SectionEvent | Field]:
+        """Yield the items that this chunk completes. An empty chunk marks the end of the answer.
+
+        Raises MalformedError if the answer cannot be read.
+        """
+        del self._text[: self._position]
         self._text += chunk
-        self._at = 0
-        if chunk and len(self._text) < self._wanted:
+        self._position = 0
+        if chunk and len(self._text) < self._awaited_bytes:
             return
         try:
-            while (item := next(self._walk, None)) is not None:
+            while (item := next(self._items, None)) is not None:
                 yield item
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise MalformedError(str(error)) from None
         if not chunk and not self._done:
-            raise MalformedError("the answer breaks off")
+            raise MalformedError("the answer breaks off before the end of its JSON")
 
-    def _document(self) -> Iterator[Entry | Field | None]:
-        """Yields None when it needs more text."""
-        more = yield from self._open(b"{}")
+    def _document(self) -> Iterator[SectionEvent | Field | None]:
+        more = yield from self._enter(b"{}")
         while more:
             section = yield from self._name()
-            if (yield from self._peek()) == ord("{"):
+            first_byte = yield from self._peek()
+            if first_byte == ord("{"):
                 yield from self._section(section)
             else:
-                yield Field(section, "", msgspec.json.decode((yield from self._value())))
-            more = yield from self._go_on(b"}")
+                value = yield from self._value()
+                yield Field(section, "", msgspec.json.decode(value))
+            more = yield from self._has_next(b"}")
         self._done = True
 
-    def _section(self, section: str) -> Generator[Entry | Field | None, None, None]:
-        more = yield from self._open(b"{}")
+    def _section(self, section: str) -> Generator[SectionEvent | Field | None, None, None]:
+        more = yield from self._enter(b"{}")
         while more:
             name = yield from self._name()
             if name == "events":
                 yield Field(section, name, None)
-                another = yield from self._open(b"[]")
-                while another:
-                    yield _entry(section, _EVENT.decode((yield from self._value())))
-                    another = yield from self._go_on(b"]")
+                more_events = yield from self._enter(b"[]")
+                while more_events:
+                    value = yield from self._value()
+                    yield _section_event(section, _EVENT.decode(value))
+                    more_events = yield from self._has_next(b"]")
             else:
-                yield Field(section, name, msgspec.json.decode((yield from self._value())))
-            more = yield from self._go_on(b"}")
+                value = yield from self._value()
+                yield Field(section, name, msgspec.json.decode(value))
+            more = yield from self._has_next(b"}")
 
     def _peek(self) -> Generator[None, None, int]:
+        """Skip white space, and return the next byte without consuming it."""
         while True:
-            space = _SPACE.match(self._text, self._at)
+            space = _SPACE.match(self._text, self._position)
             assert space is not None
-            self._at = space.end()
-            if self._at < len(self._text):
-                return self._text[self._at]
+            self._position = space.end()
+            if self._position < len(self._text):
+                return self._text[self._position]
             yield None
 
-    def _take(self, allowed: bytes) -> Generator[None, None, int]:
-        if (byte := (yield from self._peek())) not in allowed:
+    def _expect(self, allowed: bytes) -> Generator[None, None, int]:
+        """Consume and return the next byte, which must be one of `allowed`."""
+        byte = yield from self._peek()
+        if byte not in allowed:
             raise MalformedError(
-                f"expected one of {allowed.decode()} in its JSON, not {chr(byte)!r}"
+                f"expected one of {allowed.decode()} in the JSON, not {chr(byte)!r}"
             )
-        self._at += 1
+        self._position += 1
         return byte
 
-    def _open(self, brackets: bytes) -> Generator[None, None, bool]:
-        """Returns whether there is anything inside."""
-        yield from self._take(brackets[:1])
-        empty = (yield from self._peek()) == brackets[1]
-        self._at += empty
-        return not empty
+    def _enter(self, brackets: bytes) -> Generator[None, None, bool]:
+        """Enter an object or array, and return whether it has members. An empty one is consumed."""
+        yield from self._expect(brackets[:1])
+        byte = yield from self._peek()
+        if byte != brackets[1]:
+            return True
+        self._position += 1
+        return False
 
-    def _go_on(self, closing: bytes) -> Generator[None, None, bool]:
-        return (yield from self._take(b"," + closing)) == ord(",")
+    def _has_next(self, closing: bytes) -> Generator[None, None, bool]:
+        """Consume a comma or the closing bracket, and return whether another member follows."""
+        byte = yield from self._expect(b"," + closing)
+        return byte == ord(",")
 
     def _name(self) -> Generator[None, None, str]:
-        name = msgspec.json.decode((yield from self._value()), type=str)
-        yield from self._take(b":")
+        value = yield from self._value()
+        name = msgspec.json.decode(value, type=str)
+        yield from self._expect(b":")
         return name
 
     def _value(self) -> Generator[None, None, bytearray]:
+        """Consume one JSON value, and return its text."""
         yield from self._peek()
-        while not (end := json_end(self._text, self._at)):
-            if (size := len(self._text) - self._at) > MAX_VALUE_BYTES:
+        while not (end := json_end(self._text, self._position)):
+            size = len(self._text) - self._position
+            if size > MAX_VALUE_BYTES:
                 raise MalformedError(f"an event has more than {MAX_VALUE_BYTES >> 20} MiB")
-            self._wanted = (
-                size + size // 2 if size > 1 << 20 else 0
-            )  # so as not to scan it over and over
+            # A large value must grow by half before its next scan, which keeps the cost linear.
+            self._awaited_bytes = size + size // 2 if size > _RESCAN_BYTES else 0
             yield None
-        start, self._at, self._wanted = self._at, end, 0
+        start = self._position
+        self._position = end
+        self._awaited_bytes = 0
         return self._text[start:end]
 
 
-def _entry(section: str, wire: _RouterEvent) -> Entry:
-    inner, tier = wire.event, _TIERS.get(wire.storage_tier, Tier.EXTERNAL)
+def _section_event(section: str, wire: _RouterEvent) -> SectionEvent:
+    inner = wire.event
+    tier = _TIERS.get(wire.storage_tier, Tier.EXTERNAL)
     event: Hashed
     if isinstance(inner.data, str):
         event = Cleared()
     elif inner.data.stored is not None:
-        event = _run(inner.data.stored, tier)
+        event = _to_run(inner.data.stored, tier)
     elif inner.data.removed is not None:
-        event = Removed(_packed(inner.data.removed.block_hashes), tier, inner.data.removed.group)
+        event = Removed(
+            _pack_hashes(inner.data.removed.block_hashes), tier, inner.data.removed.group
+        )
     else:
         raise MalformedError("an event is neither stored, removed nor cleared")
-    return Entry(
+    return SectionEvent(
         section, event, wire.worker_id, inner.dp_rank, inner.event_id, wire.digest, wire.incomplete
     )
 
 
-def _run(stored: _Stored, tier: Tier) -> Run:
-    blocks, parent, key = stored.blocks, stored.parent_hash, stored.key
+def _to_run(stored: _DumpedStore, tier: Tier) -> Run:
+    blocks = stored.blocks
+    parent = stored.parent_hash
+    key = stored.key
     copies = [block.copies for block in blocks]
+    # The arguments are positional because a dump has very many runs, and keywords cost time.
     return Run(
-        _packed([block.block_hash for block in blocks]),
-        _packed([block.tokens_hash for block in blocks]),
+        _pack_hashes([block.block_hash for block in blocks]),
+        _pack_hashes([block.tokens_hash for block in blocks]),
         None if parent is None else parent & _U64,
         tier,
         stored.layers,
@@ -246,7 +287,7 @@ def _run(stored: _Stored, tier: Tier) -> Run:
         None if key is None else key & _U64,
         stored.salt_seed & _U64,
         array("I", copies).tobytes() if copies.count(1) < len(copies) else b"",
-        (),
+        (),  # `extras` is only informative, so it is not read.
         stored.lookahead,
         stored.adapter & _U64,
         stored.loaded_as,
@@ -256,8 +297,8 @@ def _run(stored: _Stored, tier: Tier) -> Run:
     )
 
 
-def _packed(values: list[int]) -> bytes:
+def _pack_hashes(values: list[int]) -> bytes:
     try:
         return array("Q", values).tobytes()
-    except OverflowError:  # signed
+    except OverflowError:  # Some of the hashes are signed.
         return array("Q", [value & _U64 for value in values]).tobytes()

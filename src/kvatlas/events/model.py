@@ -1,7 +1,7 @@
-"""What an engine says about its cache, whatever the wire format.
+"""Every wire format decodes to these values, which say how an engine's cache has changed.
 
-A label is the engine's own hash of a block, cut to 64 bits. It names parents and removals within
-one rank of one worker, and is never compared with another's.
+A label is the engine's own hash of a block, cut to 64 bits. Labels name parents and removed blocks
+within one rank of one worker. The labels of different ranks or workers are never compared.
 """
 
 from collections.abc import Sequence
@@ -11,15 +11,16 @@ from msgspec import Struct
 
 from kvatlas.scope import Media, Scope
 
+# These are the kinds of layer groups.
 FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
 MAMBA = "mamba"
 TOKENS_ONLY = "tokens_only"
-"""Kinds of groups. The last holds nothing, and is there to say what its labels stand for."""
+"""A group of this kind holds no KV values. Its events only say which tokens a label covers."""
 
 
 class Tier(IntEnum):
-    """Where a block is kept, fastest first."""
+    """A tier is a kind of memory that holds blocks. The fastest has the lowest number."""
 
     DEVICE = 0
     HOST = 1
@@ -28,41 +29,45 @@ class Tier(IntEnum):
 
 
 class Stored(Struct, gc=False):
-    """One more copy of each of some consecutive blocks."""
+    """The engine has stored one more copy of each of some consecutive blocks."""
 
     labels: bytes
-    """u64 each."""
+    """Each block has one label, packed as a u64."""
     parent: int | None
-    """The label of the block before them, or None at the start of a sequence."""
+    """This is the label of the preceding block, or None at the start of a sequence."""
     tokens: bytes
-    """u32 each. Some events have none, or more than their labels cover."""
+    """The token ids are packed as u32. Some events have none, or more than their labels cover."""
     block_size: int
     bigram: bool
+    """Each block also covers the first token of the next block."""
     scope: Scope
     """Engines may state the salt only where a sequence starts."""
     media: Sequence[tuple[int, str | bytes | int]]
-    """Pairs of a block's number in this event and the id of anything else that shaped it."""
+    """Each pair is a block's number in this event, and the id of a media item or other input."""
     tier: Tier
     group: int
     kind: str
-    """The kind of layers in the group."""
+    """This is the kind of the group's layers, such as FULL_ATTENTION."""
     hidden: str | None
-    """Names a part of the blocks' identity that the engine hashed, but that cannot be read."""
+    """If the engine hashed something that the event does not reveal, this text names it."""
     window: int | None = None
     sinks: int = 0
-    """Of a sliding window, in tokens."""
+    """A sliding window always attends to this many leading tokens. `window` is in tokens too."""
     placed: tuple[int, Sequence[Media]] | None = None
-    """If `media` has any, and the source knows: the first token's position, and the items."""
+    """This is the first token's position in its sequence, and the media items with their offsets.
+
+    It is set only if the blocks have media and the source knows where the items are.
+    """
     lookahead: bool = False
-    """See Geometry."""
+    """This has the meaning of `kvatlas.keys.dynamo.BlockSpec.lookahead`."""
     groups: int = 0
-    """How many groups the model has, if the source says."""
+    """The model has this many layer groups. It is 0 if the source does not say."""
     lasting: bool = False
-    """They are offloaded, and a clear of the device need not take them."""
+    """The blocks are offloaded to a tier that may survive a cache reset."""
 
 
 class Removed(Struct, gc=False):
-    """One copy fewer of each block."""
+    """The engine has removed one copy of each of some blocks."""
 
     labels: bytes
     tier: Tier
@@ -70,96 +75,104 @@ class Removed(Struct, gc=False):
 
 
 class Cleared(Struct, gc=False):
-    """Everything has gone."""
+    """The engine has reset its cache."""
 
 
 class Layers(Struct, frozen=True, gc=False):
-    """A group of layers."""
+    """A Layers value describes one group of a model's layers, which share a block table."""
 
     group: int = 0
     kind: str = FULL_ATTENTION
     window: int | None = None
     sinks: int = 0
     block_size: int | None = None
-    """If it differs from the index's."""
+    """This is set only if the group's block size differs from the index's."""
     unit: int | None = None
-    """The size of its partial blocks' steps, if it has published any."""
+    """The group's partial blocks grow in steps of this size. It is None until one is published."""
     groups: int = 0
-    """How many the model has, if the engine says, and it has several."""
+    """The model has this many layer groups. It is 0 unless the engine says that it has several."""
 
 
 class Run(Struct, gc=False):
-    """A store as journals and dumps have it: hashed already, so without tokens or scope."""
+    """A Run is a store in the form that journals and dumps keep: hashes without tokens or scope."""
 
     labels: bytes
     hashes: bytes
-    """u64 each."""
+    """Each block has one label and one `tokens_hash`, both packed as u64."""
     parent: int | None
     tier: Tier = Tier.DEVICE
     layers: Layers = Layers()
     block_size: int | None = None
     bigram: bool = False
     key: int | None = None
-    """The first block's, without the model's root. It places the run even if its parent is gone."""
+    """This is the first block's key, without the model's root.
+
+    It lets the index place the run even if the parent has been evicted.
+    """
     salt_seed: int = 0
+    """This is the salt's share of the hash seed, which later blocks inherit."""
     copies: bytes = b""
-    """u32 each, if any block is held more than once."""
+    """Each block's number of copies is packed as a u32. It is empty if every block has one copy."""
     extras: Sequence[tuple[int, int]] = ()
-    """Pairs of a block's number and an id that is in its hash. For information only."""
+    """Each pair is a block's number and an id that is in its hash. They are only informative."""
     lookahead: bool = False
     adapter: int = 0
-    """The id of the adapter's name, if there is one."""
+    """This is the `adapter_id` of the adapter's name, or 0 without an adapter."""
     loaded_as: Sequence[int] = ()
-    """The numbers that the engine has given that adapter."""
+    """These are the integer ids that the engine has given the adapter."""
     loose: bool = False
-    """Only their labels identify them. Each hash is that of the block's last tokens, or 0."""
+    """Only labels identify the blocks. Each hash then covers the block's last tokens, or is 0."""
     lasting: int = 0
-    """If a clear need not take them: how many blocks their tier loads at a time."""
+    """If the tier may survive a cache reset, this is how many blocks it loads at once, else 0."""
     outlasted: bool = False
-    """Their tier has been kept through a clear, which may in truth have emptied it."""
+    """The tier was kept through a cache reset that may have emptied it, so blocks may be gone."""
 
 
 Event = Stored | Removed | Cleared
+"""Engines publish these events."""
 Hashed = Run | Removed | Cleared
+"""Journals and dumps hold these events."""
 
 
 class Batch(Struct, gc=False):
-    """The events of one engine step, in order."""
+    """A batch holds the events of one engine step, in order."""
 
     seq: int
     rank: int | None
     events: Sequence[Event | Run]
     unknown: int = 0
-    """How many events of unknown types were left out."""
+    """This many events were left out because their types are unknown."""
     timestamp: float | None = None
     frames: Sequence[bytes] = ()
-    """The message, if it came as one."""
+    """These are the frames of the original message, if the batch arrived as a message."""
     digest: int | None = None
-    """Of that message's payload, if it came from a journal that saw it."""
+    """This is a digest of the message's payload, from a journal that saw the message."""
     labels: int | None = None
-    """A digest of its events' labels, if it stands for a batch without having them."""
+    """This is a digest of the events' labels, in a placeholder for a batch without its events."""
     incomplete: bool = False
     """A journal has left out stores that it could not place."""
     lost: bool = False
-    """It has a number, but cannot be read."""
+    """The message has a sequence number, but its payload cannot be read."""
     unconfirmed: bool = False
-    """Some of its hashes show a scope that it does not state."""
+    """Some hashes depend on a scope that the events do not state."""
     interleaved: bool = False
-    """Its source has every rank's batches."""
+    """The batch comes from a source that carries the batches of every rank."""
 
 
 class Watermark(Struct, frozen=True):
-    """Where in its stream a dump was taken."""
+    """A watermark says at which point of an event stream a dump was taken."""
 
     seq: int | None
-    """The last batch in it; -1 before the first. None if that is not known."""
+    """This is the last batch in the dump. It is -1 before the first batch, and None if unknown."""
     digest: int | None = None
+    """This is the digest of the last batch's payload."""
     since: int | None = 0
-    """The first batch that it has seen, if any."""
+    """This is the first batch that the dump's source has seen, or None if it has seen none."""
     exact: bool = True
+    """The source's view was exact."""
     labels: int | None = None
-    """This and `digest` are those of the last batch."""
+    """This is the digest of the last batch's labels."""
 
 
 class MalformedError(ValueError):
-    """A message could not be read. Its text never quotes tokens or salts."""
+    """A message could not be read. The error's text never quotes tokens or salts."""

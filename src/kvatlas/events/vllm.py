@@ -1,7 +1,8 @@
-"""vLLM's KV events: three ZMQ frames, the last a msgpack batch.
+"""This module decodes vLLM's KV events.
 
-Events are maps since vLLM 0.24 and arrays before. The native core first packs their token and hash
-arrays into bytes, so no Python integer is made for those.
+A message has three ZMQ frames: a topic, a sequence number, and a batch in msgpack. An event is a
+map since vLLM 0.24, and an array in earlier versions. The native core first packs the arrays of
+tokens and hashes into bytes, so that no Python integer is made for them.
 """
 
 import re
@@ -27,17 +28,17 @@ from kvatlas.events.vllm_keys import read_extra_keys
 from kvatlas.scope import Adapter, Scope
 
 _U64 = (1 << 64) - 1
-_from_bytes = int.from_bytes  # looking it up costs as much as calling it
+_from_bytes = int.from_bytes  # The attribute lookup would cost as much as the call.
 _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 
-class _Tiers(dict[str | None, Tier]):
+class _TiersByMedium(dict[str | None, Tier]):
     def __missing__(self, medium: str) -> Tier:
-        """One that is not known must not pass for the device."""
+        """Ignore case, and treat an unknown medium as external so that it is no device hit."""
         return self.get(medium.upper(), Tier.EXTERNAL)
 
 
-MEDIA = _Tiers(dict.fromkeys([None, "GPU", "DEVICE"], Tier.DEVICE))
+MEDIA = _TiersByMedium(dict.fromkeys([None, "GPU", "DEVICE"], Tier.DEVICE))
 MEDIA.update(dict.fromkeys(["CPU", "CPU_PINNED", "CPU_TIER1"], Tier.HOST))
 MEDIA.update(dict.fromkeys(["CPU_TIER2", "DISK", "NVME", "STORAGE"], Tier.DISK))
 MEDIA.update(dict.fromkeys(["EXTERNAL", "NETWORK", "REMOTE", "SHARED"], Tier.EXTERNAL))
@@ -57,11 +58,12 @@ class _MediaInfo(Struct):
 
 
 class _StoredFields(Struct, gc=False):
-    """The fields that both shapes have, in the order of the array."""
+    """These fields of `BlockStored` exist in both encodings, and have the order of the array."""
 
     block_hashes: bytes
     parent_block_hash: int | bytes | None
     token_ids: bytes | tuple[bytes]
+    """The native core wraps the packed tokens in an array if they arrived as bigram pairs."""
     block_size: _Count
     lora_id: int | None = None
     medium: str | None = None
@@ -71,32 +73,42 @@ class _StoredFields(Struct, gc=False):
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: _Count | None = None
 
-    # Only a map has these.
+    # Only the map encoding has these fields. For an array, they are constants of the class.
     kv_cache_spec_sinks = kv_cache_groups = cast(Any, 0)
     locality = lookahead_token_ids = cache_salt = block_mm_infos = cast(Any, None)
 
-    def event(self, plain: Scope) -> Stored:
+    def event(self, base_scope: Scope) -> Stored:
+        """Convert the event. `base_scope` is the worker's model without an adapter or a salt.
+
+        This runs for every store, so it avoids helper calls and keyword arguments.
+        """
         parent = self.parent_block_hash
         if parent is not None:
             parent = parent & _U64 if isinstance(parent, int) else _from_bytes(parent[-8:])
 
-        adapter, salt = self.lora_name, self.cache_salt
+        adapter = self.lora_name
+        salt = self.cache_salt
         media: list[tuple[int, str | bytes | int]] = []
         if self.extra_keys and any(self.extra_keys):
             keys = read_extra_keys(self.extra_keys, adapter, starts_sequence=parent is None)
-            adapter, salt, media = keys.adapter, salt or keys.salt, keys.media
+            adapter = keys.adapter
+            salt = salt or keys.salt
+            media = keys.media
         if self.block_mm_infos and not media:
             for block, info in enumerate(self.block_mm_infos):
-                media += [(block, item.mm_hash) for item in info.mm_objects] if info else []
-        scope = plain
+                if info:
+                    media += [(block, item.mm_hash) for item in info.mm_objects]
+        scope = base_scope
         if adapter or salt:
-            scope = Scope(
-                scope.model, Adapter(adapter, None, self.lora_id) if adapter else None, salt
-            )
+            lora = Adapter(adapter, None, self.lora_id) if adapter else None
+            scope = Scope(scope.model, lora, salt)
 
-        tokens, bigram, kind = self.token_ids, False, self.kv_cache_spec_kind
+        tokens = self.token_ids
+        bigram = False
         if isinstance(tokens, tuple):
-            tokens, bigram = tokens[0], True
+            tokens = tokens[0]
+            bigram = True
+        kind = self.kv_cache_spec_kind
         stored = Stored(
             self.block_hashes,
             parent,
@@ -115,7 +127,7 @@ class _StoredFields(Struct, gc=False):
         if self.kv_cache_groups:
             stored.groups = self.kv_cache_groups
         elif stored.tier:
-            # Only vLLM's offloading connector is known to outlast a reset.
+            # Only vLLM's offloading connector is known to survive a cache reset.
             stored.lasting = self.medium in _CONNECTOR_MEDIA and self.group_idx is not None
         if self.lookahead_token_ids and any(self.lookahead_token_ids):
             _add_lookahead(stored, self.lookahead_token_ids)
@@ -123,10 +135,14 @@ class _StoredFields(Struct, gc=False):
 
 
 def _add_lookahead(stored: Stored, following: list[list[int] | None]) -> None:
-    """With EAGLE-style drafting, each block's hash also covers the tokens after it."""
+    """Record that each block's hash also covers the following tokens, as with EAGLE drafting.
+
+    The index can follow exactly one such token. Otherwise the blocks are marked as hidden.
+    """
     if all(len(tokens or ()) == 1 for tokens in following) and not stored.bigram:
         stored.tokens += pack_tokens(following[-1] or ())
-        stored.bigram = stored.lookahead = True
+        stored.bigram = True
+        stored.lookahead = True
     else:
         stored.hidden = "several tokens after them (speculative decoding)"
 
@@ -134,10 +150,10 @@ def _add_lookahead(stored: Stored, following: list[list[int] | None]) -> None:
 class _StoredMap(_StoredFields, tag="BlockStored"):
     locality: str | None = None
     lookahead_token_ids: list[list[_Count] | None] | None = None
-    # Our own worker's.
+    # Only `kvatlas worker` publishes the next two fields.
     kv_cache_spec_sinks: _Count = 0
     kv_cache_groups: _Count = 0
-    # Not vLLM's own, but Dynamo's indexer takes them from other publishers.
+    # vLLM does not publish the next two fields, but Dynamo's indexer accepts them from others.
     cache_salt: str | None = None
     block_mm_infos: list[_MediaInfo | None] | None = None
 
@@ -197,28 +213,29 @@ class _Payload(Struct, Generic[_E], array_like=True):
 _Decoder = msgspec.msgpack.Decoder
 _MAPS: _Decoder[_Payload[Any]] = _Decoder(_Payload[_Map])
 _ARRAYS: _Decoder[_Payload[Any]] = _Decoder(_Payload[_Array])
-_UNREAD = _Decoder(_Payload[Raw])
+_RAW_EVENTS = _Decoder(_Payload[Raw])
 _ONE_MAP = (_Decoder(_TypeOfMap), _Decoder(_Map))
 _ONE_ARRAY = (_Decoder(_TypeOfArray), _Decoder(_Array))
-# What msgspec says of the nil that packing leaves in place of a bad array.
-_UNPACKED = re.compile(r"Expected `bytes[^`]*`, got `\w+`")
+# The native core replaces an invalid array with nil. This is msgspec's error for that nil.
+_BAD_ARRAY_ERROR = re.compile(r"Expected `bytes[^`]*`, got `\w+`")
 _KNOWN_TYPES = {"BlockStored", "BlockRemoved", "AllBlocksCleared"}
 
 
 class VllmDecoder:
-    """Reads the messages of one worker. They do not name its model, so that is given."""
+    """A decoder reads one worker's messages. It is given the model, which they do not name."""
 
     def __init__(self, model: str) -> None:
-        self._plain = Scope(model, None, None)
-        self._shape = _MAPS  # the one that fitted last
+        self._base_scope = Scope(model, None, None)
+        self._batch_decoder = _MAPS
+        """This decoder fits the encoding of the latest event, so it is tried first."""
 
     @property
     def reads_arrays(self) -> bool:
-        """Whether the last event was one."""
-        return self._shape is _ARRAYS
+        """Return whether the latest event was encoded as an array."""
+        return self._batch_decoder is _ARRAYS
 
     def decode(self, frames: Sequence[bytes]) -> Batch:
-        """Raises MalformedError unless every event of a known type can be read."""
+        """Decode one message. Raises MalformedError if an event of a known type cannot be read."""
         if len(frames) != 3:
             raise MalformedError(f"expected 3 frames (topic, sequence, payload), got {len(frames)}")
         _, seq, payload = frames
@@ -227,26 +244,33 @@ class VllmDecoder:
         try:
             packed = pack_batch(payload)
             try:
-                message, unknown = self._shape.decode(packed), 0
+                message = self._batch_decoder.decode(packed)
+                unknown = 0
             except msgspec.ValidationError:
                 message, unknown = self._parse_each(packed)
+            # The events are converted in place, which saves a list for each batch.
             events: list[Event] = message.events
             for position, wire in enumerate(message.events):
-                events[position] = wire.event(self._plain)
+                events[position] = wire.event(self._base_scope)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            why = _UNPACKED.sub("Expected an array of hashes or token ids", str(error))
-            raise MalformedError(why) from None
+            reason = _BAD_ARRAY_ERROR.sub("Expected an array of hashes or token ids", str(error))
+            raise MalformedError(reason) from None
         return Batch(_from_bytes(seq), message.rank, events, unknown, message.timestamp, frames)
 
     def _parse_each(self, packed: bytes) -> tuple[_Payload[Any], int]:
-        """For a batch with events of another shape than the last, or of unknown types."""
-        unread = _UNREAD.decode(packed)
+        """Decode a batch event by event, and also return the number of events of unknown types.
+
+        This slow path is for a batch that has unknown types, or whose encoding has changed.
+        """
+        raw_batch = _RAW_EVENTS.decode(packed)
         known: list[_Map | _Array] = []
-        for raw in unread.events:
+        for raw in raw_batch.events:
             marker = memoryview(raw)[0]
+            # These markers start msgpack's fixarray, array 16 and array 32.
             is_array = marker >> 4 == 9 or marker in (0xDC, 0xDD)
-            self._shape = _ARRAYS if is_array else _MAPS
+            self._batch_decoder = _ARRAYS if is_array else _MAPS
             type_of, decoder = _ONE_ARRAY if is_array else _ONE_MAP
             if type_of.decode(raw).type in _KNOWN_TYPES:
                 known.append(decoder.decode(raw))
-        return _Payload(unread.timestamp, known, unread.rank), len(unread.events) - len(known)
+        unknown = len(raw_batch.events) - len(known)
+        return _Payload(raw_batch.timestamp, known, raw_batch.rank), unknown

@@ -1,8 +1,9 @@
-"""Reading vLLM's `extra_keys`: what it hashed into each block besides the tokens.
+"""This module reads vLLM's `extra_keys`, which list what a block's hash covers besides tokens.
 
-A block's entry lists the adapter's name, its media, the salt (first block only) and a digest of
-prompt embeddings, in that order. Released engines publish them bare; patched ones tag each with its
-source. Whatever is not recognised still counts as an id, so that the block matches no plain prompt.
+A block's entry has the adapter's name, the media, the salt (in the first block only) and a digest
+of prompt embeddings, in that order. Released engines publish bare values. Patched engines tag each
+value with its source. An unrecognised key counts as a media id, so that its block cannot match a
+plain prompt.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class ExtraKeys(NamedTuple):
 def read_extra_keys(
     entries: list[list[Any] | None], adapter: str | None, *, starts_sequence: bool
 ) -> ExtraKeys:
-    """Sort the entries of one event, whose `lora_name` is `adapter`."""
+    """Split one event's keys into adapter, salt and media. `adapter` is its `lora_name`."""
     salt = None
     media: list[tuple[int, str | bytes | int]] = []
     name_only = [adapter] if adapter else None
@@ -35,7 +36,8 @@ def read_extra_keys(
         for position, key in enumerate(keys):
             match key:
                 case str(text) | ["cache_salt", str(text)]:
-                    if position == salt_at and text:  # to our cache, "" is not the same as none
+                    # `kvatlas.cache` tells an empty salt from no salt, so "" counts as an id.
+                    if position == salt_at and text:
                         salt = text
                     else:
                         media.append((block, text))
@@ -54,7 +56,10 @@ def read_extra_keys(
 
 
 def _salt_position(keys: list[Any]) -> int | None:
-    """The last string: vLLM 0.17 to 0.19 also write media ids as bare strings, before the salt."""
+    """Return the position of the last string, which is the salt.
+
+    vLLM 0.17 to 0.19 also write media ids as bare strings, but put them before the salt.
+    """
     for position in reversed(range(len(keys))):
         match keys[position]:
             case str() | ["cache_salt", str()]:
