@@ -1,4 +1,7 @@
-"""kvatlas.cache beside vLLM's KVCacheManager: one prompt after another, from lists of tokens."""
+"""Compare the CPU time of kvatlas.cache with that of vLLM's KVCacheManager.
+
+Each cache runs in its own process, and serves the same lists of tokens one prompt after another.
+"""
 
 import argparse
 import gc
@@ -12,10 +15,12 @@ from pathlib import Path
 
 from benchmarks import trace
 
-BLOCK_SIZE, PAGES, BUDGET = 16, 200_000, 8192
+BLOCK_SIZE = 16
+PAGES = 200_000
+BUDGET = 8192
 
 Serve = Callable[[list[int]], int]
-"""Takes a prompt through the cache from admission to release, and returns its hit."""
+"""This function takes a prompt through the cache from admission to release, and returns its hit."""
 
 
 def _kvatlas() -> Serve:
@@ -43,10 +48,12 @@ def _vllm() -> Serve:
     from vllm.v1.request import Request
 
     spec = FullAttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.half)
-    config = KVCacheConfig(PAGES + 1, [], [KVCacheGroupSpec(["layer"], spec)])  # one is its null
+    # vLLM reserves one page as its null block.
+    config = KVCacheConfig(PAGES + 1, [], [KVCacheGroupSpec(["layer"], spec)])
     manager = KVCacheManager(config, PAGES * BLOCK_SIZE, BLOCK_SIZE, BLOCK_SIZE)
     init_none_hash(sha256)
-    hasher, sampling = get_request_block_hasher(BLOCK_SIZE, sha256), SamplingParams(max_tokens=1)
+    hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+    sampling = SamplingParams(max_tokens=1)
 
     def serve(tokens: list[int]) -> int:
         request = Request("r", tokens, sampling, None, block_hasher=hasher)
@@ -67,8 +74,11 @@ SIDES = {"kvatlas": _kvatlas, "vllm": _vllm}
 
 
 def _measure(side: str, requests: list[trace.Request]) -> dict[str, float]:
-    serve, seconds, hits = SIDES[side](), 0.0, 0
-    gc.freeze()  # as vLLM does once it has started
+    """Serve the requests from one cache, and return its CPU seconds and its hit tokens."""
+    serve = SIDES[side]()
+    seconds = 0.0
+    hits = 0
+    gc.freeze()  # vLLM does the same once it has started.
     for request in requests:
         tokens = request.tokens().tolist()
         began = time.thread_time()
@@ -77,7 +87,7 @@ def _measure(side: str, requests: list[trace.Request]) -> dict[str, float]:
     return {"seconds": seconds, "hits": hits}
 
 
-def _run(python: str, side: str) -> dict[str, float]:
+def _measure_in_subprocess(python: str, side: str) -> dict[str, float]:
     command = [python, "-m", "benchmarks.cache", *sys.argv[1:], "--side", side]
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -88,23 +98,27 @@ def _run(python: str, side: str) -> dict[str, float]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cache", description=__doc__)
     add = parser.add_argument
     add("--vllm-python", required=True, help="a Python that has vLLM 0.33 installed")
     add("--trace", type=Path, help="a Mooncake trace (default: generated requests)")
-    add("--requests", type=int, help="how many to take (default: the whole trace, or 2000)")
-    add("--rounds", type=int, default=3, help="in which the two take turns (default: 3)")
+    add("--requests", type=int, help="requests to serve (default: the whole trace, or 2000)")
+    add("--rounds", type=int, default=3, help="measurements of each cache (default: 3)")
     add("--side", choices=SIDES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rounds < 1 or (args.requests is not None and args.requests < 1):
         parser.error("--requests and --rounds must be 1 or more")
+    return args
+
+
+def main() -> None:
+    args = _parse_arguments()
     try:
-        requests = (
-            trace.read_trace(args.trace, args.requests)
-            if args.trace
-            else trace.generate(args.requests or 2000)
-        )
+        if args.trace:
+            requests = trace.read_trace(args.trace, args.requests)
+        else:
+            requests = trace.generate(args.requests or 2000)
     except (OSError, ValueError, EOFError) as error:
         sys.exit(f"cannot read {args.trace}: {error}")
     if args.side:
@@ -116,12 +130,13 @@ def main() -> None:
     print("| Round | kvatlas, CPU us per block | vLLM | Times better |\n|---|---|---|---|")
     ratios = []
     for number in range(1, args.rounds + 1):
-        ours, theirs = _run(sys.executable, "kvatlas"), _run(args.vllm_python, "vllm")
-        ratios.append(theirs["seconds"] / ours["seconds"])
-        costs = " | ".join(f"{side['seconds'] / blocks * 1e6:.2f}" for side in (ours, theirs))
+        kvatlas = _measure_in_subprocess(sys.executable, "kvatlas")
+        vllm = _measure_in_subprocess(args.vllm_python, "vllm")
+        ratios.append(vllm["seconds"] / kvatlas["seconds"])
+        costs = " | ".join(f"{side['seconds'] / blocks * 1e6:.2f}" for side in (kvatlas, vllm))
         print(f"| {number} | {costs} | {ratios[-1]:.1f}x |", flush=True)
     print(f"\nMedian {statistics.median(ratios):.1f}x (target 10x).")
-    print(f"Tokens hit: kvatlas {ours['hits']:,}, vLLM {theirs['hits']:,} (target 99% of it).")
+    print(f"Tokens hit: kvatlas {kvatlas['hits']:,}, vLLM {vllm['hits']:,} (target 99% of it).")
 
 
 if __name__ == "__main__":

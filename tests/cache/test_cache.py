@@ -1,4 +1,4 @@
-"""Scopes, eviction, tiers, events and bad input."""
+"""These tests cover scopes, eviction, tiers, events and bad input."""
 
 import dataclasses
 import itertools
@@ -26,10 +26,11 @@ SCOPES = [
 
 
 def prompt(first, length=33, owner=None):
-    return Prompt(range(first, first + length), owner or scope())
+    return Prompt(range(first, first + length), scope() if owner is None else owner)
 
 
-def plain(pages, **options):
+def full_attention(pages, **options):
+    """Return a device whose cache has one full attention group."""
     return Device(PrefixCache([FullAttention(16, pages, **options)], events=True))
 
 
@@ -66,14 +67,16 @@ def test_text_cannot_move_from_one_field_to_the_next():
     "other", [[], [Media("dog", 20, 8)], [Media(b"cat", 20, 8)], [Media("cat", 21, 8)]]
 )
 def test_a_hit_ends_where_the_media_differ(other):
-    device, logo, cat = plain(64), Media("logo", 2, 4), Media("cat", 20, 8)
+    device = full_attention(64)
+    logo = Media("logo", 2, 4)
+    cat = Media("cat", 20, 8)
     serve(device, Prompt(range(60), scope(), [logo, cat]))
     assert serve(device, Prompt(range(60), scope(), [logo, *other]))[0] == 16
     assert serve(device, Prompt(range(60), scope(), [cat, logo]))[0] == 48
 
 
 def test_eviction_takes_the_tail_of_the_least_recent_prompt():
-    device = plain(6)
+    device = full_attention(6)
     for first in (0, 100, 0):
         serve(device, prompt(first))
     serve(device, prompt(200))
@@ -81,7 +84,7 @@ def test_eviction_takes_the_tail_of_the_least_recent_prompt():
 
 
 def test_a_probe_does_not_count_as_a_use():
-    device = plain(5)
+    device = full_attention(5)
     serve(device, prompt(0))
     serve(device, prompt(100))
     assert device.cache.probe(prompt(0)) == 32
@@ -89,8 +92,8 @@ def test_a_probe_does_not_count_as_a_use():
     assert [device.cache.probe(prompt(first)) for first in (0, 100)] == [0, 32]
 
 
-def test_priority_comes_before_recency_and_a_lowly_hit_does_not_lower_it():
-    device = plain(5)
+def test_priority_comes_before_recency_and_a_low_priority_hit_does_not_lower_it():
+    device = full_attention(5)
     serve(device, prompt(0), priority=80)
     serve(device, prompt(0), priority=0)
     for first in (100, 200, 300):
@@ -117,31 +120,33 @@ def test_the_host_adds_to_the_device_and_gives_pages_and_states_back():
 
 
 def test_the_host_keeps_a_higher_priority_against_a_newer_lower_one():
-    device = plain(3, host_pages=2)
+    device = full_attention(3, host_pages=2)
     serve(device, prompt(0), priority=80)
     for first in (100, 200, 300):
         serve(device, prompt(first))
     assert [device.cache.probe(prompt(first)) for first in (0, 200)] == [32, 0]
 
 
-def test_events_tell_of_a_store_a_move_and_a_removal_under_the_real_scope():
-    device, owner = plain(3, host_pages=2), Scope("m", Adapter("a", "v1", 7), "salt")
+def test_events_report_a_store_a_move_and_a_removal_under_the_real_scope():
+    device = full_attention(3, host_pages=2)
+    owner = Scope("m", Adapter("a", "v1", 7), "salt")
     serve(device, prompt(0, owner=owner))
     [stored] = device.cache.take_events()
     assert (stored.scope, stored.parent, stored.tokens) == (owner, None, bytes(prompt(0, 32)))
     serve(device, prompt(100))
     serve(device, prompt(200))
-    mine = [e for e in device.cache.take_events() if stored.labels[:8] in e.labels]
-    assert [(type(event), event.tier) for event in mine] == [
+    first_label = stored.labels[:8]
+    events = [event for event in device.cache.take_events() if first_label in event.labels]
+    assert [(type(event), event.tier) for event in events] == [
         (Stored, Tier.HOST),
         (Removed, Tier.DEVICE),
         (Removed, Tier.HOST),
     ]
-    assert mine[0].scope == owner
+    assert events[0].scope == owner
 
 
 def test_clearing_waits_for_open_leases():
-    device = plain(8)
+    device = full_attention(8)
     serve(device, prompt(0))
     with device.cache.open(prompt(0)):
         assert not device.cache.clear()
@@ -153,7 +158,7 @@ def test_clearing_waits_for_open_leases():
 
 def test_the_integrity_check_notices_a_leak():
     cache = PrefixCache([FullAttention(16, 8)])
-    cache._inventory.stores[0].allocate(1)
+    cache._state.groups[0].allocate(1)
     with pytest.raises(AssertionError, match="pins"):
         cache.check()
 
@@ -176,9 +181,13 @@ def test_the_unit_defaults_to_what_divides_every_block():
         (lambda: FullAttention(16.0, 4), TypeError, "block_size must be an integer"),
         (lambda: SlidingWindow(8, 16, 4, sinks=-1), ValueError, "sinks"),
         (lambda: RecurrentState(True), TypeError, "slots must be an integer"),
-        (lambda: plain(4).cache.open([1, 2]), TypeError, "expected Prompt"),
-        (lambda: plain(4).cache.probe([1, 2]), TypeError, "expected Prompt"),
-        (lambda: plain(4).cache.open(prompt(0), priority=101), ValueError, "from 0 to 100"),
+        (lambda: full_attention(4).cache.open([1, 2]), TypeError, "expected Prompt"),
+        (lambda: full_attention(4).cache.probe([1, 2]), TypeError, "expected Prompt"),
+        (
+            lambda: full_attention(4).cache.open(prompt(0), priority=101),
+            ValueError,
+            "from 0 to 100",
+        ),
         (lambda: PrefixCache([RecurrentState(1)]).take_events(), ValueError, "events=True"),
     ],
 )

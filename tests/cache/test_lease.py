@@ -1,3 +1,5 @@
+"""These tests cover a lease's steps, drafts, suspension and misuse."""
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,8 @@ def cache():
 
 def test_others_see_a_step_only_once_it_is_committed(cache):
     lease = cache.open(prompt(42))
-    first, second = lease.plan(100), lease.plan(100)
+    first = lease.plan(100)
+    second = lease.plan(100)
     assert (first.end, second.start, lease.computed, cache.probe(prompt(42))) == (40, 40, 0, 0)
     lease.commit(first)
     assert (lease.computed, cache.probe(prompt(42))) == (40, 40)
@@ -48,7 +51,7 @@ def test_a_dummy_request_leaves_no_trace(cache):
         prefill(lease)
     assert [usage.free for usage in cache.usage()] == [8, 8]
     assert cache.take_events() == []
-    assert not cache._inventory.tree.roots
+    assert not cache._state.tree.roots
 
 
 def test_equal_prompts_in_flight_end_up_sharing_their_pages():
@@ -59,9 +62,10 @@ def test_equal_prompts_in_flight_end_up_sharing_their_pages():
     assert cache.usage()[0].in_use == 5
 
 
-def test_saturation_and_a_lack_of_pages_are_plain_answers():
+def test_saturation_and_a_lack_of_pages_return_none_and_change_nothing():
     cache = PrefixCache([RecurrentState(2), FullAttention(16, 4)])
-    first, second = prefill(cache.open(prompt(40))), cache.open(prompt(40, 100))
+    first = prefill(cache.open(prompt(40)))
+    second = cache.open(prompt(40, 100))
     before = cache.usage()
     assert cache.open(prompt(5)) is None
     assert second.plan(100) is None
@@ -75,7 +79,7 @@ def test_saturation_and_a_lack_of_pages_are_plain_answers():
     assert first.resume()
 
 
-def test_max_leases_counts_those_that_run():
+def test_max_leases_counts_only_running_leases():
     cache = PrefixCache([FullAttention(16, 4)], max_leases=1)
     lease = cache.open(prompt(5))
     assert cache.open(prompt(5)) is None
@@ -83,7 +87,7 @@ def test_max_leases_counts_those_that_run():
     assert cache.open(prompt(5))
 
 
-def test_a_suspended_lease_comes_back_from_the_host_at_its_very_token():
+def test_a_suspended_lease_comes_back_from_the_host_at_the_same_token():
     cache = PrefixCache([FullAttention(16, 3, host_pages=8), RecurrentState(1, host_slots=2)], 4)
     lease = prefill(cache.open(prompt(43)))
     lease.suspend()
@@ -133,7 +137,7 @@ def test_a_decode_step_can_be_planned_before_its_token_is_known(cache):
     assert cache.probe(prompt(30)) == 16
 
 
-def test_offloads_cannot_be_forgotten():
+def test_a_commit_is_refused_until_the_offloads_are_taken():
     cache = PrefixCache([FullAttention(16, 2, host_pages=2)])
     prefill(cache.open(prompt(32))).close()
     lease = cache.open(prompt(32, 100))
@@ -145,8 +149,10 @@ def test_offloads_cannot_be_forgotten():
 
 
 def test_steps_are_committed_once_in_order_by_their_own_lease(cache):
-    lease, other = cache.open(prompt(30)), cache.open(prompt(30))
-    first, second = lease.plan(10), lease.plan(10)
+    lease = cache.open(prompt(30))
+    other = cache.open(prompt(30))
+    first = lease.plan(10)
+    second = lease.plan(10)
     with pytest.raises(LeaseError, match="in the order"):
         lease.commit(second)
     with pytest.raises(LeaseError, match="another lease's"):

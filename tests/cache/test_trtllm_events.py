@@ -1,3 +1,5 @@
+"""These tests cover the cache's events after their conversion to TensorRT-LLM's format."""
+
 import itertools
 import json
 import random
@@ -10,7 +12,7 @@ from kvatlas.events.trtllm_encoder import ALGORITHMS
 from tests.support.trtllm import hashes
 from tests.support.wire import load_json
 
-VECTORS = {one["name"]: one for one in load_json("trtllm/hashes.json.gz")["vectors"]}
+VECTORS = {vector["name"]: vector for vector in load_json("trtllm/hashes.json.gz")["vectors"]}
 ADAPTERS = [None, Adapter("a", engine_id=0), Adapter("a", engine_id=1)]
 SCOPES = [Scope("m", *pair) for pair in itertools.product(ADAPTERS, [None, "x", "y"])]
 
@@ -25,6 +27,7 @@ def serve(cache, prompt):
 
 
 def published(prompt, size, events):
+    """Return the block hashes that a new cache publishes for the prompt."""
     cache = PrefixCache([FullAttention(size, 64)], events=True)
     serve(cache, prompt)
     converted = events.convert(cache.take_events())
@@ -53,7 +56,7 @@ def test_no_two_scopes_share_a_hash(algorithm):
     assert found == [hashes(prompt, algorithm) for prompt in prompts]
     unnumbered = Prompt(range(12), Scope("m", Adapter("a"), None), prompts[0].media)
     found.append(published(unnumbered, 4, TrtllmEvents(algorithm)))
-    assert len({one for chain in found for one in chain}) == 3 * 10
+    assert len({block_hash for chain in found for block_hash in chain}) == 3 * 10
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -66,21 +69,26 @@ def test_no_two_scopes_share_a_hash(algorithm):
     ],
     ids=["tiers", "state", "window"],
 )
-def test_an_index_that_follows_them_agrees_with_the_cache(algorithm, groups):
-    cache, events, index = PrefixCache(groups, 4, events=True), TrtllmEvents(algorithm), Index()
+def test_an_index_that_follows_the_events_agrees_with_the_cache(algorithm, groups):
+    cache = PrefixCache(groups, 4, events=True)
+    events = TrtllmEvents(algorithm)
+    index = Index()
     index.add_worker("w", model="m", block_size=4, engine="trtllm")
-    rng, seen, hits = random.Random(0), [Prompt([1], SCOPES[0])], 0
+    rng = random.Random(0)
+    seen = [Prompt([1], SCOPES[0])]
+    hits = 0
     for turn in range(150):
         earlier = rng.choice(seen[-5:])
-        tokens = earlier.tokens.tolist()[: rng.randint(0, 50)][:30] + rng.choices(
-            range(9), k=rng.randint(1, 12)
-        )
-        seen.append(
-            prompt := Prompt(tokens, earlier.scope if rng.random() < 0.8 else rng.choice(SCOPES))
-        )
+        shared = min(rng.randint(0, 50), 30)
+        tokens = earlier.tokens.tolist()[:shared] + rng.choices(range(9), k=rng.randint(1, 12))
+        prompt = Prompt(tokens, earlier.scope if rng.random() < 0.8 else rng.choice(SCOPES))
+        seen.append(prompt)
         assert index.match(prompt)["w"].cached_tokens == cache.probe(prompt)
-        hits += cache.probe(prompt) > 0
+        if cache.probe(prompt):
+            hits += 1
         serve(cache, prompt)
-        assert turn % 70 or cache.clear()
+        if turn % 70 == 0:
+            assert cache.clear()
         index.feed("w", [json.dumps(events.convert(cache.take_events())).encode()])
-    assert (hits > 30, index.status("w").view) == (True, "exact")
+    assert hits > 30
+    assert index.status("w").view == "exact"

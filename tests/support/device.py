@@ -1,4 +1,4 @@
-"""A simulated device for the cache. In place of a tensor it holds a digest of what produced it."""
+"""This simulated device checks the cache. For each tensor it stores a digest of its inputs."""
 
 import hashlib
 from collections import defaultdict
@@ -7,7 +7,7 @@ from kvatlas.cache import NO_PAGE, RecurrentState, SlidingWindow, Tier
 
 
 def digests(scope, media, tokens):
-    """For each length from 0, a digest of everything that shapes the values up to there."""
+    """Return, for each length from 0, a digest of all that determines the values up to there."""
     found = [hashlib.md5(repr((scope.model, scope.adapter, scope.salt)).encode()).digest()]
     for position, token in enumerate(tokens):
         starting = sorted(repr(item) for item in media if item.offset == position)
@@ -16,7 +16,7 @@ def digests(scope, media, tokens):
 
 
 def attended(group, position):
-    """The earlier tokens that one at `position` reads."""
+    """Return the positions of the earlier tokens that the token at `position` attends to."""
     if not isinstance(group, SlidingWindow):
         return range(position)
     recent = range(max(0, position + 1 - group.window), position)
@@ -24,7 +24,7 @@ def attended(group, position):
 
 
 class Device:
-    """Runs steps as an engine would, and asserts that every read finds the right digest."""
+    """The device runs steps as an engine would, and asserts that each read finds its digest."""
 
     def __init__(self, cache):
         self.cache = cache
@@ -32,24 +32,26 @@ class Device:
         self.tables = defaultdict(lambda: [[] for _ in cache.groups])
 
     def receive(self, lease, step):
-        """Update a lease's tables from the changed part alone, as a worker process does."""
-        for table, pages, kept in zip(self.tables[lease], step.pages, step.changed, strict=True):
-            table[kept:] = pages[kept:].tolist()
+        """Update and return a lease's tables from the changed part alone, as a worker does."""
+        for table, pages, unchanged in zip(
+            self.tables[lease], step.pages, step.changed, strict=True
+        ):
+            table[unchanged:] = pages[unchanged:].tolist()
             assert table == pages.tolist(), "the device's table differs from the lease's"
         return [list(table) for table in self.tables[lease]]
 
-    def run(self, step, tables, truth):
-        """`truth` are the sequence's digests."""
+    def run(self, step, tables, expected):
+        """Run one step. `expected` is the result of `digests` for the step's sequence."""
         self.copy(self.cache.take_offloads())
         self.copy(step.copies)
-        for number, (group, table) in enumerate(zip(self.cache.groups, tables, strict=True)):
+        for group_id, (group, table) in enumerate(zip(self.cache.groups, tables, strict=True)):
             if isinstance(group, RecurrentState):
-                self._recur(number, step, table[0], truth)
+                self._update_state(group_id, step, table[0], expected)
             else:
-                self._attend(number, group, step, table, truth)
+                self._attend(group_id, group, step, table, expected)
 
     def copy(self, copies):
-        """All at once, so that none may depend on another."""
+        """Run the copies, and assert that their order cannot matter."""
         moves = [
             ((copy.group, copy.source_tier, source), (copy.group, copy.target_tier, target))
             for copy in copies
@@ -62,43 +64,43 @@ class Device:
             self._page(*target).clear()
             self._page(*target).update(self._page(*source))
 
-    def _page(self, number, tier, page):
-        group = self.cache.groups[number]
+    def _page(self, group_id, tier, page):
+        group = self.cache.groups[group_id]
         if isinstance(group, RecurrentState):
             assert 0 <= page < (group.host_slots if tier else group.slots)
         else:
             assert 0 <= page < (group.host_pages if tier else group.pages)
-        return self.memory.setdefault((number, tier, page), {})
+        return self.memory.setdefault((group_id, tier, page), {})
 
-    def _attend(self, number, group, step, table, truth):
+    def _attend(self, group_id, group, step, table, expected):
         size = group.block_size
         assert len(table) == -(-step.end // size)
         for position in range(step.start, step.end):
             if not (step.load and table[position // size] == NO_PAGE):
-                page = self._page(number, Tier.DEVICE, table[position // size])
-                page[position % size] = truth[position + 1]
+                page = self._page(group_id, Tier.DEVICE, table[position // size])
+                page[position % size] = expected[position + 1]
         for position in attended(group, step.end if step.load else step.start):
-            page = self._page(number, Tier.DEVICE, table[position // size])
-            assert page.get(position % size) == truth[position + 1], "a page is wrong"
+            page = self._page(group_id, Tier.DEVICE, table[position // size])
+            assert page.get(position % size) == expected[position + 1], "a page is wrong"
 
-    def _recur(self, number, step, slot, truth):
-        live = self._page(number, Tier.DEVICE, slot)
+    def _update_state(self, group_id, step, slot, expected):
+        live = self._page(group_id, Tier.DEVICE, slot)
         if step.start and not step.load:
-            assert live.get("state") == truth[step.start], "a state is wrong"
-        live["state"] = truth[step.end]
+            assert live.get("state") == expected[step.start], "a state is wrong"
+        live["state"] = expected[step.end]
         for save in step.saves:
-            if save.group == number:
+            if save.group == group_id:
                 assert step.start < save.position <= step.end
-                self._page(number, Tier.DEVICE, save.slot)["state"] = truth[save.position]
+                self._page(group_id, Tier.DEVICE, save.slot)["state"] = expected[save.position]
 
 
 def serve(device, prompt, budget=8192, *, load=None, generate=(), **options):
-    """One request from open to close. Returns its hit, and where its prefill steps ended."""
-    truth = digests(prompt.scope, prompt.media, [*prompt.tokens, *generate])
+    """Run one request from open to close. Return its hit, and where its prefill steps ended."""
+    expected = digests(prompt.scope, prompt.media, [*prompt.tokens, *generate])
     ends = []
 
     def run(step):
-        device.run(step, device.receive(lease, step), truth)
+        device.run(step, device.receive(lease, step), expected)
         lease.commit(step)
         device.cache.check()
 
@@ -108,7 +110,8 @@ def serve(device, prompt, budget=8192, *, load=None, generate=(), **options):
         while lease.computed < len(prompt):
             run(lease.plan(budget))
             ends.append(lease.computed)
-        for token in generate[:-1]:  # the last sampled token is never computed
+        # The last sampled token is never computed.
+        for token in generate[:-1]:
             lease.append(token)
             run(lease.plan(budget))
     return lease.cached_tokens, ends

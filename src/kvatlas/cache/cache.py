@@ -1,17 +1,17 @@
-"""The cache as an engine sees it."""
+"""`PrefixCache` is the object that an engine creates, and from which it opens leases."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvatlas.cache.announcer import Announcer
-from kvatlas.cache.content import Content
-from kvatlas.cache.groups import MAX_TOKENS, Group, choose_unit, whole
+from kvatlas.cache.cache_state import CacheState
+from kvatlas.cache.event_emitter import EventEmitter
+from kvatlas.cache.groups import MAX_TOKENS, Group, check_integer, choose_match_unit
 from kvatlas.cache.integrity import check_integrity
-from kvatlas.cache.inventory import Inventory
 from kvatlas.cache.lease import Lease
 from kvatlas.cache.pool import DEVICE, HOST
 from kvatlas.cache.steps import Copy
-from kvatlas.cache.tree import Place
+from kvatlas.cache.token_sequence import TokenSequence
+from kvatlas.cache.tree import TreePosition
 from kvatlas.events.model import Cleared, Event
 from kvatlas.keys.own import scope_digest
 from kvatlas.scope import Prompt
@@ -21,20 +21,21 @@ MAX_PRIORITY = 100
 
 
 class Usage(NamedTuple):
-    """One group's pages, or slots. The first three add up to the device's."""
+    """This counts one group's pages or slots. The first three fields add up to the device's."""
 
     in_use: int
+    """Running leases have pinned these device pages."""
     cached: int
-    """Not in use, and evicted when needed."""
+    """These device pages are not in use, and are evicted when room is needed."""
     free: int
     on_host: int
 
 
 class PrefixCache:
-    """Decides which pages each sequence reads and writes. Use it from one thread at a time.
+    """The cache decides which pages each sequence reads and writes. It is not thread-safe.
 
     A hit is a multiple of `match_unit`, which must divide every block size, and defaults to the
-    largest number that does. With `events`, changes are kept for `take_events`.
+    largest number that does. With `events`, the cache records its changes for `take_events`.
     """
 
     def __init__(
@@ -48,10 +49,12 @@ class PrefixCache:
         if not isinstance(groups, Iterable):
             raise TypeError(f"groups must be a list of layer groups, not {type(groups).__name__}")
         self._groups = tuple(groups)
-        self._unit = choose_unit(self._groups, match_unit)
-        self._max_leases = None if max_leases is None else whole("max_leases", max_leases, 1)
-        self._announcer = Announcer(self._groups, self._unit) if events else None
-        self._inventory = Inventory(self._groups, self._unit, self._announcer, self._max_leases)
+        self._unit = choose_match_unit(self._groups, match_unit)
+        if max_leases is not None:
+            max_leases = check_integer("max_leases", max_leases, 1)
+        self._max_leases = max_leases
+        self._emitter = EventEmitter(self._groups, self._unit) if events else None
+        self._state = CacheState(self._groups, self._unit, self._emitter, self._max_leases)
         self._leases: set[Lease] = set()
 
     @property
@@ -64,81 +67,92 @@ class PrefixCache:
 
     @property
     def max_tokens(self) -> int:
-        """The longest sequence that is sure to get its pages once it is the only one."""
-        limits = [MAX_TOKENS]
-        for store in self._inventory.paged:
-            pages, block = store.pool.size, store.block
-            if store.window is None or pages <= store.sink_blocks - (1 - store.window) // block:
-                limits.append(pages * block)
-        return min(limits)
+        """A sequence of up to this many tokens is sure to get its pages once it runs alone."""
+        limit = MAX_TOKENS
+        for group in self._state.attention_groups:
+            if group.window is not None:
+                window_blocks = -(-(group.window - 1) // group.block_size)
+                if group.pool.size > group.sink_blocks + window_blocks:
+                    # With one page to spare, the window can slide over a sequence of any length.
+                    continue
+            limit = min(limit, group.pool.size * group.block_size)
+        return limit
 
     def probe(self, prompt: Prompt) -> int:
-        """How many tokens a lease would reuse now. Changes nothing, not even recency."""
+        """Return how many tokens a lease would reuse now. A probe does not count as a use."""
         _require_prompt(prompt)
-        inventory = self._inventory
-        root = inventory.tree.roots.get(scope_digest(prompt.scope))
+        state = self._state
+        root = state.tree.roots.get(scope_digest(prompt.scope))
         if root is None:
             return 0
-        limit = inventory.last_boundary(len(prompt))
-        return inventory.find(Place(root, 0), Content(prompt), limit).hit
+        limit = state.last_boundary(len(prompt))
+        return state.match(TreePosition(root, 0), TokenSequence(prompt), limit).hit
 
     def open(
         self, prompt: Prompt, *, priority: int = DEFAULT_PRIORITY, reuse: bool = True
     ) -> Lease | None:
-        """A lease that holds the prompt's longest hit, or without `reuse` starts from nothing.
+        """Return a lease that holds the prompt's longest hit, or starts from 0 without `reuse`.
 
-        None if `max_leases` are running, or if every slot of a recurrent group is in use. What the
-        lease uses is evicted after all of a lower `priority`, which is from 0 to 100.
+        The result is None if `max_leases` are running, or if every slot of a recurrent group is in
+        use. `priority` is from 0 to 100. The pages that the lease uses are evicted only after all
+        pages of a lower priority.
         """
         _require_prompt(prompt)
-        # The rank below each priority's is for pages that a window has merely passed over.
-        rank = 2 * whole("priority", priority, 0, MAX_PRIORITY) + 1
-        if self._inventory.saturated():
+        priority = check_integer("priority", priority, 0, MAX_PRIORITY)
+        # The even class below this one is for the pages that leave a sliding window.
+        eviction_class = 2 * priority + 1
+        if self._state.saturated():
             return None
-        lease = Lease(self._inventory, prompt, rank, reuse, self._leases.remove)
+        lease = Lease(self._state, prompt, eviction_class, reuse, self._leases.remove)
         self._leases.add(lease)
         return lease
 
     def take_offloads(self) -> list[Copy]:
-        """The copies to the host that evictions have planned since the last call.
+        """Return the copies to the host that evictions have planned since the last call.
 
-        They make room for the steps planned so far, and must be complete before any of those runs.
+        The copies make room for the steps planned so far, and must be complete before any of those
+        steps runs.
         """
-        self._inventory.offload_round += 1
-        return [store.take_offloads() for store in self._inventory.stores if store.offloads]
+        self._state.offload_round += 1
+        return [group.take_offloads() for group in self._state.groups if group.offloads]
 
     def take_events(self) -> list[Event]:
-        """What was stored, moved or removed since the last call, in order."""
-        if self._announcer is None:
+        """Return the events for what was stored, moved or removed since the last call, in order."""
+        if self._emitter is None:
             raise ValueError("this cache keeps no events; make it with events=True")
-        events, self._announcer.events = self._announcer.events, []
+        events = self._emitter.events
+        self._emitter.events = []
         return events
 
     def clear(self) -> bool:
-        """Drop everything. False, with nothing dropped, while any lease is open."""
+        """Drop everything that is cached. While any lease is open, return False and do nothing."""
         if self._leases:
             return False
-        self._inventory = Inventory(self._groups, self._unit, self._announcer, self._max_leases)
-        if self._announcer is not None:
-            self._announcer.events.append(Cleared())
+        self._state = CacheState(self._groups, self._unit, self._emitter, self._max_leases)
+        if self._emitter is not None:
+            self._emitter.events.append(Cleared())
         return True
 
     def usage(self) -> list[Usage]:
-        """For each group."""
+        """Return the counts of each group's pages, in the order of `groups`."""
+        pools = (group.pool for group in self._state.groups)
         return [
             Usage(
-                pool.size - pool.available(),
-                pool.idle(DEVICE),
-                pool.free(DEVICE),
-                pool.host_size - pool.free(HOST),
+                in_use=pool.size - pool.available(),
+                cached=pool.idle(DEVICE),
+                free=pool.free(DEVICE),
+                on_host=pool.host_size - pool.free(HOST),
             )
-            for pool in (store.pool for store in self._inventory.stores)
+            for pool in pools
         ]
 
     def check(self) -> None:
-        """Recount everything, and raise AssertionError if the books disagree. For tests: slow."""
-        holdings = [lease._holding for lease in self._leases if lease._holding is not None]
-        check_integrity(self._inventory, holdings)
+        """Recount all pages and pins, and raise AssertionError if the cache is inconsistent.
+
+        The check is slow, and is meant for tests.
+        """
+        allocations = [lease._allocation for lease in self._leases if lease._allocation is not None]
+        check_integrity(self._state, allocations)
 
 
 def _require_prompt(prompt: object) -> None:

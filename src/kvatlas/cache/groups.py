@@ -1,4 +1,4 @@
-"""The kinds of layers that a model may have. Each group of layers has a pool of its own."""
+"""These classes describe a model's layer groups. Each group gets its own pool of pages."""
 
 import math
 import operator
@@ -13,8 +13,11 @@ MAX_TOKENS = (1 << 31) - 1
 _UNIT_WITHOUT_BLOCKS = 16
 
 
-def whole(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """Check an integer argument, which may also be NumPy's."""
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Return the argument as an int, or raise if it is not an integer from `low` to `high`.
+
+    NumPy integers are accepted, and booleans are not.
+    """
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = operator.index(value)
@@ -24,14 +27,15 @@ def whole(name: str, value: Any, low: int, high: int | None = None) -> int:
     return number
 
 
-def _check(group: object, **ranges: tuple[int, int]) -> None:
+def _check_fields(group: object, **ranges: tuple[int, int]) -> None:
+    """Check each named field of a frozen group against its range, and store it as an int."""
     for name, (low, high) in ranges.items():
-        object.__setattr__(group, name, whole(name, getattr(group, name), low, high))
+        object.__setattr__(group, name, check_integer(name, getattr(group, name), low, high))
 
 
 @dataclass(frozen=True, slots=True)
 class FullAttention:
-    """Layers in which a token attends to all before it. A page holds `block_size` tokens."""
+    """In these layers a token attends to all earlier tokens. A page holds `block_size` tokens."""
 
     block_size: int
     pages: int
@@ -39,15 +43,17 @@ class FullAttention:
     host_pages: int = 0
 
     def __post_init__(self) -> None:
-        _check(
+        _check_fields(
             self, block_size=(1, MAX_BLOCK_SIZE), pages=(1, MAX_PAGES), host_pages=(0, MAX_PAGES)
         )
 
 
 @dataclass(frozen=True, slots=True)
 class SlidingWindow:
-    """Layers in which a token attends to the last `window` tokens, itself included, and to the
-    first `sinks`."""
+    """In these layers a token attends to the last `window` tokens and the first `sinks` tokens.
+
+    The window includes the token itself.
+    """
 
     window: int
     block_size: int
@@ -57,15 +63,15 @@ class SlidingWindow:
     host_pages: int = 0
 
     def __post_init__(self) -> None:
-        _check(self, window=(2, MAX_TOKENS), sinks=(0, MAX_TOKENS))
-        _check(
+        _check_fields(self, window=(2, MAX_TOKENS), sinks=(0, MAX_TOKENS))
+        _check_fields(
             self, block_size=(1, MAX_BLOCK_SIZE), pages=(1, MAX_PAGES), host_pages=(0, MAX_PAGES)
         )
 
 
 @dataclass(frozen=True, slots=True)
 class RecurrentState:
-    """Layers, such as Mamba's, that sum up all tokens so far in a state. A slot holds one.
+    """These layers, such as Mamba's, reduce all tokens so far to a state. A slot holds one state.
 
     With `saves_within_steps`, the engine can write out the state from the middle of a forward
     pass, so steps need not end where a state is to be saved.
@@ -77,7 +83,7 @@ class RecurrentState:
     saves_within_steps: bool = False
 
     def __post_init__(self) -> None:
-        _check(self, slots=(1, MAX_PAGES), host_slots=(0, MAX_PAGES))
+        _check_fields(self, slots=(1, MAX_PAGES), host_slots=(0, MAX_PAGES))
         if not isinstance(self.saves_within_steps, bool):
             raise TypeError("saves_within_steps must be True or False")
 
@@ -85,7 +91,7 @@ class RecurrentState:
 Group = FullAttention | SlidingWindow | RecurrentState
 
 
-def choose_unit(groups: Sequence[Group], wanted: int | None) -> int:
+def choose_match_unit(groups: Sequence[Group], requested: int | None) -> int:
     """Check a model's groups, and return the match unit."""
     if not groups:
         raise ValueError("a cache needs at least one layer group")
@@ -96,9 +102,9 @@ def choose_unit(groups: Sequence[Group], wanted: int | None) -> int:
                 f"not {type(group).__name__}"
             )
     sizes = [group.block_size for group in groups if not isinstance(group, RecurrentState)]
-    if wanted is None:
-        return math.gcd(*sizes) or _UNIT_WITHOUT_BLOCKS
-    unit = whole("match_unit", wanted, 1, MAX_BLOCK_SIZE)
+    if requested is None:
+        return math.gcd(*sizes) if sizes else _UNIT_WITHOUT_BLOCKS
+    unit = check_integer("match_unit", requested, 1, MAX_BLOCK_SIZE)
     for size in sizes:
         if size % unit:
             raise ValueError(f"match_unit {unit} does not divide the block size {size}")

@@ -1,9 +1,9 @@
-"""The hit rule: the longest prefix from which every group can resume.
+"""A hit is the longest prefix from which every layer group can resume.
 
-That a window or a state can resume at some length says nothing about shorter ones, so the minimum
-of the groups' longest lengths is wrong. The hit is the greatest fixed point of letting each group
-lower the candidate in turn. That is the greatest length in the intersection of their sets of
-lengths, which is how it is found here, in one pass.
+A window or recurrent group that can resume at one length may be unable to resume at a shorter one.
+So the hit is not the minimum of the groups' longest lengths. It is the greatest fixed point of
+letting each group lower the candidate in turn. That equals the greatest length in the intersection
+of the groups' sets of lengths, which this module finds in one pass.
 """
 
 from collections.abc import Sequence
@@ -11,35 +11,45 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvatlas.cache.group_cache import GroupCache
 from kvatlas.cache.groups import RecurrentState
-from kvatlas.cache.store import Cover, Store
+from kvatlas.cache.lookup import PrefixPages
 
 
-def longest_hit(stores: Sequence[Store], covers: Sequence[Cover], length: int) -> int:
-    """`covers` are those of a prefix of `length` tokens, a multiple of the match unit."""
+def longest_hit(groups: Sequence[GroupCache], found: Sequence[PrefixPages], length: int) -> int:
+    """Return the hit, in tokens, within a prefix whose `length` is a multiple of the match unit.
+
+    `found` has each group's pages for that prefix.
+    """
     if not length:
         return 0
-    unit = stores[0].unit
-    agreed = _resumable(stores[0], covers[0], length // unit)
-    for store, cover in zip(stores[1:], covers[1:], strict=True):
-        agreed &= _resumable(store, cover, length // unit)
-    return (agreed.tobytes().rfind(True) + 1) * unit
+    unit = groups[0].unit
+    unit_count = length // unit
+    resumable = _resumable(groups[0], found[0], unit_count)
+    for group, pages in zip(groups[1:], found[1:], strict=True):
+        resumable &= _resumable(group, pages, unit_count)
+    # The search gives -1 if no length is resumable, which makes the hit 0.
+    last_unit = resumable.tobytes().rfind(True)
+    return (last_unit + 1) * unit
 
 
-def _resumable(store: Store, cover: Cover, units: int) -> NDArray[np.bool_]:
-    """For each unit, whether the group can resume after it."""
-    unit = store.unit
-    if store.block == unit:
-        held = cover.ends > 0
+def _resumable(group: GroupCache, found: PrefixPages, unit_count: int) -> NDArray[np.bool_]:
+    """Return, for each match unit of the prefix, whether the group can resume after that unit."""
+    unit = group.unit
+    if group.block_size == unit:
+        cached = found.ends > 0
     else:
-        held = np.repeat(cover.ends, store.block // unit)[:units] > np.arange(units) * unit
-    if isinstance(store.group, RecurrentState):
-        return held
-    if store.window is None:
-        return np.logical_and.accumulate(held)
-    missing = np.concatenate(([0], np.cumsum(~held)))
-    after = np.arange(1, units + 1)
-    first = np.maximum(after * unit + 1 - store.window, 0) // unit
-    sinks = np.minimum(after, store.sink_blocks * store.block // unit)
-    resumable: NDArray[np.bool_] = (missing[after] == missing[first]) & (missing[sinks] == 0)
-    return resumable
+        page_ends = np.repeat(found.ends, group.block_size // unit)[:unit_count]
+        cached = page_ends > np.arange(unit_count) * unit
+    if isinstance(group.spec, RecurrentState):
+        return cached
+    if group.window is None:
+        return np.logical_and.accumulate(cached)
+    # A sliding window needs every unit in the window, and every unit in the sink blocks.
+    missing_before = np.concatenate(([0], np.cumsum(~cached)))
+    lengths = np.arange(1, unit_count + 1)
+    window_starts = np.maximum(lengths * unit + 1 - group.window, 0) // unit
+    sink_ends = np.minimum(lengths, group.sink_blocks * group.block_size // unit)
+    has_window: NDArray[np.bool_] = missing_before[lengths] == missing_before[window_starts]
+    has_sinks: NDArray[np.bool_] = missing_before[sink_ends] == 0
+    return has_window & has_sinks

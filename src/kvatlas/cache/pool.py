@@ -1,8 +1,14 @@
-"""One group's pages: which are free, pinned or idle, and in what order the idle ones go.
+"""A pool tracks which of one group's pages are free, pinned or idle, and orders their eviction.
 
-native/pool.hpp has the loops. Idle pages go by rank, and then the longest idle first. A lease pins
-its whole path, releases it from the tail, and can only raise a rank, so that order alone evicts
-leaves first.
+An idle page is not pinned, but its contents are kept. Idle pages are evicted from the lowest
+eviction class first, and within a class the page that has been idle longest goes first. A lease
+pins its whole path, releases it from the tail, and can only raise a page's class. So that order
+alone evicts the leaves of the tree first.
+
+Each priority has two eviction classes. The odd class, `2 * priority + 1`, is the usual one. The
+even class just below it is for pages that have left a sliding window and are unlikely to be hit.
+
+The loops are in native/pool.hpp, where an eviction class is called a rank.
 """
 
 from dataclasses import dataclass
@@ -12,65 +18,93 @@ import numpy as np
 from kvatlas._native import PagePool
 from kvatlas.cache.steps import NO_PAGE, Pages
 
-NOBODY = 0
-TICKET_HOLDER = -1
-"""Owners. Any other is the number of a branch."""
+NO_OWNER = 0
+"""A page without an owner is freed when its last pin goes. A positive owner is a branch's id."""
+HANDLE_OWNER = -1
+"""A page with this owner is not in the tree, and is kept only for a `PageHandle`."""
 
-DEVICE, HOST = False, True
+# The native pool names a tier by a boolean.
+DEVICE = False
+HOST = True
 
+# This layout must match `PageRecord` in native/pool.hpp.
 _RECORD = np.dtype(
     [
-        *[("owner", "i8"), ("end", "i4"), ("pins", "u4"), ("epoch", "u4")],
-        *[("previous", "u4"), ("next", "u4"), ("rank", "u1"), ("pinned_since", "?")],
+        ("owner", "i8"),
+        ("end", "i4"),
+        ("pins", "u4"),
+        ("epoch", "u4"),
+        ("previous", "u4"),
+        ("next", "u4"),
+        ("eviction_class", "u1"),
+        ("pinned_since", "?"),
     ],
     align=True,
 )
 
 
 @dataclass(slots=True)
-class Ticket:
-    """Follows the contents of an unpinned page, also to the host."""
+class PageHandle:
+    """A handle is a weak reference to a page's contents, which a suspended lease keeps.
+
+    The handle does not prevent eviction. It follows the contents if they are offloaded to the host.
+    """
 
     page: int
     epoch: int
-    holders: int = 0
+    references: int = 0
 
 
-class Pool(PagePool):
+class GroupPool(PagePool):
+    """A group pool has one layer group's pages. Host pages are numbered after the device's."""
+
     def __init__(self, size: int, host_size: int) -> None:
-        records = np.zeros(size + host_size + 1, _RECORD)  # NO_PAGE reads the last, which stays 0
+        # The extra record stays zero. Indexing any of the arrays with NO_PAGE reads that record.
+        records = np.zeros(size + host_size + 1, _RECORD)
         super().__init__(records, size, host_size)
-        self.size, self.host_size = size, host_size
-        self.owners, self.ends, self.pins = records["owner"], records["end"], records["pins"]
-        self.ranks, self.epochs = records["rank"], records["epoch"]
+        self.size = size
+        self.host_size = host_size
+        self.owners = records["owner"]
+        self.ends = records["end"]
+        """A cached page holds the tokens of its block up to this position in the sequence."""
+        self.pins = records["pins"]
+        self.eviction_classes = records["eviction_class"]
+        self.epochs = records["epoch"]
+        """A page's epoch counts how often the page has been freed."""
         self.pinned_since = records["pinned_since"]
-        self.tickets: dict[int, Ticket] = {}
+        """Every `pin` sets this flag, so clearing it shows whether a page is used afterwards."""
+        self.handles: dict[int, PageHandle] = {}
 
-    def hand_over(self, pages: Pages, copies: Pages) -> None:
-        self.owners[copies], self.ends[copies] = self.owners[pages], self.ends[pages]
-        if self.tickets:
-            for page, copy in zip(pages.tolist(), copies.tolist(), strict=True):
-                if (ticket := self.tickets.pop(page, None)) and self.locate(ticket) == page:
-                    ticket.page, ticket.epoch = copy, int(self.epochs[copy])
-                    self.tickets[copy] = ticket
+    def transfer(self, sources: Pages, targets: Pages) -> None:
+        """Give each target page the owner, the end and the handle of its source page."""
+        self.owners[targets] = self.owners[sources]
+        self.ends[targets] = self.ends[sources]
+        if self.handles:
+            for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+                handle = self.handles.pop(source, None)
+                if handle is not None and self.locate(handle) == source:
+                    handle.page = target
+                    handle.epoch = int(self.epochs[target])
+                    self.handles[target] = handle
 
-    def issue(self, page: int) -> Ticket:
-        """A ticket for a pinned page, which from now on is kept like a cached one."""
-        if page != NO_PAGE and self.owners[page] == NOBODY:
-            self.owners[page] = TICKET_HOLDER
-        ticket = self.tickets.get(page)
-        if ticket is None or self.locate(ticket) != page:
-            ticket = self.tickets[page] = Ticket(page, int(self.epochs[page]))
-        ticket.holders += 1
-        return ticket
+    def open_handle(self, page: int) -> PageHandle:
+        """Return a handle for a pinned page. Once unpinned, the page is kept like a cached page."""
+        if page != NO_PAGE and self.owners[page] == NO_OWNER:
+            self.owners[page] = HANDLE_OWNER
+        handle = self.handles.get(page)
+        if handle is None or self.locate(handle) != page:
+            handle = self.handles[page] = PageHandle(page, int(self.epochs[page]))
+        handle.references += 1
+        return handle
 
-    def locate(self, ticket: Ticket) -> int:
-        """NO_PAGE if the contents are gone."""
-        return ticket.page if self.epochs[ticket.page] == ticket.epoch else NO_PAGE
+    def locate(self, handle: PageHandle) -> int:
+        """Return the page that has the handle's contents now, or NO_PAGE if they were evicted."""
+        return handle.page if self.epochs[handle.page] == handle.epoch else NO_PAGE
 
-    def surrender(self, ticket: Ticket) -> None:
-        ticket.holders -= 1
-        if not ticket.holders and self.tickets.get(ticket.page) is ticket:
-            del self.tickets[ticket.page]
-            if self.owners[self.locate(ticket)] == TICKET_HOLDER:
-                self.disown(np.array([ticket.page]))
+    def close_handle(self, handle: PageHandle) -> None:
+        """Drop one reference. After the last, a page that only the handle kept is not kept."""
+        handle.references -= 1
+        if not handle.references and self.handles.get(handle.page) is handle:
+            del self.handles[handle.page]
+            if self.owners[self.locate(handle)] == HANDLE_OWNER:
+                self.disown(np.array([handle.page]))

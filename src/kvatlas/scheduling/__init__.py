@@ -1,1 +1,1 @@
-"""Continuous batching over the cache. No tensors."""
+"""This package does continuous batching on top of the prefix cache, without any tensors."""

@@ -1,4 +1,4 @@
-"""Worked cases for hybrid models. Where one names vLLM's figure, that is from version 0.33."""
+"""These are worked cases for hybrid models. The figures for vLLM are from version 0.33."""
 
 import pytest
 
@@ -9,12 +9,13 @@ from tests.support.wire import scope
 
 
 def prompt(length, shared=None, own=0):
-    """The first `shared` tokens are the same in all prompts."""
+    """Return a prompt that starts with `shared` common tokens. `own` chooses the other tokens."""
     shared = length if shared is None else shared
     return Prompt([*range(shared), *[100_000 + own] * (length - shared)], scope())
 
 
 def hybrid(block, unit, slots=32, **options):
+    """Return a device whose cache has a full attention group and a recurrent group."""
     groups = [FullAttention(block, pages=64), RecurrentState(slots, **options)]
     return Device(PrefixCache(groups, unit))
 
@@ -83,13 +84,13 @@ def test_an_engine_that_saves_within_steps_needs_no_stops():
     assert served == [(0, [7000]), (0, [7000]), (4992, [7000]), (6912, [7000])]
 
 
-def test_a_fork_hits_in_the_pages_that_a_window_has_passed():
+def test_a_fork_hits_in_pages_that_have_left_the_window():
     device = Device(PrefixCache([FullAttention(16, 64), SlidingWindow(33, 16, 64)]))
     serve(device, prompt(100))
     assert serve(device, prompt(100, 70))[0] == 64
 
 
-def test_passed_pages_go_before_an_older_prompts_last_window():
+def test_pages_that_left_a_window_are_evicted_before_an_older_prompts_last_window():
     device = Device(PrefixCache([FullAttention(16, 256), SlidingWindow(33, 16, 10)]))
     serve(device, prompt(100), budget=16)
     serve(device, prompt(1000, 0), budget=16)
@@ -110,11 +111,12 @@ def test_a_hit_is_a_fixed_point_and_not_a_minimum():
     for length in (33, 65, 100):
         serve(device, prompt(length))
     assert device.cache.probe(prompt(100)) == 96
-    inventory = device.cache._inventory
-    [root] = inventory.tree.roots.values()
-    for page in root.rows[1][[2, 5]].tolist():
-        inventory.stores[1].withdraw(page)
-    assert serve(device, prompt(100))[0] == 32  # the window alone could resume at 80
+    state = device.cache._state
+    [root] = state.tree.roots.values()
+    for page in root.pages[1][[2, 5]].tolist():
+        state.groups[1].discard(page)
+    # The window alone could resume at 80.
+    assert serve(device, prompt(100))[0] == 32
 
 
 def test_a_hit_within_a_block_copies_the_page_and_leaves_the_original():
@@ -134,7 +136,7 @@ def test_a_pool_with_no_page_for_the_copy_still_serves_the_hit():
     assert serve(device, prompt(32))[0] == 20
 
 
-def test_generation_leaves_anothers_state_alone_and_a_hit_brings_it_to_the_device():
+def test_generation_keeps_another_requests_state_and_a_hit_brings_it_to_the_device():
     device = hybrid(16, 16, slots=4, host_slots=32)
     serve(device, prompt(70))
     for own in range(5):
@@ -161,11 +163,12 @@ def test_a_lease_that_takes_no_step_leaves_its_hit_even_in_the_last_slot():
         assert serve(device, prompt(100))[0] == 96
 
 
-def test_states_go_with_the_pages_that_they_need_whatever_their_priority():
+def test_states_are_evicted_with_the_pages_that_they_need_whatever_their_priority():
     device = Device(PrefixCache([FullAttention(16, 8), RecurrentState(8)]))
     serve(device, prompt(100), priority=100)
     serve(device, prompt(128, 0))
-    assert device.cache.usage()[1].cached == 2  # the second prompt's, at 112 and 128
+    # Only the second prompt's states are left, at 112 and 128.
+    assert device.cache.usage()[1].cached == 2
 
 
 def test_several_expected_tokens_in_a_step_still_save_the_boundary():
@@ -184,7 +187,7 @@ def test_a_hit_within_a_block_is_found_among_many_forks():
     serve(device, prompt(400))
     for shared in range(4, 400, 4):
         serve(device, prompt(shared + 5, shared))
-    inventory = device.cache._inventory
-    [root] = inventory.tree.roots.values()
-    inventory.stores[0].withdraw(int(root.rows[0][-1]))
+    state = device.cache._state
+    [root] = state.tree.roots.values()
+    state.groups[0].discard(int(root.pages[0][-1]))
     assert serve(device, prompt(400))[0] == 396

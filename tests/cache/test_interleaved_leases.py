@@ -1,8 +1,13 @@
-"""Interleaved leases against a simulated device, and against listeners to the events."""
+"""A state machine interleaves random operations on leases, over random layer groups.
+
+A simulated device checks that every step reads the right values. A slow model and the real index
+both follow the cache's events, and must predict every hit.
+"""
 
 import os
 import random
 from collections import deque
+from typing import NamedTuple
 
 import pytest
 from hypothesis import Phase, settings
@@ -16,9 +21,16 @@ from hypothesis.stateful import (
 )
 
 from kvatlas import Adapter, Index, Media, Prompt, Scope
-from kvatlas.cache import FullAttention, LeaseError, PrefixCache, RecurrentState, SlidingWindow
-from kvatlas.cache.holding import Holding
-from kvatlas.cache.table import Table
+from kvatlas.cache import (
+    FullAttention,
+    LeaseError,
+    PrefixCache,
+    RecurrentState,
+    SlidingWindow,
+    Step,
+)
+from kvatlas.cache.allocation import Allocation
+from kvatlas.cache.block_table import BlockTable
 from kvatlas.events.vllm_encoder import encode_batch
 from tests.support.device import Device, digests
 from tests.support.listener import Listener
@@ -30,6 +42,7 @@ SCOPES = [
     Scope("m", Adapter("a", "1"), None),
     Scope("m", Adapter("a", "2"), None),
 ]
+# Each letter is a group: F is full attention, W a sliding window, and R a recurrent state.
 LAYOUTS = ["F", "F", "FR", "RF", "FR", "WF", "FWR", "W", "R", "WR", "FF", "RFR", "WWF"]
 PICK = st.integers(0, 11)
 BUDGET = st.sampled_from([1, 2, 3, 5, 8, 64])
@@ -37,7 +50,8 @@ TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=4)
 
 
 def make_group(letter, unit, rng):
-    block, host = unit * rng.choice([1, 1, 2, 3, 4]), rng.choice([0, 0, 1, 3, 12])
+    block = unit * rng.choice([1, 1, 2, 3, 4])
+    host = rng.choice([0, 0, 1, 3, 12])
     pages = -(-rng.choice([12, 24, 40, 100]) // block)
     if letter == "F":
         return FullAttention(block, pages, host_pages=host)
@@ -49,40 +63,64 @@ def make_group(letter, unit, rng):
     return RecurrentState(slots, host_slots=host, saves_within_steps=rng.random() < 0.3)
 
 
-class Request:
-    def __init__(self, lease, prompt):
-        self.lease, self.prompt = lease, prompt
-        self.tokens = prompt.tokens.tolist()
-        self.unverified = []  # pairs of a token and whether it is a draft
-        self.flights = deque()
+class PlannedStep(NamedTuple):
+    """These are the arguments with which the device will run a step."""
 
-    def truth(self):
+    step: Step
+    tables: list
+    expected: list
+
+
+class Request:
+    """A request is the engine's own record of one lease."""
+
+    def __init__(self, lease, prompt):
+        self.lease = lease
+        self.prompt = prompt
+        self.tokens = prompt.tokens.tolist()
+        # Each entry is a token, and whether that token is a draft.
+        self.unverified = []
+        self.pending_steps = deque()
+
+    def expected_digests(self):
         tokens = self.tokens + [token for token, _ in self.unverified]
         return digests(self.prompt.scope, self.prompt.media, tokens)
 
     def as_prompt(self):
+        """Return a prompt that could hit all of the request's verified tokens."""
         return Prompt([*self.tokens, 0], self.prompt.scope, self.prompt.media)
 
 
 class Engine(RuleBasedStateMachine):
+    """Each rule is one thing that an engine may do with the cache."""
+
     @initialize(seed=st.integers(0, 1 << 32))
     def start(self, seed):
         self.rng = rng = random.Random(seed)
         unit = rng.randint(1, 3)
         groups = [make_group(letter, unit, rng) for letter in rng.choice(LAYOUTS)]
         self.cache = PrefixCache(groups, unit, max_leases=4, events=True)
-        self.device, self.listener = Device(self.cache), Listener(len(groups))
-        self.index, self.batches = Index(), 0
+        self.device = Device(self.cache)
+        self.listener = Listener(len(groups))
+        self.index = Index()
+        self.batches = 0
         self.index.add_worker("w", model="m", block_size=unit, engine="kvatlas")
-        self.requests, self.seen = [], deque(maxlen=6)
+        self.requests = []
+        self.seen = deque(maxlen=6)
 
     def pick(self, number, *, running=True):
-        fitting = [r for r in self.requests if not (running and r.lease.suspended)]
-        return fitting[number % len(fitting)] if fitting else None
+        """Return one of the open requests, or None. With `running`, skip suspended requests."""
+        candidates = self.requests
+        if running:
+            candidates = [request for request in candidates if not request.lease.suspended]
+        return candidates[number % len(candidates)] if candidates else None
 
     def new_prompt(self):
-        """Most share a prefix with an earlier one, some of them under another scope."""
-        rng, tokens, scope, media = self.rng, [], self.rng.choice(SCOPES), []
+        """Return a prompt that usually extends an earlier prefix, sometimes in another scope."""
+        rng = self.rng
+        scope = rng.choice(SCOPES)
+        tokens = []
+        media = []
         if self.seen and rng.random() < 0.85:
             earlier = rng.choice(self.seen)
             tokens = earlier.tokens[: rng.randint(0, 2 * len(earlier))].tolist()[:24]
@@ -96,52 +134,61 @@ class Engine(RuleBasedStateMachine):
         self.seen.append(Prompt(tokens, scope, set(media)))
         return self.seen[-1]
 
-    def books(self):
+    def observe(self):
+        """Return what an engine can see of the cache, to show that a call changed nothing."""
         return self.cache.usage(), [self.cache.probe(prompt) for prompt in self.seen]
 
-    def accept(self, request, plan):
-        before = self.books()
-        if (step := plan()) is None:
-            assert self.books() == before
+    def try_plan(self, request, plan, argument):
+        """Call one of the lease's planning methods, and return whether it gave a step."""
+        before = self.observe()
+        step = plan(argument)
+        if step is None:
+            assert self.observe() == before
             return False
-        assert step.start == (
-            request.flights[-1][0].end if request.flights else request.lease.computed
+        planned = (
+            request.pending_steps[-1].step.end if request.pending_steps else request.lease.computed
         )
-        request.flights.append((step, self.device.receive(request.lease, step), request.truth()))
+        assert step.start == planned
+        tables = self.device.receive(request.lease, step)
+        request.pending_steps.append(PlannedStep(step, tables, request.expected_digests()))
         return True
 
-    def land(self, request):
-        flight = request.flights.popleft()
-        self.device.run(*flight)
-        request.lease.commit(flight[0])
-        assert request.lease.computed == flight[0].end
+    def run_oldest_step(self, request):
+        planned = request.pending_steps.popleft()
+        self.device.run(*planned)
+        request.lease.commit(planned.step)
+        assert request.lease.computed == planned.step.end
 
     def drain(self, request, budget=64):
-        while request.flights or (
-            request.lease.unplanned and self.accept(request, lambda: request.lease.plan(budget))
-        ):
-            self.land(request)
+        """Run steps until every token is computed or the cache has no pages for the next."""
+        while request.pending_steps:
+            self.run_oldest_step(request)
+        while request.lease.unplanned and self.try_plan(request, request.lease.plan, budget):
+            self.run_oldest_step(request)
 
-    def leave(self, request, ran):
-        """Steps in flight have either run, or never will."""
-        for flight in request.flights if ran else ():
-            self.device.run(*flight)
-        request.flights.clear()
+    def abandon_steps(self, request, ran):
+        """Forget the steps in flight. With `ran`, the device has run them without a commit."""
+        if ran:
+            for planned in request.pending_steps:
+                self.device.run(*planned)
+        request.pending_steps.clear()
         request.unverified.clear()
 
     def admit(self):
-        prompt, reuse = self.new_prompt(), self.rng.random() < 0.9
-        promised, before = self.cache.probe(prompt), self.books()
+        prompt = self.new_prompt()
+        reuse = self.rng.random() < 0.9
+        promised = self.cache.probe(prompt) if reuse else 0
+        before = self.observe()
         lease = self.cache.open(prompt, priority=self.rng.choice([35, 35, 0, 100]), reuse=reuse)
         if lease is None:
-            assert self.books() == before
+            assert self.observe() == before
             return None
-        assert lease.cached_tokens == lease.computed == promised * reuse
+        assert lease.cached_tokens == lease.computed == promised
         self.requests.append(Request(lease, prompt))
         return self.requests[-1]
 
     def finish(self, request, ran=False):
-        self.leave(request, ran)
+        self.abandon_steps(request, ran)
         request.lease.close()
         self.requests.remove(request)
         self.seen.append(request.as_prompt())
@@ -163,24 +210,25 @@ class Engine(RuleBasedStateMachine):
     @rule(number=PICK, budget=BUDGET)
     def plan(self, number, budget):
         request = self.pick(number)
-        if (
-            request
-            and request.lease.unplanned
-            and self.accept(request, lambda: request.lease.plan(budget))
-        ):
-            assert 0 < request.flights[-1][0].end - request.flights[-1][0].start <= budget
+        if request is None or not request.lease.unplanned:
+            return
+        if self.try_plan(request, request.lease.plan, budget):
+            step = request.pending_steps[-1].step
+            assert 0 < step.end - step.start <= budget
 
     @rule(number=PICK, length=st.integers(1, 12), fresh=st.booleans())
     def load(self, number, length, fresh):
-        if request := self.admit() if fresh else self.pick(number):
+        request = self.admit() if fresh else self.pick(number)
+        if request is not None:
             start = len(request.tokens) + len(request.unverified) - request.lease.unplanned
-            if (end := min(start + length, len(request.tokens))) > start:
-                self.accept(request, lambda: request.lease.plan_load(end))
+            end = min(start + length, len(request.tokens))
+            if end > start:
+                self.try_plan(request, request.lease.plan_load, end)
 
     @rule(number=PICK)
     def commit(self, number):
-        if flying := [request for request in self.requests if request.flights]:
-            self.land(flying[number % len(flying)])
+        if busy := [request for request in self.requests if request.pending_steps]:
+            self.run_oldest_step(busy[number % len(busy)])
 
     @rule(number=PICK, budget=BUDGET)
     def catch_up(self, number, budget):
@@ -190,7 +238,10 @@ class Engine(RuleBasedStateMachine):
     @rule(number=PICK, tokens=TOKENS, draft=st.booleans(), run=st.booleans())
     def run_ahead(self, number, tokens, draft, run):
         if request := self.pick(number):
-            request.lease.draft(tokens) if draft else request.lease.expect(len(tokens))
+            if draft:
+                request.lease.draft(tokens)
+            else:
+                request.lease.expect(len(tokens))
             request.unverified += [(token, draft) for token in tokens]
             if run:
                 self.drain(request)
@@ -199,35 +250,44 @@ class Engine(RuleBasedStateMachine):
     def append(self, number, tokens):
         if request := self.pick(number, running=False):
             rest = list(request.unverified)
-            for n in range(len(tokens)):
-                token, draft = rest.pop(0) if rest else (tokens[n], False)
-                tokens[n] = tokens[n] if draft else token
-                rest = rest if tokens[n] == token else []
+            for index in range(len(tokens)):
+                if not rest:
+                    break
+                token, is_draft = rest.pop(0)
+                if not is_draft:
+                    # An expected token arrives as the value that the device has computed with.
+                    tokens[index] = token
+                elif tokens[index] != token:
+                    rest = []
             try:
                 request.lease.append(tokens)
             except LeaseError:
-                assert request.flights
+                assert request.pending_steps
             else:
-                request.tokens, request.unverified = request.tokens + tokens, rest
+                request.tokens += tokens
+                request.unverified = rest
 
     @rule(number=PICK)
     def rollback(self, number):
-        if (request := self.pick(number)) and not request.flights:
+        request = self.pick(number)
+        if request is not None and not request.pending_steps:
             request.lease.rollback()
-            drafts = [draft for _, draft in request.unverified]
-            del request.unverified[[*drafts, True].index(True) :]
+            is_draft = [draft for _, draft in request.unverified]
+            if True in is_draft:
+                del request.unverified[is_draft.index(True) :]
 
     @rule(number=PICK)
     def stop_committing(self, number):
-        if number < 4 and (request := self.pick(number, running=False)):
+        request = self.pick(number, running=False)
+        if request is not None and number < 4:
             request.lease.stop_committing()
 
     @rule(number=PICK, ran=st.booleans(), at_once=st.booleans())
     def preempt(self, number, ran, at_once):
         if request := self.pick(number):
-            intact = not request.flights and not request.unverified
+            intact = not request.pending_steps and not request.unverified
             computed = request.lease.computed
-            self.leave(request, ran)
+            self.abandon_steps(request, ran)
             request.lease.suspend()
             if at_once:
                 assert request.lease.resume()
@@ -244,9 +304,10 @@ class Engine(RuleBasedStateMachine):
             self.finish(request, ran)
 
     @invariant()
-    def books_balance_and_events_tell_all(self):
+    def cache_is_consistent_and_events_predict_hits(self):
         self.cache.check()
-        self.listener.hear(events := self.cache.take_events())
+        events = self.cache.take_events()
+        self.listener.hear(events)
         self.index.feed("w", [b"", self.batches.to_bytes(8), encode_batch(events, self.batches)])
         self.batches += 1
         for prompt in [*self.seen, *(request.as_prompt() for request in self.requests)]:
@@ -259,14 +320,14 @@ class Engine(RuleBasedStateMachine):
         if not hasattr(self, "cache"):
             return
         for request in self.requests:
-            self.leave(request, ran=False)
+            self.abandon_steps(request, ran=False)
             request.lease.suspend()
         for request in list(self.requests):
             assert request.lease.resume()
             self.drain(request)
             assert not request.lease.unplanned or len(request.tokens) > self.cache.max_tokens
             self.finish(request)
-            self.books_balance_and_events_tell_all()
+            self.cache_is_consistent_and_events_predict_hits()
         assert not any(usage.in_use for usage in self.cache.usage())
         assert self.cache.clear()
 
@@ -277,32 +338,37 @@ TestEngine.settings = SETTINGS
 
 
 def skip_bookkeeping_on_an_external_resume(monkeypatch):
-    """As in vLLM's pull request 51766: a load within a block does not record its new page."""
-    plan = Table.plan
+    """Make a load within a block not record its new page, as in vLLM's pull request 51766."""
+    plan = BlockTable.plan
 
     def faulty(self, start, end, *, load):
-        blocks, changed = len(self.pages), self._changed
+        blocks = len(self.pages)
+        unchanged = self._unchanged_blocks
         planned = plan(self, start, end, load=load)
-        if load and start % self.store.block:
-            self._changed = max(changed, blocks)
+        if load and start % self.group.block_size:
+            self._unchanged_blocks = max(unchanged, blocks)
         return planned
 
-    monkeypatch.setattr(Table, "plan", faulty)
+    monkeypatch.setattr(BlockTable, "plan", faulty)
 
 
 def publish_a_state_under_a_later_position(monkeypatch):
-    """As in vLLM's pull request 51113: a step ends between boundaries, and counts for the next."""
-    plan = Holding.plan
+    """Save a state under the next boundary after its step, as in vLLM's pull request 51113."""
+    plan = Allocation.plan
 
-    def faulty(self, start, end, needed, wanted, *, load):
-        short = 0 if needed or wanted else -end % self._inventory.unit
-        step = plan(self, start, end, needed, [end] if short else wanted, load=load)
-        for state in self.states if step and short else ():
-            if end in (slots := state._unwritten[-1]):
-                slots[end + short] = slots.pop(end)
+    def faulty(self, start, end, required_saves, optional_saves, *, load):
+        to_boundary = -end % self._cache.unit
+        if required_saves or optional_saves or not to_boundary:
+            return plan(self, start, end, required_saves, optional_saves, load=load)
+        step = plan(self, start, end, required_saves, [end], load=load)
+        if step is not None:
+            for state in self.states:
+                slots = state._pending_saves[-1]
+                if end in slots:
+                    slots[end + to_boundary] = slots.pop(end)
         return step
 
-    monkeypatch.setattr(Holding, "plan", faulty)
+    monkeypatch.setattr(Allocation, "plan", faulty)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +380,7 @@ def publish_a_state_under_a_later_position(monkeypatch):
 )
 def test_the_machine_catches_a_known_corruption(monkeypatch, fault, symptom):
     fault(monkeypatch)
-    # The device alone has to notice.
+    # The integrity check is switched off, so that the device alone has to notice the fault.
     monkeypatch.setattr(PrefixCache, "check", lambda _: None)
     monkeypatch.setattr(Engine, "teardown", lambda _: None)
     search = settings(
