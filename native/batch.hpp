@@ -1,12 +1,12 @@
-// Takes the per-token and per-block work out of a batch of KV events.
+// BatchPacker does the per-token and per-block work of decoding a batch of KV events.
 //
 // The result is the same msgpack, `[timestamp, events, ...]`, with three changes:
-//   - an event's block hashes are one binary of u64;
-//   - its token ids are one binary of u32, inside an array of one if they were written as
-//     overlapping pairs;
-//   - neighbouring removals that differ only in their hashes are one event.
-// Either field becomes nil if it holds anything else. What an event means, and whether it is valid,
-// is for the codec in Python to say.
+//   - An event's block hashes become one binary of u64.
+//   - Its token ids become one binary of u32. If they were written as overlapping pairs, that
+//     binary is wrapped in an array of one element.
+//   - Neighbouring removals that differ only in their hashes become one event.
+// The hashes or the token ids become nil if their field holds anything else. The codec in Python
+// decides what an event means, and whether it is valid.
 #pragma once
 
 #include <memory>
@@ -17,7 +17,7 @@ namespace kvatlas {
 
 class BatchPacker {
  public:
-  // The result is valid until the next call.
+  // Returns the packed batch, which is valid until the next call.
   Bytes pack(Bytes payload) {
     if (capacity_ > kKeptCapacity) *this = BatchPacker();
     in_ = Msgpack(payload);
@@ -41,19 +41,22 @@ class BatchPacker {
 
   enum class Field { kType, kHashes, kTokens, kOther };
 
-  // An event's text on either side of its hashes, and where those lie in the output.
+  // A pattern has an event's input bytes before and after its hashes, and the offset of those
+  // hashes in the output.
   struct Pattern {
     Bytes before, after;
     size_t header;
   };
 
-  // Packs the next event, and returns how many of the `left` it took.
+  // Packs the next event, and any removals that can be merged into it. Returns how many of the
+  // `left` events it consumed.
   size_t pack_event(size_t left) {
     const u8* const start = in_.position();
     const auto pairs = in_.map();
     const auto fields = pairs ? pairs : in_.array();
     if (!fields) throw std::invalid_argument("an event is neither a map nor an array");
-    const u8* copied = start;  // the input before this is in the output
+    // The input before this point is already in the output.
+    const u8* copied = start;
     std::optional<Pattern> pattern;
     bool removal = false;
     for (size_t i = 0; i < *fields; ++i) {
@@ -130,7 +133,8 @@ class BatchPacker {
     const size_t header = open(0xc6);
     u8* out = extend((*count + pairs) * sizeof(u32));
     if (!pairs) return in_.tokens(*count, out) && close_binary(header);
-    for (size_t i = 0; i < *count; ++i, out += sizeof(u32)) {  // (a, b), (b, c), ...
+    // The pairs must overlap, as in (a, b), (b, c), and so on.
+    for (size_t i = 0; i < *count; ++i, out += sizeof(u32)) {
       const u32 shared = i == 0 ? 0 : load<u32>(out);
       if (in_.array() != size_t{2} || !in_.tokens(2, out)) return false;
       if (i != 0 && load<u32>(out) != shared) return false;
@@ -138,7 +142,7 @@ class BatchPacker {
     return close_binary(header);
   }
 
-  // Adds the next event's hashes to the last ones written, if it fits the pattern.
+  // Appends the next event's hashes to the last hashes written, if that event matches the pattern.
   bool merge(const Pattern& pattern) {
     const Msgpack event = in_;
     const size_t start = size_;

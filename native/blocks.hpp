@@ -1,8 +1,8 @@
-// One holder's blocks, found by the engine's label for them.
+// Blocks stores one holder's blocks, and finds each by the engine's label for it.
 //
-// The blocks lie in one array, and a hash table of 8-byte slots points into it. A parent that is
-// not held keeps its place, as a ghost, for as long as it has children. A ghost has no parent of
-// its own, so there are never more ghosts than blocks.
+// The blocks lie in one array, and a hash table of 8-byte slots points into that array. A ghost is
+// a parent that is not held, but keeps its place in the array for as long as it has children. A
+// ghost has no parent of its own, so there are never more ghosts than held blocks.
 #pragma once
 
 #include <stdexcept>
@@ -11,14 +11,17 @@
 
 namespace kvatlas {
 
-using Place = u32;  // in the array, counted from 1; 0 is none
+// A place is an index into the array, counted from 1. Place 0 means no block.
+using Place = u32;
 
 #pragma pack(push, 4)
 struct Block {
   u64 label, hash, key;
-  Place parent;  // in a free place, the next free place
+  // In a free place, this is the next free place.
+  Place parent;
   u32 children;
-  u32 copies;  // 0 in a ghost and in a free place
+  // This is 0 in a ghost and in a free place.
+  u32 copies;
 };
 #pragma pack(pop)
 
@@ -26,14 +29,14 @@ class Blocks {
  public:
   size_t size() const { return held_; }
   size_t bytes() const { return slots_.bytes() + used_ * sizeof(Block); }
-  // Whether every block's whole prefix is sure to be held too.
+  // Returns whether every held block's whole prefix is sure to be held too.
   bool gapless() const { return slots_.size() == held_ && !rekeyed_; }
 
   Block& operator[](Place place) const { return blocks_[place - 1]; }
 
   void prefetch(u64 label) const { slots_.prefetch(scramble(label)); }
 
-  // The second step, some time after `prefetch`: the block itself.
+  // Prefetches the block itself. Call this some time after `prefetch`, which fetches only its slot.
   void prefetch_block(u64 label) const {
     const Slot wanted{tag(label), 0};
     const Slot& slot = slots_.probe(wanted.hash(), [&](Slot s) { return s.tag == wanted.tag; });
@@ -42,7 +45,8 @@ class Blocks {
     prefetch_line(&(*this)[slot.place].copies);
   }
 
-  // Of a block that is held. Places last until the next `trim`.
+  // Returns the place of a held block, or 0 if there is none. Places are valid until the next
+  // `trim`.
   Place find(u64 label) const {
     const Place place = probe(label).place;
     return place != 0 && (*this)[place].copies != 0 ? place : 0;
@@ -53,10 +57,11 @@ class Blocks {
     const size_t needed = slots_.size() + more;
     if (needed > INT32_MAX) throw std::length_error("too many blocks for one holder");
     slots_.reserve(more);
-    if (needed > blocks_.size()) blocks_.grow(2 * needed);  // untouched pages take no memory
+    // The extra room takes no memory until it is touched.
+    if (needed > blocks_.size()) blocks_.grow(2 * needed);
   }
 
-  // A new block is a ghost, which the caller must `hold` or `pin`.
+  // Returns the label's place. A new block is a ghost, which the caller must `hold` or `pin`.
   Place find_or_add(u64 label) {
     Slot& slot = probe(label);
     if (slot.empty()) {
@@ -68,7 +73,7 @@ class Blocks {
     return slot.place;
   }
 
-  // Makes the block a single copy of this content, whatever it was.
+  // Makes the block a single copy with this parent, hash and key, whatever it held before.
   void hold(Place place, Place parent, u64 hash, u64 key) {
     Block& block = (*this)[place];
     rekeyed_ |= block.children != 0 && block.key != key;
@@ -83,12 +88,13 @@ class Blocks {
     Block& block = (*this)[place];
     --held_;
     block.copies = 0;
-    pin(place);  // a faulty engine may have made it its own parent
+    // The pin is needed because a faulty engine may have made the block its own parent.
+    pin(place);
     unpin(std::exchange(block.parent, 0));
     unpin(place);
   }
 
-  // A pin counts as a child.
+  // Keeps a place from being freed. A pin counts as a child.
   void pin(Place place) {
     if (place != 0) ++(*this)[place].children;
   }
@@ -122,7 +128,7 @@ class Blocks {
     }
   }
 
-  // Free places have no copies, like ghosts.
+  // Returns the whole array. Free places in it have no copies, like ghosts.
   const Block* begin() const { return blocks_.begin(); }
   size_t places() const { return used_; }
 
@@ -130,7 +136,8 @@ class Blocks {
 
  private:
   struct Slot {
-    u32 tag;  // the high half of the scrambled label
+    // This is the high half of the scrambled label.
+    u32 tag;
     Place place;
     u64 hash() const { return u64{tag} << 32; }
     bool empty() const { return place == 0; }
@@ -148,9 +155,12 @@ class Blocks {
   FlatTable<Slot> slots_;
   Zeroed<Block> blocks_;
   size_t held_ = 0;
-  Place used_ = 0;        // the highest place handed out
-  Place free_ = 0;        // the place freed last
-  bool rekeyed_ = false;  // a label changed its key under its children
+  // This is the highest place handed out so far.
+  Place used_ = 0;
+  // This is the place that was freed last.
+  Place free_ = 0;
+  // This is set once a label with children has changed its key.
+  bool rekeyed_ = false;
 };
 
 }  // namespace kvatlas

@@ -1,4 +1,4 @@
-// Integer types and unaligned access: what the hash, the readers and the tables share.
+// This header has the integer types and unaligned access that all other native code shares.
 #pragma once
 
 #include <cstddef>
@@ -30,10 +30,11 @@ inline void put(u8* p, T value) {
 
 inline void prefetch_line(const void* p) {
   __builtin_prefetch(p);
-  asm volatile("");  // or GCC takes a function that only prefetches for pure, and drops its calls
+  // Without this line, GCC treats a function that only prefetches as pure, and drops its calls.
+  asm volatile("");
 }
 
-// Bytes that someone else owns.
+// Bytes is a view of memory that it does not own.
 struct Bytes {
   const u8* data = nullptr;
   size_t size = 0;

@@ -1,8 +1,8 @@
-// The hashes and keys of consecutive blocks.
+// A chain computes the hashes and keys of consecutive blocks.
 //
-// A block's hash covers its own tokens and extras. Its key covers the hash and the key before it,
-// and so the whole prefix. Both are computed on demand: a query stops hashing where the last
-// holder stops matching.
+// A block's hash covers its own tokens and extras. Its key covers that hash and the previous key,
+// and so the whole prefix. Both are computed on demand, so that a query stops hashing where the
+// last holder stops matching.
 #pragma once
 
 #include <algorithm>
@@ -18,13 +18,15 @@ namespace kvatlas {
 
 inline u64 link(u64 parent_key, u64 hash) { return xxh3(parent_key, hash, 1337); }
 
-// Every key is XORed with a `root`, which also stands before the first block. So keys can be moved
-// from one root to another without the blocks before them.
+// Every key is XORed with a `root`, which also serves as the parent key of a sequence's first
+// block. So a key can be moved from one root to another without knowing the blocks before it.
 class Chain {
  public:
-  using Extra = std::pair<size_t, u64>;  // a block's number, and an id to hash after its tokens
+  // An extra is a block's number, and an id to hash after that block's tokens.
+  using Extra = std::pair<size_t, u64>;
 
-  // The u32 `tokens` must outlive the chain. A `bigram` block also covers the token after it.
+  // Makes a chain from u32 `tokens`, which must outlive it. A `bigram` block also covers the token
+  // after it.
   Chain(Bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
         u64 parent_key, u64 root)
       : tokens_(tokens.data),
@@ -42,15 +44,16 @@ class Chain {
     std::sort(extras_.begin(), extras_.end());
   }
 
-  // From u64 block hashes that someone else computed. `key` is the parent's, or if the chain is
-  // `anchored`, its first block's.
+  // Makes a chain from u64 block hashes that were computed elsewhere. `key` is the parent's key, or
+  // the first block's own key if the chain is `anchored`.
   Chain(Bytes hashes, u64 key, u64 root, bool anchored)
       : root_(root), parent_key_(key ^ root), size_(hashes.count<u64>()), links_(new Link[size_]) {
     if (anchored && size_ != 0) links_[ready_++] = {hashes.at<u64>(0), parent_key_};
     while (ready_ < size_) append(hashes.at<u64>(ready_));
   }
 
-  // Of u64 keys that need not follow from each other. Each is also its block's hash.
+  // Makes a chain from u64 keys that need not follow from each other. Each key also serves as its
+  // block's hash.
   explicit Chain(Bytes keys) : root_(0), size_(keys.count<u64>()), links_(new Link[size_]) {
     for (; ready_ < size_; ++ready_) links_[ready_] = {keys.at<u64>(ready_), keys.at<u64>(ready_)};
   }
@@ -66,7 +69,7 @@ class Chain {
         continue;
       }
       const size_t stop = next_extra_ < extras_.size() ? extras_[next_extra_].first : end;
-      // The usual sizes get a loop each, in which the hash is unrolled.
+      // Each usual block size gets its own loop, in which the hash is unrolled.
       if (width_ == 64) {
         hash_plain(std::min(stop, end), std::integral_constant<size_t, 64>{});
       } else if (width_ == 128) {
@@ -91,7 +94,8 @@ class Chain {
 
   template <class Width>
   void hash_plain(size_t end, Width width) {
-    const u64 seed = seed_;  // locals, which the stores cannot alias
+    // Members are copied to locals, which the stores in the loop cannot alias.
+    const u64 seed = seed_;
     const size_t stride = stride_;
     u64 key = parent_key_;
     const u8* block = tokens_ + ready_ * stride;
@@ -117,12 +121,14 @@ class Chain {
   }
 
   const u8* tokens_ = nullptr;
-  size_t stride_ = 0, width_ = 0;  // in bytes
+  // Both are in bytes.
+  size_t stride_ = 0, width_ = 0;
   u64 seed_ = 0;
   std::vector<Extra> extras_;
   size_t next_extra_ = 0;
   u64 root_;
-  u64 parent_key_ = 0;  // of block `ready_`; this and the links' keys are without the root
+  // This is the parent key of block `ready_`. Neither it nor the links' keys include the root.
+  u64 parent_key_ = 0;
   size_t size_ = 0, ready_ = 0;
   std::unique_ptr<Link[]> links_;
 };

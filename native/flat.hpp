@@ -1,7 +1,8 @@
-// Open-addressing hash tables whose size follows their contents, up and down.
+// These open-addressing hash tables grow and shrink with their contents.
 //
-// Probing is linear, and erasing shifts the followers back, so churn leaves no tombstones. The
-// capacity is any number, not a power of two, which keeps a growing table at least half full.
+// Probing is linear, and erasing shifts the following entries back, so churn leaves no tombstones.
+// The capacity can be any number, not only a power of two, which keeps a growing table at least
+// half full.
 #pragma once
 
 #include <algorithm>
@@ -11,15 +12,17 @@
 
 namespace kvatlas {
 
-// Keys derive from prompts, which strangers choose. A per-process secret keeps them from choosing
-// their slots as well. One-to-one, so the result can stand in for the key.
+// Keys derive from prompts, which untrusted clients choose. Scrambling with a per-process secret
+// keeps those clients from choosing the slots as well. The function is one-to-one, so its result
+// can stand in for the key.
 inline const u64 kScrambleSecret = u64{std::random_device{}()} << 32 | std::random_device{}();
 inline u64 scramble(u64 x) {
   x = (x ^ kScrambleSecret) * 0x9E3779B97F4A7C15;
   return (x ^ x >> 32) * 0xD6E8FEB86659FD93;
 }
 
-// A Slot has `hash()`, whose high bits place it, and `empty()`, which holds when it is all zeros.
+// A Slot type must have `hash()`, whose high bits choose its position, and `empty()`, which must be
+// true when the slot is all zeros.
 template <class Slot>
 class FlatTable {
  public:
@@ -37,13 +40,13 @@ class FlatTable {
     return same;
   }
 
-  // Two cache lines, since probing often runs on into the second.
+  // Prefetches two cache lines, since probing often runs on into the second.
   void prefetch(u64 hash) const {
     prefetch_line(&slots_[home(hash)]);
     prefetch_line(&slots_[std::min(home(hash) + 48 / sizeof(Slot), slots_.size() - 1)]);
   }
 
-  // The slot that `matches`, or else the empty one where it belongs.
+  // Returns the slot that `matches`, or else the empty slot where such an entry belongs.
   template <class Matches>
   Slot& probe(u64 hash, Matches matches) const {
     size_t i = home(hash);
@@ -58,8 +61,9 @@ class FlatTable {
     return crowded;
   }
 
-  // While much is being added: commits the next array bit by bit as this one nears its limit, so
-  // that the rebuild takes less than half as long. Without `growing`, lets go of that array.
+  // Prepares for the next rebuild while many entries are being added. As the table nears its limit,
+  // each call commits a little more of the next array's memory, so that the rebuild takes less than
+  // half as long. Without `growing`, the call frees that array.
   void anticipate(bool growing) {
     const size_t from = slots_.size() / 100 * 72, to = slots_.size() / 100 * 74;
     if (!growing || bytes() < (1 << 20) || size_ <= from) {
@@ -70,7 +74,7 @@ class FlatTable {
     next_.commit(next_.bytes() / (to - from) * (size_ - from));
   }
 
-  // Keeps what `change` leaves non-empty.
+  // Replaces each entry with `change(entry)`, and drops the entries that become empty.
   template <class Change>
   void filter(Change change) {
     for (Slot& slot : slots_) {
@@ -124,7 +128,7 @@ class FlatTable {
   size_t size_ = 0;
 };
 
-// A map between 64-bit words in which an absent key reads as zero, and zero is not stored.
+// WordMap maps 64-bit keys to 64-bit values. An absent key reads as zero, and zero is never stored.
 class WordMap {
  public:
   bool empty() const { return table_.size() == 0; }

@@ -1,4 +1,5 @@
-// Reading one JSON array of token ids or block hashes. The input is not trusted.
+// This header reads JSON arrays of token ids or block hashes, and scans JSON text for its
+// structure. The input is not trusted.
 #pragma once
 
 #include <algorithm>
@@ -21,12 +22,12 @@ class JsonArray {
  public:
   explicit JsonArray(Bytes raw) : begin_(raw.data), p_(raw.data), end_(raw.data + raw.size) {}
 
-  // How many elements `read` needs room for.
+  // Returns how many elements `read` needs room for.
   size_t capacity() const { return static_cast<size_t>(end_ - begin_) / 2 + 3; }
-  // After `read`, the length of the array's text. Whatever follows it is left alone.
+  // After `read`, returns the length of the array's text. Whatever follows the array is not read.
   size_t consumed() const { return static_cast<size_t>(p_ - begin_); }
 
-  // Returns the number of elements.
+  // Writes the array's elements to `out`, and returns their number.
   size_t read(T* out) {
     if (!accept('[')) throw std::invalid_argument("expected an array of integers");
     if (accept(']')) return 0;
@@ -36,7 +37,9 @@ class JsonArray {
       if constexpr (std::is_same_v<T, u32>) {
         if (n >= slow_until) {
           while (read_short_numbers(out, n)) continue;
-          slow_until = n + 256;  // past whatever stopped it, so that odd input is not read twice
+          // The slow path goes well past whatever stopped the fast path, so that unusual input is
+          // not read twice.
+          slow_until = n + 256;
         }
       }
       const T value = number(n);
@@ -66,7 +69,7 @@ class JsonArray {
 #ifdef __SSE2__
   static __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 
-  // A bit for each comma in the 64 bytes at `p`.
+  // Returns a bit for each comma in the 64 bytes at `p`.
   static u64 commas(const u8* p) {
     u64 found = 0;
     for (size_t i = 0; i < 64; i += 16) {
@@ -76,21 +79,23 @@ class JsonArray {
     return found;
   }
 
-  // Two words of 8 digits each, to four numbers of 4 digits.
+  // Converts two words of 8 digits each to four numbers of 4 digits.
   static __m128i halves(__m128i digits) {
     const __m128i pairs = _mm_srli_epi16(_mm_mullo_epi16(digits, _mm_set1_epi16(1 + (10 << 8))), 8);
     return _mm_madd_epi16(pairs, _mm_set1_epi32(100 + (1 << 16)));
   }
 
-  // The fast path, for numbers of up to 8 digits that are each followed by "," or ", ". With the
-  // commas found first, no number waits for the length of the one before. Each is cut out as one
-  // word, and the words are converted four at a time. Returns whether to go on.
+  // This is the fast path, for numbers of up to 8 digits that are each followed by "," or ", ". The
+  // commas are found first, so that no number waits for the length of the previous one. Each number
+  // is cut out as one word, and the words are converted four at a time. Returns whether the fast
+  // path should be tried again.
   bool read_short_numbers(u32* out, size_t& n) {
     constexpr size_t kBatch = 256;
     u64 words[kBatch + 64];
     size_t count = 0;
     const u8* p = p_;
-    u64 ends = 0;  // left non-zero by a number that is not short
+    // This stays non-zero if a number is not short.
+    u64 ends = 0;
     for (const u8* window = p; ends == 0 && count < kBatch && end_ - window >= 72 && window - p < 9;
          window += 64) {
       for (ends = commas(window); ends != 0; ends &= ends - 1) {
@@ -141,21 +146,22 @@ class JsonArray {
   const u8* const end_;
 };
 
-// Of the string that opens at `start`, or else the text's size.
+// Returns the position of the quote that closes the string at `start`, or else the text's size.
 inline size_t closing_quote(Bytes text, size_t start) {
   for (size_t i = start + 1; i < text.size; ++i) {
     const void* quote = std::memchr(text.data + i, '"', text.size - i);
     if (quote == nullptr) break;
     i = static_cast<size_t>(static_cast<const u8*>(quote) - text.data);
     size_t escapes = 0;
-    while (text.data[i - 1 - escapes] == '\\') ++escapes;  // the opening quote stops this
+    // The opening quote ends this loop at the latest.
+    while (text.data[i - 1 - escapes] == '\\') ++escapes;
     if (escapes % 2 == 0) return i;
   }
   return text.size;
 }
 
-// The deepest nesting, the number of strings, objects and arrays, and that of commas between
-// values.
+// Returns the deepest nesting, the total number of strings, objects and arrays, and the number of
+// commas between values.
 inline std::tuple<size_t, size_t, size_t> json_shape(Bytes text) {
   size_t depth = 0, deepest = 0, nodes = 0, commas = 0;
   for (size_t i = 0; i < text.size; ++i) {
@@ -172,7 +178,8 @@ inline std::tuple<size_t, size_t, size_t> json_shape(Bytes text) {
   return {deepest, nodes, commas};
 }
 
-// Where the value at `start` ends, or 0 if that is beyond the text. It does not check the syntax.
+// Returns the position at which the value at `start` ends, or 0 if the text ends first. The syntax
+// is not checked.
 inline size_t json_end(Bytes text, size_t start) {
   size_t depth = 0;
   for (size_t i = start; i < text.size; ++i) {

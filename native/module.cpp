@@ -1,4 +1,5 @@
-// The extension module kvatlas._native._core. src/kvatlas/_native/_core.pyi describes it.
+// This file defines the extension module kvatlas._native._core, which src/kvatlas/_native/_core.pyi
+// describes.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -16,12 +17,13 @@ using namespace kvatlas;
 namespace {
 
 nb::bytes pack_batch(nb::handle payload) {
-  static BatchPacker packer;  // guarded by the GIL; it keeps its buffer warm between batches
+  // The GIL guards the packer, which keeps its buffer from one batch to the next.
+  static BatchPacker packer;
   const Bytes packed = packer.pack(Borrowed(payload).bytes());
   return nb::bytes(packed.data, packed.size);
 }
 
-// How many tokens, up to `count`, two sequences have in common from a position in each.
+// Returns how many consecutive tokens, up to `count`, are equal from a position in each sequence.
 size_t equal_tokens(nb::handle one, size_t in_one, nb::handle other, size_t in_other,
                     size_t count) {
   const Borrowed first(one), second(other);
@@ -44,7 +46,7 @@ std::pair<nb::bytes, size_t> from_json(nb::handle raw) {
   return {nb::bytes(values.get(), count * sizeof(T)), array.consumed()};
 }
 
-// A chain with the bytes that it reads from.
+// This chain keeps alive the bytes object that it reads from.
 struct OwningChain : Chain {
   OwningChain(nb::bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
               u64 parent_key, u64 root)
@@ -70,8 +72,9 @@ nb::bytes as_bytes(const std::vector<u64>& words) {
   return nb::bytes(words.data(), words.size() * sizeof(u64));
 }
 
-// Labels, hashes, the parent's label, the first key, seed and tag, and u32 copies if any has
-// several.
+// Returns the next run as a tuple: the labels, the hashes, the parent's label, the first block's
+// key, seed and tag, and the u32 copy counts. The counts are empty unless some block has several
+// copies.
 nb::object next_run(Snapshot& snapshot, size_t limit) {
   const std::vector<Place> run = snapshot.next_run(limit);
   if (run.empty()) return nb::none();
@@ -97,7 +100,7 @@ struct BorrowedPages : Borrowed {
   operator PageList() const { return {static_cast<std::int64_t*>(view().buf), bytes().size / 8}; }
 };
 
-// A pool with the array that has its records.
+// This pool keeps alive the array that has its records.
 struct OwningPool : Borrowed, Pool {
   OwningPool(nb::handle records, u32 size, u32 host_size)
       : Borrowed(records, PyBUF_WRITABLE),
@@ -111,7 +114,8 @@ struct OwningPool : Borrowed, Pool {
 }  // namespace
 
 NB_MODULE(_core, m) {
-  nb::set_leak_warnings(false);  // an index may well live until the process ends
+  // An index often lives until the process ends.
+  nb::set_leak_warnings(false);
 
   m.def("xxh3", [](const nb::bytes& data, u64 seed) {
     return xxh3(contents(data).data, data.size(), seed);

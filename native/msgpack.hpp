@@ -1,4 +1,4 @@
-// A cursor over msgpack. The input is not trusted: every read is checked, and nothing recurses.
+// Msgpack is a cursor over untrusted input. Every read is checked, and nothing recurses.
 #pragma once
 
 #include <algorithm>
@@ -19,8 +19,8 @@ class Msgpack {
   Bytes rest() const { return {p_, static_cast<size_t>(end_ - p_)}; }
   u8 peek() const { return *need(1); }
 
-  // These read nothing unless the input continues as they expect. No size that they return is more
-  // than the number of bytes left, so it is safe to allocate for.
+  // The following readers consume nothing unless the input continues as they expect. No size that
+  // they return exceeds the number of bytes left, so it is safe to allocate that much.
   std::optional<size_t> array() { return container(0x90, 0xdc); }
   std::optional<size_t> map() { return container(0x80, 0xde); }
 
@@ -38,7 +38,7 @@ class Msgpack {
     return std::string_view(reinterpret_cast<const char*>(take(size)), size);
   }
 
-  // Negative integers wrap.
+  // Reads an integer. A negative integer wraps around to its two's complement.
   std::optional<u64> integer() {
     const u64 type = peek();
     if (type >= 0x80 && type < 0xe0 && (type < 0xcc || type > 0xd3)) return std::nullopt;
@@ -50,7 +50,8 @@ class Msgpack {
     return (big_endian(size) ^ sign) - sign;
   }
 
-  // An integer, or a digest by its last 8 bytes: the integer that vLLM would have sent for it.
+  // Reads an integer, or a binary digest as its last 8 bytes. Those bytes are the integer that vLLM
+  // would have sent for the digest.
   std::optional<u64> label() {
     const u8 type = peek();
     if (type < 0xc4 || type > 0xc6) return integer();
@@ -61,9 +62,10 @@ class Msgpack {
     return big_endian(kept);
   }
 
-  // Writes `count` token ids as u32, unless one of the next values is not one.
+  // Writes `count` token ids to `out` as u32. Returns false if any of the values is not a token id.
   bool tokens(size_t count, u8* out) {
-    const u8 *p = p_, *const end = end_;  // locals, which `out` cannot alias
+    // Members are copied to locals, which `out` cannot alias.
+    const u8 *p = p_, *const end = end_;
     for (size_t i = 0; i < count; ++i) {
       // Nearly all ids take 3 or 5 bytes, in no order that a branch predictor could learn.
       if (const size_t wide = end - p >= 5 ? *p - size_t{0xcd} : 2; wide < 2) {
@@ -81,7 +83,7 @@ class Msgpack {
     return true;
   }
 
-  // Passes one value, with all that it contains.
+  // Skips one value, with everything that it contains.
   void skip() {
     for (size_t pending = 1; pending != 0; --pending) {
       const u8 type = peek();

@@ -1,8 +1,11 @@
-// The pages of one layer group in the engine-side cache, on the device and on the host.
+// Pool tracks the device and host pages of one layer group in the engine-side cache.
 //
-// A page is free, or pinned, or idle: unpinned, and kept because it has an owner. Idle pages wait
-// in one queue for each tier and rank, the longest idle first. Python decides on ranks and owners,
-// and on what becomes of a victim. It reads the records in place (kvatlas/cache/pool.py).
+// A page is free, pinned or idle. An idle page has no pins, but is kept because it has an owner.
+// Idle pages wait in one queue for each tier and rank, with the longest idle first. A rank here is
+// what the Python code calls an eviction class; it has nothing to do with parallelism.
+//
+// Python chooses the ranks and the owners, and decides what becomes of an evicted page. It reads
+// the records in place (kvatlas/cache/pool.py).
 #pragma once
 
 #include <algorithm>
@@ -14,17 +17,21 @@
 namespace kvatlas {
 
 struct PageRecord {
-  std::int64_t owner;  // 0 for none
-  std::int32_t end;    // the position up to which it holds its block
+  // This is 0 if the page has no owner.
+  std::int64_t owner;
+  // The page holds the tokens of its block up to this position.
+  std::int32_t end;
   u32 pins;
-  u32 epoch;  // how often it has been freed
+  // This counts how often the page has been freed.
+  u32 epoch;
   u32 previous, next;
   u8 rank;
-  u8 pinned_since;  // set by each pin; Python clears it
+  // Every `pin` sets this flag, and Python clears it.
+  u8 pinned_since;
 };
 static_assert(sizeof(PageRecord) == 32);
 
-// Page numbers. A negative one stands for no page, and is skipped.
+// PageList is a view of page numbers. A negative number stands for no page, and is skipped.
 struct PageList {
   std::int64_t* data;
   size_t size;
@@ -32,20 +39,21 @@ struct PageList {
 
 class Pool {
  public:
-  // Idle pages with one owner and rank that hold consecutive blocks, of which `last` has the last.
+  // A run is a series of idle pages that have one owner and one rank, and hold consecutive blocks.
+  // The page `last` holds the last of those blocks.
   struct Run {
     u32 last;
     size_t count;
   };
 
-  // `records` are zeroed. Host pages are numbered after the device's.
+  // `records` must be zeroed. Host pages are numbered after the device's.
   Pool(PageRecord* records, u32 device_size, u32 host_size)
       : records_(records), tiers_{Tier(0, device_size), Tier(device_size, host_size)} {}
 
   size_t free(bool host) const { return tiers_[host].free; }
   size_t idle(bool host) const { return tiers_[host].idle; }
 
-  // The device's idle pages of a lower rank.
+  // Returns how many of the device's idle pages have a lower rank.
   size_t idle_below(u8 rank) const {
     size_t count = 0;
     for (size_t lower = 0; lower < rank; ++lower) count += tiers_[0].queues[lower].size;
@@ -74,7 +82,7 @@ class Pool {
     });
   }
 
-  // Unpins pages, and raises them to `rank`. The last of them will be the first victim.
+  // Unpins pages, and raises their rank to at least `rank`. The last page will be evicted first.
   void release(PageList pages, u8 rank) {
     backwards(pages, [&](u32 page, PageRecord& record) {
       record.rank = std::max(record.rank, rank);
@@ -82,7 +90,8 @@ class Pool {
     });
   }
 
-  // Gives pinned pages an owner. Each ends `block` tokens after the one before, the last at `end`.
+  // Gives an owner to pinned pages that hold consecutive blocks of `block` tokens. The last page
+  // ends at position `end`, and each other page at the end of its block.
   void assign(PageList pages, std::int64_t owner, std::int32_t block, std::int32_t end) {
     backwards(pages, [&](u32, PageRecord& record) {
       record.owner = owner;
@@ -91,7 +100,8 @@ class Pool {
     });
   }
 
-  // Owned pages are freed now, or else when their last pin goes.
+  // Takes the owner from pages that have one. Each page is freed now, or else when its last pin
+  // goes.
   void disown(PageList pages) {
     backwards(pages, [&](u32 page, PageRecord& record) {
       record.owner = 0;
@@ -102,7 +112,8 @@ class Pool {
     });
   }
 
-  // The next victims of a rank up to `highest`, and at most `limit`. Changes nothing.
+  // Returns the next run to evict, of at most `limit` pages and with a rank up to `highest`. The
+  // call changes nothing.
   Run victims(bool host, size_t limit, u8 highest, std::int32_t block) const {
     for (size_t rank = 0; rank <= highest; ++rank) {
       const u32 last = tiers_[host].queues[rank].first;
@@ -130,7 +141,8 @@ class Pool {
 
   struct Tier {
     Tier(u32 first, u32 size) : end(first + size), unused(first), free(size) {}
-    u32 end, unused, freed = kNone;  // pages from `unused` on have never been touched
+    // The pages from `unused` on have never been touched. `freed` starts the list of freed pages.
+    u32 end, unused, freed = kNone;
     size_t free, idle = 0;
     std::array<Queue, 256> queues;
   };

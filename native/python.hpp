@@ -1,4 +1,4 @@
-// Moving arrays between Python objects and plain memory.
+// These helpers move arrays between Python objects and plain memory.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -34,7 +34,7 @@ inline Bytes contents(const nb::bytes& object) {
   return {static_cast<const u8*>(object.data()), object.size()};
 }
 
-// A bytes object that is being filled with values of T.
+// Packed is a new bytes object, which the caller fills with values of T.
 template <class T>
 struct Packed {
   explicit Packed(size_t count)
@@ -71,7 +71,8 @@ inline bool small_int(PyObject* object, u32& out) {
 #endif
 }
 
-// Returns where it stopped. Out of line, so that the loop has the registers to itself.
+// Reads small ints from index `i` on, and returns the index at which it stopped. The function is
+// not inlined, so that its loop has the registers to itself.
 [[gnu::noinline]] inline size_t read_small_ints(PyObject* const* items, size_t i, size_t count,
                                                 u32* out) {
   for (; i + 4 <= count; i += 4) {
@@ -108,7 +109,8 @@ inline nb::bytes from_sequence(nb::handle tokens) {
   for (size_t i = 0; i < count; ++i) {
     i = read_small_ints(items, i, count, out.data);
     if (i == count) break;
-    out.data[i] = any_int(nb::borrow(items[i]), i);  // may run __index__, which may edit the list
+    // This may run __index__, which may change the list.
+    out.data[i] = any_int(nb::borrow(items[i]), i);
     if (length() != count) throw nb::value_error("the token list changed while it was being read");
     items = PySequence_Fast_ITEMS(sequence.ptr());
   }
@@ -159,7 +161,8 @@ inline nb::bytes pack_tokens(nb::handle tokens) {
     if (view.itemsize == 4) return from_items<u32>(view, is_signed);
     if (view.itemsize == 8) return from_items<u64>(view, is_signed);
   }
-  return from_sequence(tokens);  // big-endian or not integers: judge each element
+  // The buffer is big-endian or does not hold integers, so each element is checked on its own.
+  return from_sequence(tokens);
 }
 
 }  // namespace kvatlas

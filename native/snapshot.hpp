@@ -1,7 +1,7 @@
-// A copy of one holder's blocks, to be read at leisure while the table goes on changing.
+// A snapshot is a copy of one holder's blocks, which can be read while the table goes on changing.
 //
-// Taking it is one pass of memcpy. The slow part, putting parents before children, is done a run at
-// a time.
+// Taking the snapshot is one pass of memcpy. The slow part is to put parents before children, and
+// that is done one run at a time.
 #pragma once
 
 #include <vector>
@@ -13,7 +13,7 @@ namespace kvatlas {
 
 class Snapshot {
  public:
-  // With room for so many blocks, which `warm` can make ready beforehand.
+  // Reserves memory for `room` blocks. `warm` can commit that memory before the snapshot is taken.
   explicit Snapshot(size_t room) : blocks_(room + 1) {}
 
   bool warm() { return blocks_.warm(); }
@@ -32,8 +32,8 @@ class Snapshot {
   u64 seed(Place place) const { return seeds_.get((*this)[place].label); }
   u64 tag(Place place) const { return tags_.get((*this)[place].label); }
 
-  // Up to `limit` blocks, each the parent of the next; none at the end. The first one's parent has
-  // been given out before, if it is held.
+  // Returns up to `limit` blocks, each of which is the parent of the next, or no blocks at the end.
+  // If the first block's parent is held, an earlier run has included that parent.
   std::vector<Place> next_run(size_t limit) {
     // The second pass is for labels that a faulty engine chained in a circle, which have no leaf.
     while (path_.empty() && looked_ < 2 * size_) {
@@ -49,7 +49,7 @@ class Snapshot {
     std::vector<Place> run;
     for (; !path_.empty() && run.size() < limit; path_.pop_back()) {
       const Block& block = (*this)[path_.back()];
-      // A parent's label may have come to name other content since its child was stored.
+      // A parent's label may have been reused for other content since its child was stored.
       if (!run.empty() && !follows((*this)[run.back()], block)) break;
       if (!run.empty() && tag(run.back()) != tag(path_.back())) break;
       run.push_back(path_.back());
@@ -65,8 +65,10 @@ class Snapshot {
   Zeroed<Block> blocks_;
   WordMap seeds_, tags_;
   std::vector<bool> seen_;
-  u64 root_ = 0;             // of the holder's keys; see Chain
-  std::vector<Place> path_;  // from a leaf upwards, still to be given out
+  // This is the root of the holder's keys; see Chain.
+  u64 root_ = 0;
+  // These blocks, from a leaf upwards, have yet to be returned.
+  std::vector<Place> path_;
   size_t size_ = 0, looked_ = 0;
 };
 

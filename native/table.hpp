@@ -1,12 +1,14 @@
-// Who holds which keys.
+// Table records which holders have which keys.
 //
-// A holder is a set of blocks, numbered by the table; the index makes one for each tier of each
-// rank. Holders are taken 64 at a time, and each such shard maps a key to one word with a bit per
-// holder. One probe thus answers for a whole shard, however many of its holders share a block.
+// A holder is a set of blocks, and the table gives it a number. The index makes one holder for each
+// layer group and tier of each rank. Holders are grouped in shards of 64, and each shard maps a key
+// to one word with a bit for each holder. So one probe answers for a whole shard, however many of
+// its holders share a block.
 //
-// A key names its whole prefix, so a block does not depend on its parent being present: removing
-// one cuts the match short, and storing it again restores the rest. Engines seldom leave such gaps,
-// and while a holder has none, one key vouches for all before it and a query can stride.
+// A key identifies its whole prefix, so a block does not depend on its parent being present.
+// Removing a block cuts the match short, and storing it again restores the rest. Engines seldom
+// leave such gaps. While a holder has none, finding one key proves that it has all earlier keys, so
+// a query can skip ahead.
 //
 // Invariant: a holder's bit is set under a key exactly while it has a block with that key.
 #pragma once
@@ -22,10 +24,11 @@
 
 namespace kvatlas {
 
-// What the blocks after a block take from it.
+// A lineage is what a block's children inherit from it.
 struct Lineage {
   u64 key;
-  u64 seed;  // a term of the hash seed that only the first event of a sequence states
+  // Only the first event of a sequence states this term of the hash seed.
+  u64 seed;
 };
 
 struct Description {
@@ -42,32 +45,35 @@ class Table {
   void drop_holder(size_t holder);
   void clear(size_t holder);
 
-  // Adds a copy of each block, for as many as there are both u64 `labels` and links in `chain`.
-  // A label that named another key until now starts again from one copy.
+  // Adds one copy of each block that has both a u64 in `labels` and a link in `chain`, and returns
+  // their number. A label that had another key until now starts again from one copy.
   size_t store(size_t holder, Bytes labels, std::optional<u64> parent, Chain& chain, u64 seed);
-  // Adds a copy of each block that one of `sources` has under one of the labels, and returns how
-  // many.
+  // Adds one copy of each labelled block that any of the holders in `sources` has, and returns
+  // their number.
   size_t store_from(size_t holder, const std::vector<size_t>& sources, Bytes labels);
-  // Each of the labels has just been stored once, and stands for as many as the u32 `copies` says.
+  // Raises the copy counts of blocks that have just been stored once, so that each of those stores
+  // counts as the matching u32 in `copies`.
   void multiply(size_t holder, Bytes labels, Bytes copies);
-  // Marks those of the labels that are held, until they go. `store_from` passes a tag on.
+  // Tags the labelled blocks that are held, until they are removed. `store_from` copies the tag
+  // too.
   void tag(size_t holder, Bytes labels, u64 tag);
-  // The label of each copy with that tag. It looks at every block.
+  // Returns the label of every block with this tag, once for each copy. This scans all blocks.
   std::vector<u64> tagged(size_t holder, u64 tag) const;
-  // Takes one copy of each block away, and returns how many of the labels were known.
+  // Removes one copy of each block, and returns how many of the labels were known.
   size_t remove(size_t holder, Bytes labels);
 
-  // The labels of the blocks with a key of the chain from `start` up to `end`, and with at least
-  // `copies`. It looks at every block.
+  // Returns the labels of the blocks that have at least `copies` copies, and whose key is in the
+  // chain from `start` up to `end`. This scans all blocks.
   std::vector<u64> labels_of(size_t holder, Chain& chain, size_t start, size_t end,
                              u32 copies) const;
   std::optional<Description> describe(size_t holder, u64 label) const;
   std::optional<Lineage> lineage(size_t holder, u64 label) const;
-  // For every holder, how many of the chain's first blocks it has.
+  // Returns, for every holder, how many of the chain's leading blocks it has.
   std::vector<size_t> leading(Chain& chain) const;
-  // The first block from `start` on that the holder lacks.
+  // Returns the index of the chain's first block from `start` on that the holder lacks.
   size_t reach(size_t holder, Chain& chain, size_t start) const;
-  // For each of the chain's blocks before `end`, or each label: 1 if any of `holders` has it.
+  // These two return a byte for each of the chain's blocks before `end`, or for each label. The
+  // byte is 1 if any of `holders` has the block.
   std::string has_keys(const std::vector<size_t>& holders, Chain& chain, size_t end) const;
   std::string has_labels(const std::vector<size_t>& holders, Bytes labels) const;
 
@@ -95,16 +101,20 @@ class Table {
     WordMap& shard;
     const u64 bit;
     Blocks blocks;
-    WordMap twins;  // key -> further labels with that key, as after an adapter was reloaded
-    WordMap seeds;  // label -> inherited seed
-    WordMap tags;   // label -> tag
+    // For each key, this counts the further labels that have it, as after an adapter was reloaded.
+    WordMap twins;
+    // This maps a label to its inherited seed.
+    WordMap seeds;
+    // This maps a label to its tag.
+    WordMap tags;
   };
 
   Holder& at(size_t holder) const;
   void walk(size_t shard, Chain& chain, std::vector<size_t>& runs) const;
 
   std::vector<std::unique_ptr<WordMap>> shards_;
-  std::vector<std::unique_ptr<Holder>> holders_;  // null where one was dropped
+  // An entry is null if its holder was dropped.
+  std::vector<std::unique_ptr<Holder>> holders_;
 };
 
 }  // namespace kvatlas

@@ -1,7 +1,7 @@
-// XXH3, 64-bit, seeded, in one shot. The algorithm and its constants are Yann Collet's.
+// This is the seeded, one-shot, 64-bit XXH3. The algorithm and its constants are Yann Collet's.
 //
-// It has one routine per length class. Blocks of 16 or 32 tokens fall in the 17-128 class and the
-// chain's links in the 9-16 class, so those are the ones that must inline well.
+// XXH3 has one routine for each class of input lengths. Blocks of 16 or 32 tokens fall in the class
+// of 17 to 128 bytes, and the chain's links in that of 9 to 16, so those two must inline well.
 #pragma once
 
 #include "bytes.hpp"
@@ -105,7 +105,8 @@ inline u64 upto16(u64 first, u64 last, size_t n, u64 seed) {
       lanes[i] += load<u64>(stripe + 8 * (i ^ 1)) + (keyed & 0xFFFFFFFF) * (keyed >> 32);
     }
   };
-  constexpr size_t kRound = (kSecretSize - kStripe) / 8;  // stripes between two scrambles
+  // This many stripes lie between two scrambles.
+  constexpr size_t kRound = (kSecretSize - kStripe) / 8;
   for (size_t s = 0; s < (n - 1) / kStripe; ++s) {
     absorb(in + s * kStripe, secret + s % kRound * 8);
     if (s % kRound != kRound - 1) continue;
@@ -136,7 +137,7 @@ inline u64 upto16(u64 first, u64 last, size_t n, u64 seed) {
   return avalanche_xxh64(seed ^ secret64(56) ^ secret64(64));
 }
 
-// XXH3 of two little-endian words.
+// Returns the XXH3 of two little-endian words.
 inline u64 xxh3(u64 first, u64 second, u64 seed) {
   return xxh3_detail::upto16(first, second, 16, seed);
 }

@@ -1,6 +1,6 @@
-// An array of zero-filled plain values.
+// Zeroed is an array of plain values that starts out filled with zeros.
 //
-// Large ones are mapped directly. malloc would keep the memory of every outgrown table, and the
+// Large arrays are mapped directly. malloc would keep the memory of every outgrown table, and the
 // process would stay at its high-water mark after the blocks had gone.
 #pragma once
 
@@ -44,7 +44,8 @@ class Zeroed {
     }
   }
 
-  // Keeps the values. A mapping is moved, not copied, where the system can do that.
+  // Enlarges the array and keeps its values. Where the system allows, a mapping is moved rather
+  // than copied.
   void grow(size_t size) {
 #ifdef MREMAP_MAYMOVE
     if (mapped()) {
@@ -60,8 +61,9 @@ class Zeroed {
     *this = std::move(larger);
   }
 
-  // For an array that will be touched all over: huge pages, and in one call instead of by faults.
-  // Fresh memory can cost over a millisecond a megabyte, so a caller may do it in parts.
+  // Commits the memory of an array that will be touched all over. This asks for huge pages, and
+  // takes one system call instead of many page faults. Fresh memory can cost over a millisecond per
+  // megabyte, so a caller may commit it in parts.
   void commit(size_t up_to_byte = SIZE_MAX) {
     const size_t end = std::min(up_to_byte / kHuge * kHuge, bytes());
     if (!mapped() || end <= committed_) return;

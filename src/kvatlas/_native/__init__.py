@@ -1,4 +1,4 @@
-"""The compiled core, built from native/. `_core.pyi` describes it."""
+"""This package exports the compiled core, which is built from native/. See `_core.pyi`."""
 
 from kvatlas._native._core import (
     Chain,

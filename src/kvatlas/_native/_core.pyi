@@ -1,7 +1,7 @@
-"""The per-token and per-block loops; see native/.
+"""The compiled core has the loops over tokens and blocks. Its source is in native/.
 
-Arrays cross as `bytes`: token ids as u32, and labels, hashes and keys as u64, little-endian.
-Readers raise ValueError for anything else than the array that they expect.
+Arrays are passed as little-endian `bytes`. Token ids are u32, and labels, hashes and keys are u64.
+A function that reads an array raises ValueError if the input is anything else.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,23 +14,23 @@ from typing_extensions import Buffer
 def xxh3(data: bytes, seed: int, /) -> int: ...
 def pack_tokens(tokens: Iterable[int] | Buffer) -> bytes: ...
 def equal_tokens(one: Buffer, in_one: int, other: Buffer, in_other: int, count: int, /) -> int:
-    """How many tokens, up to `count`, two sequences have in common from a position in each."""
+    """Return how many consecutive tokens, up to `count`, are equal from a position in each."""
 
 def pack_batch(payload: Buffer, /) -> bytes:
-    """The same msgpack with its integer arrays packed; native/batch.hpp has the details."""
+    """Return the msgpack batch with its integer arrays packed, as native/batch.hpp describes."""
 
 def tokens_from_json(raw: Raw | Buffer, /) -> tuple[bytes, int]:
-    """The array that `raw` starts with, and the length of its text."""
+    """Return the token ids of the JSON array at the start of `raw`, and its length as text."""
 
 def hashes_from_json(raw: Raw | Buffer, /) -> tuple[bytes, int]: ...
 def json_end(text: Buffer, start: int, /) -> int:
-    """Where the value at `start` ends, or 0 if that is beyond the text. It checks no syntax."""
+    """Return where the value at `start` ends, or 0 if it is cut short. Syntax is not checked."""
 
 def json_shape(text: bytes, /) -> tuple[int, int, int]:
-    """Its deepest nesting, how many strings, objects and arrays it has, and how many commas."""
+    """Return the deepest nesting, the count of strings, objects and arrays, and that of commas."""
 
 class Chain:
-    """The hashes and keys of consecutive blocks, computed as far as they are needed."""
+    """A chain has the hashes and keys of consecutive blocks, and computes them on demand."""
 
     def __init__(
         self,
@@ -52,14 +52,17 @@ class Chain:
     def keys(self) -> bytes: ...
 
 class PagePool:
-    """Pins and eviction queues; native/pool.hpp explains each method. Arrays are contiguous."""
+    """A page pool has pin counts and eviction queues. native/pool.hpp explains the methods.
+
+    Arrays must be contiguous. A `rank` here is an eviction class, as in kvatlas/cache/pool.py.
+    """
 
     def __init__(self, records: NDArray[np.void], size: int, host_size: int, /) -> None: ...
     def free(self, host: bool, /) -> int: ...
     def idle(self, host: bool, /) -> int: ...
     def idle_below(self, rank: int, /) -> int: ...
     def available(self) -> int:
-        """The device's free and idle pages."""
+        """Return how many of the device's pages are free or idle."""
 
     def take(self, host: bool, out: NDArray[np.intp], /) -> None: ...
     def pin(self, pages: NDArray[np.intp], /) -> None: ...
@@ -69,15 +72,21 @@ class PagePool:
     def victims(self, host: bool, limit: int, highest: int, block: int, /) -> tuple[int, int]: ...
 
 class Snapshot:
+    """A snapshot is a copy of one holder's blocks. native/snapshot.hpp explains the methods."""
+
     def __init__(self, room: int, /) -> None: ...
     def warm(self) -> bool: ...
     def next_run(
         self, limit: int, /
     ) -> tuple[bytes, bytes, int | None, int, int, int, bytes] | None:
-        """Labels, hashes, parent, first key, seed and tag, and u32 copies if any has several."""
+        """Return the next run of up to `limit` consecutive blocks, or None at the end.
+
+        A run has the labels, the hashes, the parent's label, the first block's key, seed and tag,
+        and the u32 copy counts. The counts are empty unless some block has several copies.
+        """
 
 class Table:
-    """Who holds which keys. native/table.hpp explains each method."""
+    """The table records which holders have which keys. native/table.hpp explains the methods."""
 
     def add_holder(self) -> int: ...
     def drop_holder(self, holder: int, /) -> None: ...
@@ -91,7 +100,7 @@ class Table:
         self, holder: int, chain: Chain, start: int, end: int, copies: int, /
     ) -> bytes: ...
     def describe(self, holder: int, label: int, /) -> tuple[int | None, int, int, int, int] | None:
-        """The parent's label, the hash, the key, the seed and the tag."""
+        """Return the block's parent label, hash, key, seed and tag, or None if it is not held."""
 
     def tag(self, holder: int, labels: bytes, tag: int, /) -> None: ...
     def tagged(self, holder: int, tag: int, /) -> bytes: ...
