@@ -1,4 +1,4 @@
-"""`make fuzz` runs this under libFuzzer, with a core that is built with ASan and UBSan."""
+"""Runs the targets under libFuzzer. `make fuzz` first builds the core with ASan and UBSan."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""What is fuzzed: each decoder, with the index behind it. An input's first byte chooses."""
+"""The fuzz targets, and their seed inputs. The first byte of an input chooses its target.
+
+A target fails if it raises anything but the errors that its subject documents, or if one of its
+assertions fails.
+"""
 
 import contextlib
 import json
@@ -13,6 +17,7 @@ from kvatlas.engines import ENGINES
 from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
 from kvatlas.tenants.isolation import isolate_body
+from tests.fuzz import http_connection
 from tests.support import trtllm
 from tests.support.journals import journalled, recovered
 from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
@@ -25,13 +30,15 @@ QUERIES = [
 
 
 def query(index):
+    """Check that the index never predicts more cached tokens than a prompt has."""
     for prompt in QUERIES:
         assert 0 <= index.match(prompt)["w"].cached_tokens <= len(prompt)
 
 
 def events(engine, data):
-    """Twice, so that the second meets what the first has left; and then through a dump."""
-    worker, (relay, journal) = Fed(engine=engine), journalled(engine=engine)
+    """Apply a message twice, so that it meets its own blocks, and then restore from a dump."""
+    worker = Fed(engine=engine)
+    relay, journal = journalled(engine=engine)
     for fed in worker, relay:
         for seq in range(2):
             fed.index.feed("w", [data] if data[:1] == b"[" else [b"", seq.to_bytes(8), data])
@@ -40,11 +47,13 @@ def events(engine, data):
 
 
 def dumps(data, engine="vllm"):
+    """Restore an index from an answer of `/kv_recover`, and query it."""
     with contextlib.suppress(MalformedError):
         query(recovered([data], engine=engine).index)
 
 
 def arrays(data):
+    """Check that the native JSON readers agree with msgspec, and stay within their input."""
     for read, code in (_native.tokens_from_json, "I"), (_native.hashes_from_json, "Q"):
         with contextlib.suppress(ValueError):
             packed, length = read(data)
@@ -59,13 +68,14 @@ def arrays(data):
 
 
 def bodies(data):
+    """Check that any request body gets the tenant's salt, and that every route can parse it."""
     with contextlib.suppress(BodyError):
         require_object(data)
-        sealed = isolate_body(data, lambda *_: "ours").body
-        text = sealed.decode(errors="replace")
-        assert json.loads(text, parse_int=str, parse_float=str)["cache_salt"] == "ours"
-        for route in ROUTES:
-            ROUTES[route].parse_body(sealed)
+        isolated = isolate_body(data, lambda *_: "tenant-salt").body
+        text = isolated.decode(errors="replace")
+        assert json.loads(text, parse_int=str, parse_float=str)["cache_salt"] == "tenant-salt"
+        for route in ROUTES.values():
+            route.parse_body(isolated)
 
 
 TARGETS = [
@@ -73,6 +83,7 @@ TARGETS = [
     dumps,
     arrays,
     bodies,
+    http_connection.check,
 ]
 
 
@@ -82,6 +93,17 @@ def run(data):
 
 
 def seeds():
+    """Return well-formed inputs for every target."""
+    requests = [_input_for(http_connection.check, seed) for seed in http_connection.SEEDS]
+    return [*structured_seeds(), *requests]
+
+
+def _input_for(target, data):
+    return bytes([TARGETS.index(target)]) + data
+
+
+def structured_seeds():
+    """Return the seeds whose data is JSON or MessagePack."""
     hybrid = [
         stored([4], T, group_idx=0, kv_cache_spec_kind="mamba"),
         stored(
@@ -122,11 +144,9 @@ def seeds():
     for batch in hybrid, plain:
         relay, journal = journalled()
         relay.send(*batch)
-        found += [
-            bytes([TARGETS.index(dumps)]) + b"".join(journal.recover(at, None)) for at in (None, 0)
-        ]
+        found += [_input_for(dumps, b"".join(journal.recover(at, None))) for at in (None, 0)]
     numbers = json.dumps([n**3 for n in range(300)]).encode(), b"[0,-5, 18446744073709551615]"
-    found += [bytes([TARGETS.index(arrays)]) + text for text in (*numbers, payloads[0])]
+    found += [_input_for(arrays, text) for text in (*numbers, payloads[0])]
     parts = [
         {"type": "image_url", "image_url": {"url": "data:"}, "uuid": "x"},
         {"type": "text", "text": "a"},
@@ -137,7 +157,4 @@ def seeds():
         "input": [[1, 2]],
         "tools": [],
     }
-    return [
-        *found,
-        bytes([TARGETS.index(bodies)]) + json.dumps({**body, "vllm_xargs": {"a": 1}}).encode(),
-    ]
+    return [*found, _input_for(bodies, json.dumps({**body, "vllm_xargs": {"a": 1}}).encode())]

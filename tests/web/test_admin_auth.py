@@ -1,3 +1,5 @@
+"""Tests of the token that protects management routes."""
+
 import contextlib
 
 import aiohttp
@@ -12,7 +14,8 @@ from kvatlas.web.admin_auth import AdminAuth, is_loopback
 from kvatlas.web.server import StartupError
 from tests.support.net import kvatlas_process, until
 
-ELSEWHERE = "192.0.2.1"  # no machine has it, so a missing check could not open anything
+# No machine has this address, so a missing check could not open a port to the network.
+ELSEWHERE = "192.0.2.1"
 RELAY = ["relay", "--source", "ipc://unused"]
 
 
@@ -36,13 +39,16 @@ def test_only_loopback_needs_no_token(host):
     ids=lambda command: command[0],
 )
 def test_no_server_starts_open_to_the_network(command):
-    for flags, says in ([], "KVATLAS_TOKEN"), (["--insecure-no-token"], ELSEWHERE):
-        result = CliRunner().invoke(app, [*command, ELSEWHERE, "--port=0", *flags])
-        assert (result.exit_code, says in result.output, "token" in result.output) == (
-            1,
-            True,
-            not flags,
-        )
+    arguments = [*command, ELSEWHERE, "--port=0"]
+    refused = CliRunner().invoke(app, arguments)
+    assert refused.exit_code == 1
+    assert "KVATLAS_TOKEN" in refused.output
+
+    # With the waiver, the server gets as far as failing to bind the address.
+    waived = CliRunner().invoke(app, [*arguments, "--insecure-no-token"])
+    assert waived.exit_code == 1
+    assert ELSEWHERE in waived.output
+    assert "token" not in waived.output
 
 
 async def test_each_server_asks_for_the_token(cluster, monkeypatch):
@@ -50,9 +56,8 @@ async def test_each_server_asks_for_the_token(cluster, monkeypatch):
     admin = (await cluster.gateway(admin_auth=AdminAuth("t"))).admin
     worker = await cluster.own_worker(model="tiny", admin_auth=AdminAuth("t"))
     with contextlib.ExitStack() as stack:
-        index, relay = (
-            stack.enter_context(kvatlas_process(*one))[1][0] for one in (["index"], RELAY)
-        )
+        _, [index, *_], _ = stack.enter_context(kvatlas_process("index"))
+        _, [relay, *_], _ = stack.enter_context(kvatlas_process(*RELAY))
         private = [
             *(admin + path for path in ("/dump", "/workers", "/requests", "/overview", "/metrics")),
             *(f"{index}/dump", f"{index}/workers", f"{relay}/kv_recover", f"{worker}/kv_recover"),
@@ -61,24 +66,25 @@ async def test_each_server_asks_for_the_token(cluster, monkeypatch):
 
             async def statuses(urls, token):
                 headers = {"authorization": f"bearer {token}"} if token else {}
-                answers = [await session.get(url, headers=headers) for url in urls]
-                return {(await answer.read(), answer.status)[1] for answer in answers}
+                found = set()
+                for url in urls:
+                    async with session.get(url, headers=headers) as response:
+                        await response.read()
+                        found.add(response.status)
+                return found
 
-            assert [await statuses(private, token) for token in (None, "é", "t")] == [
-                {401},
-                {401},
-                {200},
-            ]
-            assert await statuses(
-                [f"{url}/health" for url in (admin, index, relay, worker)], None
-            ) == {200}
+            assert await statuses(private, None) == {401}
+            assert await statuses(private, "é") == {401}
+            assert await statuses(private, "t") == {200}
+            health = [f"{url}/health" for url in (admin, index, relay, worker)]
+            assert await statuses(health, None) == {200}
 
 
 async def test_the_token_is_sent_for_dumps(cluster):
-    engine, prompt = await cluster.engine(), list(range(70))
+    engine = await cluster.engine()
     first = await cluster.gateway(engine, admin_auth=AdminAuth("t"))
     first.session.headers["authorization"] = "Bearer t"
-    await first.ask(prompt=prompt)
+    await first.ask(prompt=list(range(70)))
     await until(first.caught_up)
     for token, blocks in ("t", 4), ("wrong", 0):
         late = await cluster.gateway(engine, peers=[first.admin], admin_auth=AdminAuth(token))

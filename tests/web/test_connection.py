@@ -1,4 +1,4 @@
-"""HTTP/1.1 as clients speak it, byte by byte."""
+"""Tests of the HTTP server, through raw sockets."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,21 @@ import pytest
 
 from kvatlas.web import server
 from kvatlas.web.http import HttpError, Response
-from kvatlas.web.reader import RequestReader, Uploads
+from kvatlas.web.reader import RequestReader, UploadBudget
 from tests.support.net import until
 
 
 class Echo:
+    """An app that echoes on `/`, and has one method for each of its other paths."""
+
     max_body_bytes = 1000
 
     def __init__(self):
         self.release = asyncio.Event()
-        self.waiting = self.cancelled = self.written = 0
+        self.waiting = 0
+        self.cancelled = 0
+        self.written = 0
+        self.client_is_behind = False
 
     def handle(self, request):
         if request.path == "/bug":
@@ -47,7 +52,9 @@ class Echo:
     async def flood(self, request):
         write = request.start_stream(200, [])
         for _ in range(1000):
-            await write(bytes(1 << 16))
+            if not write.nowait(bytes(1 << 16)):
+                self.client_is_behind = True
+                await write(b"")
             self.written += 1
 
 
@@ -70,7 +77,7 @@ async def app():
 
 
 async def exchange(app, *pieces):
-    """Everything that the server says, until it closes."""
+    """Send the pieces, and return all that the server sends until it closes the connection."""
     async with connect(app.url) as (reader, writer):
         for piece in pieces:
             writer.write(piece)
@@ -92,9 +99,13 @@ async def test_a_request_may_arrive_a_byte_at_a_time(app):
 
 
 async def test_pipelined_requests_are_answered_in_order(app):
-    asyncio.get_running_loop().call_later(0.05, app.release.set)
-    said = await exchange(app, post(b"", path="/wait") + post(b"second") + LAST)
-    assert said.index(b"released") < said.index(b"echo:second") < said.index(b"echo:last")
+    async with connect(app.url) as (reader, writer):
+        writer.write(post(b"", path="/wait") + post(b"second") + LAST)
+        await until(lambda: app.waiting)
+        app.release.set()
+        received = await reader.read()
+    positions = [received.index(body) for body in (b"released", b"echo:second", b"echo:last")]
+    assert positions == sorted(positions)
 
 
 async def test_a_chunked_body_is_joined(app):
@@ -117,9 +128,9 @@ async def test_a_client_that_expects_continue_gets_it(app):
 
 
 async def test_head_gets_a_length_and_no_body(app):
-    said = await exchange(app, b"HEAD / HTTP/1.1\r\nConnection: close\r\n\r\n")
-    assert b"content-length: 5\r\n" in said
-    assert said.endswith(b"\r\n\r\n")
+    received = await exchange(app, b"HEAD / HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert b"content-length: 5\r\n" in received
+    assert received.endswith(b"\r\n\r\n")
 
 
 @pytest.mark.parametrize(
@@ -140,20 +151,22 @@ async def test_head_gets_a_length_and_no_body(app):
         pytest.param([b"CONNECT a:1 HTTP/1.1\r\n\r\n"], 400, id="a tunnel"),
     ],
 )
-async def test_what_breaks_a_limit_is_refused_and_the_connection_closed(app, pieces, status):
-    said = await exchange(app, *pieces)
-    assert said.startswith(b"HTTP/1.1 %d " % status)
-    assert said.count(b"HTTP/1.1 %d" % status) == 1
+async def test_a_malformed_or_oversized_request_is_refused_and_the_connection_closed(
+    app, pieces, status
+):
+    received = await exchange(app, *pieces)
+    assert received.startswith(b"HTTP/1.1 %d " % status)
+    assert received.count(b"HTTP/1.1 %d" % status) == 1
 
 
-async def test_a_failing_handler_costs_one_request(app, caplog):
-    said = await exchange(app, post(b"", path="/bug"), LAST)
-    assert said.startswith(b"HTTP/1.1 500")
-    assert said.endswith(b"echo:last")
+async def test_a_failing_handler_fails_only_its_own_request(app, caplog):
+    received = await exchange(app, post(b"", path="/bug"), LAST)
+    assert received.startswith(b"HTTP/1.1 500")
+    assert received.endswith(b"echo:last")
     assert "ZeroDivisionError" in caplog.text
 
 
-async def test_a_stream_is_chunked_unless_the_client_is_too_old(app):
+async def test_a_stream_is_chunked_unless_the_client_speaks_http_1_0(app):
     chunks = b"\r\n\r\n3\r\none\r\n3\r\ntwo\r\n"
     assert chunks + b"0\r\n\r\nHTTP" in await exchange(app, post(b"", path="/stream"), LAST)
     assert (await exchange(app, b"GET /stream HTTP/1.0\r\n\r\n")).endswith(b"\r\n\r\nonetwo")
@@ -170,20 +183,25 @@ async def test_a_client_that_leaves_cancels_its_handler(app):
 async def test_a_slow_reader_holds_its_handler_back(app):
     async with connect(app.url) as (reader, writer):
         writer.write(post(b"", "Connection: close", path="/flood"))
-        await until(lambda: app.written)
-        await asyncio.sleep(0.1)
+        await until(lambda: app.client_is_behind)
         assert app.written < 500
         assert len(await reader.read()) > 1000 << 16
 
 
 async def test_stopping_lets_an_answer_in_progress_finish():
-    app, stack = Echo(), contextlib.AsyncExitStack()
+    app = Echo()
+    stack = contextlib.AsyncExitStack()
     url = await stack.enter_async_context(server.listening(app, "127.0.0.1", 0))
     async with connect(url) as (reader, writer):
         writer.write(post(b"", path="/wait"))
         await until(lambda: app.waiting)
-        asyncio.get_running_loop().call_later(0.05, app.release.set)
-        await stack.aclose()
+        async with connect(url) as (idle_reader, idle_writer):
+            idle_writer.write(post(b"idle"))
+            await idle_reader.readuntil(b"echo:idle")
+            stopping = asyncio.create_task(stack.aclose())
+            assert await idle_reader.read() == b""
+        app.release.set()
+        await stopping
         assert (await reader.read()).endswith(b"connection: close\r\n\r\nreleased")
 
 
@@ -192,23 +210,27 @@ async def test_only_idle_connections_time_out(monkeypatch):
     app = Echo()
     async with server.listening(app, "127.0.0.1", 0) as url, connect(url) as (reader, writer):
         writer.write(post(b"", path="/wait"))
-        asyncio.get_running_loop().call_later(0.2, app.release.set)
+        await until(lambda: app.waiting)
+        async with connect(url) as (idle_reader, _):
+            assert await idle_reader.read() == b""
+        app.release.set()
         assert (await reader.read()).endswith(b"released")
 
 
-def test_unfinished_uploads_share_a_limit_that_small_requests_pass():
-    uploads = Uploads(0)
-    uploads.free = room = 1 << 20
-    first, second, small = (RequestReader(1 << 20, uploads, None) for _ in range(3))
+def test_unfinished_uploads_share_a_budget_from_which_small_requests_are_exempt():
+    budget = UploadBudget(0)
+    total = 1 << 20
+    budget.free_bytes = total
+    first, second, small = (RequestReader(1 << 20, budget, None) for _ in range(3))
     for reader in first, second:
         reader.feed(post(bytes(900_000))[:-1])
-    uploads.free -= room
+    assert not first.ready
+    assert second.ready[0].status == 429
+
+    budget.free_bytes -= total
     small.feed(post(b"hello"))
-    uploads.free += room
-    assert (list(first.ready), second.ready[0].status, small.ready[0].request.body) == (
-        [],
-        429,
-        b"hello",
-    )
+    assert small.ready[0].request.body == b"hello"
+    budget.free_bytes += total
+
     first.close()
-    assert uploads.free == room
+    assert budget.free_bytes == total

@@ -1,1 +1,1 @@
-"""What every server shares."""
+"""The HTTP server that every kvatlas program uses, and the handlers that the programs share."""

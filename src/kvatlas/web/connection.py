@@ -1,7 +1,7 @@
-"""One client's connection: answers its requests in order.
+"""The server's side of one HTTP/1.1 connection, which answers the client's requests in order.
 
-This is an asyncio protocol, not a framework, because a query takes less CPU than aiohttp, uvicorn
-or Granian take to deliver it. A handler that needs to wait for nothing is answered without a task.
+This is a bare asyncio protocol, because an index query takes less CPU than aiohttp, uvicorn or
+Granian take to deliver it. A handler that does not have to wait is answered without a task.
 """
 
 import asyncio
@@ -11,35 +11,51 @@ from http import HTTPStatus
 from typing import Any, cast
 
 from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down
-from kvatlas.web.reader import RequestReader, Uploads
+from kvatlas.web.reader import RequestReader, UploadBudget
 
 _log = logging.getLogger(__name__)
-_REASONS = {status.value: status.phrase for status in HTTPStatus}
+_REASON_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _LINGER_SECONDS = 10.0
+"""After a final error, the client has this long to stop sending and to read the response."""
 
 
 class Connection(asyncio.Protocol):
+    """Passes one client's requests to an app, one at a time, and writes the responses.
+
+    The connection stops reading while pipelined requests wait for their turn. It starts no further
+    request while the client is behind in reading.
+    """
+
     _transport: asyncio.Transport
 
-    def __init__(self, app: App, peers: set["Connection"], uploads: Uploads) -> None:
+    def __init__(
+        self, app: App, open_connections: set["Connection"], upload_budget: UploadBudget
+    ) -> None:
         self.task: asyncio.Task[None] | None = None
-        self._idle_seconds = self._stalled_seconds = 0.0
-        self._unsent = 0
-        self._app, self._peers = app, peers
-        self._reader = RequestReader(app.max_body_bytes, uploads, self._start_stream)
+        """The task of the current request, if its handler has to wait."""
+        self._app = app
+        self._open_connections = open_connections
+        self._reader = RequestReader(app.max_body_bytes, upload_budget, self._start_stream)
         self._writable = asyncio.Event()
         self._writable.set()
-        self._paused = self._stopping = False
-        # Of the request that is being answered:
-        self._keep_alive = self._chunked = self._head_only = False
-        self._stream: _Pieces | None = None
+        self._reading_paused = False
+        self._stopping = False
+        # These fields measure how long the client has made no progress.
+        self._idle_seconds = 0.0
+        self._stalled_seconds = 0.0
+        self._unsent_bytes = 0
+        # These fields describe the current request.
+        self._keep_alive = False
+        self._chunked = False
+        self._head_only = False
+        self._stream: _BodyWriter | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._peers.add(self)
+        self._open_connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._peers.discard(self)
+        self._open_connections.discard(self)
         self._reader.close()
         if self.task is not None:
             self.task.cancel()
@@ -47,7 +63,7 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._idle_seconds = 0
         self._reader.feed(data)
-        self._advance()
+        self._serve_ready_requests()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -55,89 +71,101 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
         self._stalled_seconds = 0
-        asyncio.get_running_loop().call_soon(self._advance)
+        asyncio.get_running_loop().call_soon(self._serve_ready_requests)
 
     def stop(self) -> None:
-        """Close once the answer in progress is complete."""
+        """Close the connection as soon as the current request has been answered."""
         self._stopping = True
-        if self.task is None and not self._reader.midway:
+        if self.task is None and not self._reader.in_request:
             self._transport.close()
 
-    def sweep(self, seconds: float, idle_limit: float, stall_limit: float) -> None:
-        """Called every so many seconds, to drop a client that neither sends nor reads."""
+    def check_timeouts(self, elapsed: float, idle_limit: float, stall_limit: float) -> None:
+        """Abort the connection if the client has made no progress for too long.
+
+        `elapsed` is the time since the last check. `idle_limit` applies between requests, and
+        `stall_limit` to a client that stops in the middle of a request or stops reading.
+        """
         unsent = self._transport.get_write_buffer_size()
-        stuck, self._unsent = 0 < self._unsent <= unsent, unsent
-        self._stalled_seconds = self._stalled_seconds + seconds if stuck else 0
-        self._idle_seconds = 0 if self.task or unsent else self._idle_seconds + seconds
-        limit = stall_limit if self._reader.midway else idle_limit
-        if self._stalled_seconds >= stall_limit or self._idle_seconds > limit:
+        client_is_not_reading = 0 < self._unsent_bytes <= unsent
+        self._unsent_bytes = unsent
+        self._stalled_seconds = self._stalled_seconds + elapsed if client_is_not_reading else 0
+        self._idle_seconds = 0 if self.task or unsent else self._idle_seconds + elapsed
+        silence_limit = stall_limit if self._reader.in_request else idle_limit
+        if self._stalled_seconds >= stall_limit or self._idle_seconds > silence_limit:
             self.abort()
 
     def abort(self) -> None:
         self._transport.abort()
 
-    def _advance(self) -> None:
-        reader, transport = self._reader, self._transport
+    def _serve_ready_requests(self) -> None:
+        reader = self._reader
         while reader.ready and self.task is None and self._writable.is_set():
-            self._answer_next()
-        if self._paused != bool(reader.ready) and not transport.is_closing():
-            self._paused = not self._paused
-            (transport.pause_reading if self._paused else transport.resume_reading)()
+            self._serve_next_request()
+        if self._reading_paused != bool(reader.ready) and not self._transport.is_closing():
+            self._reading_paused = not self._reading_paused
+            if self._reading_paused:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
         if reader.awaits_continue and self.task is None and not reader.ready:
             reader.awaits_continue = False
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def _answer_next(self) -> None:
-        incoming = self._reader.ready.popleft()
+    def _serve_next_request(self) -> None:
+        received = self._reader.ready.popleft()
         self._stream = None
-        if isinstance(incoming, HttpError):
-            self._keep_alive = self._head_only = False
-            self._finish(self._app.refuse(incoming))
+        if isinstance(received, HttpError):
+            self._keep_alive = False
+            self._head_only = False
+            self._finish(self._app.refuse(received))
             return
-        request = incoming.request
-        self._keep_alive, self._chunked = incoming.keep_alive, incoming.chunked
+        request = received.request
+        self._keep_alive = received.keep_alive
+        self._chunked = received.accepts_chunked
         self._head_only = request.method == "HEAD"
         try:
             answer = self._app.handle(request)
         except Exception as error:
-            answer = self._refusal(error)
+            answer = self._error_response(error)
         if isinstance(answer, Response):
             self._finish(answer)
         else:
-            self.task = asyncio.create_task(self._await(answer))
+            self.task = asyncio.create_task(self._await_handler(answer))
             # A task that is cancelled before it starts never awaits the handler.
             self.task.add_done_callback(lambda _: answer.close())
 
-    async def _await(self, answer: Coroutine[Any, Any, Response | None]) -> None:
+    async def _await_handler(self, handler: Coroutine[Any, Any, Response | None]) -> None:
         try:
-            response = await answer
+            response = await handler
         except asyncio.CancelledError:
-            if self._stopping and not self._transport.is_closing():  # its time has run out
+            if self._stopping and not self._transport.is_closing():
+                # The server's time for draining has run out, and the client is still there.
                 if self._stream is None:
                     self._finish(self._app.refuse(shutting_down()))
                 self._transport.close()
             raise
         except Exception as error:
-            response = self._refusal(error)
-            if (
-                self._stream is not None
-            ):  # too late for a status; the client must not take it as complete
+            response = self._error_response(error)
+            if self._stream is not None:
+                # It is too late for a status. Closing shows that the body is incomplete.
                 self._transport.close()
                 return
         self._finish(response)
-        self.task, self._idle_seconds = None, 0
-        self._advance()
+        self.task = None
+        self._idle_seconds = 0
+        self._serve_ready_requests()
 
-    def _refusal(self, error: Exception) -> Response:
+    def _error_response(self, error: Exception) -> Response:
         if not isinstance(error, HttpError):
             _log.error("a request failed", exc_info=error)
             error = HttpError(500, "kvatlas failed; its log has the cause", "internal_error")
         return self._app.refuse(error)
 
     def _finish(self, response: Response | None) -> None:
+        """Send the response or end its stream, and close the connection unless it is kept alive."""
         if response is not None:
             length = f"content-length: {len(response.body)}\r\n"
-            head = self._head(response.status, response.headers, length)
+            head = self._encode_head(response.status, response.headers, length)
             self._send(head if self._head_only else head + response.body)
         elif self._stream is not None:
             self._stream.end(b"")
@@ -145,17 +173,21 @@ class Connection(asyncio.Protocol):
             self._reader.close()
             self._transport.close()
         elif not self._keep_alive and not self._transport.is_closing():
-            # Closing on a client that is still sending would reset it before it reads the answer.
             self._reader.close()
             self._transport.write_eof()
             if response is None or response.status < 400:
                 self._transport.close()
             else:
+                # The client may still be sending. Closing now would reset the connection before
+                # the client has read the error.
                 asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
 
-    def _head(self, status: int, headers: Headers, framing: str) -> bytes:
-        """Header values come from parsers or from us, so none holds a line break."""
-        head = f"HTTP/1.1 {status} {_REASONS.get(status, '')}\r\n{framing}"
+    def _encode_head(self, status: int, headers: Headers, framing: str) -> bytes:
+        """Return the status line and the headers. `framing` is the header that delimits the body.
+
+        Header values come from an HTTP parser or from kvatlas itself, so none holds a line break.
+        """
+        head = f"HTTP/1.1 {status} {_REASON_PHRASES.get(status, '')}\r\n{framing}"
         for name, value in headers:
             head += f"{name}: {value}\r\n"
         if self._stopping or not self._keep_alive:
@@ -163,9 +195,10 @@ class Connection(asyncio.Protocol):
         return f"{head}\r\n".encode("utf-8", "surrogateescape")
 
     def _start_stream(self, status: int, headers: Headers) -> Write:
-        head = self._head(status, headers, "transfer-encoding: chunked\r\n" * self._chunked)
-        self._stream = _Pieces(
-            self._transport, self._writable, head, chunked=self._chunked, mute=self._head_only
+        framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
+        head = self._encode_head(status, headers, framing)
+        self._stream = _BodyWriter(
+            self._transport, self._writable, head, chunked=self._chunked, drop_body=self._head_only
         )
         return self._stream
 
@@ -174,8 +207,12 @@ class Connection(asyncio.Protocol):
             self._transport.write(data)
 
 
-class _Pieces:
-    """The head goes with the first piece and the end with the last, to save system calls."""
+class _BodyWriter:
+    """Writes a streamed response, and implements `Write`.
+
+    To save system calls, the head is sent with the first piece of the body, and the terminating
+    chunk with the last piece.
+    """
 
     def __init__(
         self,
@@ -184,26 +221,30 @@ class _Pieces:
         head: bytes,
         *,
         chunked: bool,
-        mute: bool,
+        drop_body: bool,
     ) -> None:
-        self._transport, self._writable, self._head = transport, writable, head
-        self._chunked, self._mute = chunked, mute
+        self._transport = transport
+        self._writable = writable
+        self._unsent_head = head
+        self._chunked = chunked
+        self._drop_body = drop_body
 
     async def __call__(self, data: bytes) -> None:
         if not self.nowait(data):
             await self._writable.wait()
 
-    def nowait(self, data: bytes, last: bytes = b"") -> bool:
-        if self._mute:
+    def nowait(self, data: bytes, terminator: bytes = b"") -> bool:
+        if self._drop_body:
             data = b""
         elif self._chunked:
-            data = b"%x\r\n%s\r\n%s" % (len(data), data, last) if data else last
-        if self._head:
-            data, self._head = self._head + data, b""
+            data = b"%x\r\n%s\r\n%s" % (len(data), data, terminator) if data else terminator
+        if self._unsent_head:
+            data = self._unsent_head + data
+            self._unsent_head = b""
         if data and not self._transport.is_closing():
             self._transport.write(data)
         return self._writable.is_set()
 
     def end(self, data: bytes) -> None:
         self.nowait(data, b"0\r\n\r\n")
-        self._mute = True
+        self._drop_body = True

@@ -1,4 +1,4 @@
-"""Errors and request ids, in the shape that OpenAI's clients read."""
+"""Error responses and request ids, in the form that OpenAI's clients read."""
 
 import re
 import secrets
@@ -10,7 +10,7 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 def request_id_of(request: Request) -> str:
-    """The client's, if it is usable."""
+    """Return the client's `x-request-id` if it is short, visible ASCII, or else a new id."""
     given = request.headers.get("x-request-id", "")
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
 
@@ -27,5 +27,6 @@ def error_body(error: HttpError) -> dict[str, Any]:
 
 
 def error_response(error: HttpError, request_id: str | None) -> Response:
+    """Return the response for an error. It gets a new request id if the request has none."""
     headers = [*error.headers, ("x-request-id", request_id or secrets.token_hex(16))]
     return json_response(error_body(error), error.status, headers)

@@ -1,4 +1,4 @@
-"""The bytes of one connection to whole requests, within limits. llhttp does the parsing."""
+"""Turns the bytes of one connection into whole requests, within limits. llhttp does the parsing."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,116 +9,141 @@ from msgspec import Struct
 from kvatlas.web.http import Headers, HttpError, Request, Write
 
 MAX_HEAD_BYTES = 64 << 10
-_SMALL_BYTES = 256 << 10
+_SMALL_BODY_BYTES = 256 << 10
 
 
-class Uploads:
-    """Room for all of a server's unfinished bodies. Small ones need none, and so always get in."""
+class UploadBudget:
+    """The memory that the unfinished request bodies of a whole server may take.
+
+    Small bodies are not charged, so large uploads cannot keep ordinary requests out.
+    """
 
     def __init__(self, max_body_bytes: int) -> None:
-        self.free = max(16 * max_body_bytes, 1 << 28)
+        self.free_bytes = max(16 * max_body_bytes, 1 << 28)
 
 
-class Incoming(Struct):
+class ReceivedRequest(Struct):
+    """A whole request, with what the connection must know to frame the response."""
+
     request: Request
     keep_alive: bool
-    chunked: bool
-    """Whether the client can take a chunked answer."""
+    accepts_chunked: bool
 
 
 class RequestReader:
-    """Fills `ready`. After an error there, the rest of the input means nothing and is dropped."""
+    """Parses a connection's input, and appends each request or error to `ready`.
+
+    After an error, the start of the next request is unknown, so all further input is dropped.
+    The parser calls the methods whose names begin with `on_`.
+    """
 
     def __init__(
-        self, max_body_bytes: int, uploads: Uploads, start_stream: Callable[[int, Headers], Write]
+        self,
+        max_body_bytes: int,
+        upload_budget: UploadBudget,
+        start_stream: Callable[[int, Headers], Write],
     ) -> None:
-        self.ready: deque[Incoming | HttpError] = deque()
+        self.ready: deque[ReceivedRequest | HttpError] = deque()
         self.awaits_continue = False
-        """The client will send its body only once it is told to."""
-        self.failed = False
-        self._limit, self._start_stream = max_body_bytes, start_stream
+        """The client will not send its body until it gets `100 Continue`."""
+        self._closed = False
+        self._max_body_bytes = max_body_bytes
+        self._start_stream = start_stream
         self._parser = httptools.HttpRequestParser(self)
-        self._uploads, self._charged = uploads, 0
+        self._upload_budget = upload_budget
+        self._charged_bytes = 0
         self._reset()
 
     def _reset(self) -> None:
-        self._uploads.free, self._charged = self._uploads.free + self._charged, 0
-        self.midway = False
-        """A request has begun to arrive."""
+        """Forget the current request, and give back its share of the upload budget."""
+        self._upload_budget.free_bytes += self._charged_bytes
+        self._charged_bytes = 0
+        self.in_request = False
+        """A request has begun to arrive, and is not complete yet."""
         self._target = b""
         self._headers: dict[str, str] = {}
         self._chunks: list[bytes] = []
-        self._size = self._head_size = self._unparsed = 0
+        self._body_bytes = 0
+        self._head_bytes = 0
+        self._unparsed_bytes = 0
 
     def feed(self, data: bytes) -> None:
-        if self.failed:
-            return
-        # The parser holds on to an unfinished header, so what yields no callback is bounded too.
-        self._unparsed += len(data)
-        try:
-            self._parser.feed_data(data)
-            if self._unparsed > MAX_HEAD_BYTES:
-                raise _head_too_large()
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            cause = error.__context__
-            self._fail(cause if isinstance(cause, HttpError) else _bad_request(str(error)))
-        except HttpError as error:
-            self._fail(error)
+        while not self._closed:
+            # The parser buffers an unfinished header without a callback, so input is counted here.
+            self._unparsed_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+                if self._unparsed_bytes > MAX_HEAD_BYTES:
+                    raise _head_too_large()
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                cause = error.__context__  # The parser wraps what a callback raises.
+                self._fail(cause if isinstance(cause, HttpError) else _bad_request(str(error)))
+            except HttpError as error:
+                self._fail(error)
 
     def close(self) -> None:
         """Drop what has been read, and all further input."""
-        self.failed = True
+        self._closed = True
+        self.awaits_continue = False
         self.ready.clear()
         self._reset()
 
     def _fail(self, error: HttpError) -> None:
         self.ready.append(error)
-        self.failed, self.awaits_continue = True, False
+        self._closed = True
+        self.awaits_continue = False
         self._reset()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers h2c on every request, and the parser then stops before the body."""
-        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
-        if self._headers.pop("upgrade", None) is None or method == b"CONNECT":
-            self._fail(_bad_request("this is not a proxy"))
-            return
+    def _decline_upgrade(self) -> bytes:
+        """Start a new parser, and return the current head without `Upgrade` to be parsed again.
+
+        Java's client offers h2c on every request, and the parser then stops before the body.
+        """
+        method = self._parser.get_method()
+        version = self._parser.get_http_version().encode()
+        offer = self._headers.pop("upgrade", None)
+        if offer is None or method == b"CONNECT":
+            self._fail(_bad_request("this server is not a proxy"))
+            return b""
         fields = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self._target, version, fields.encode())
         self._parser = httptools.HttpRequestParser(self)
         self._reset()
-        self.feed(head + rest)
+        return head
 
     def on_message_begin(self) -> None:
-        self.midway = True
+        self.in_request = True
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
-        self._head_size += len(piece)
+        self._head_bytes += len(piece)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._head_size += len(name) + len(value) + 4
-        if self._head_size > MAX_HEAD_BYTES:
+        self._head_bytes += len(name) + len(value) + 4
+        if self._head_bytes > MAX_HEAD_BYTES:
             raise _head_too_large()
-        key, text = name.decode().lower(), value.decode("utf-8", "replace").rstrip()
+        key = name.decode().lower()
+        text = value.decode("utf-8", "replace").rstrip()
         self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
 
     def on_headers_complete(self) -> None:
-        self._unparsed = 0
-        if int(self._headers.get("content-length", 0)) > self._limit:
+        self._unparsed_bytes = 0
+        if int(self._headers.get("content-length", 0)) > self._max_body_bytes:
             raise self._body_too_large()
         self.awaits_continue = self._headers.get("expect", "").lower() == "100-continue"
 
     def on_body(self, chunk: bytes) -> None:
-        self._unparsed = 0
-        self._size += len(chunk)
-        if self._size > self._limit:
+        self._unparsed_bytes = 0
+        self._body_bytes += len(chunk)
+        if self._body_bytes > self._max_body_bytes:
             raise self._body_too_large()
-        if self._size > _SMALL_BYTES:
-            self._uploads.free -= len(chunk)
-            self._charged += len(chunk)
-            if self._uploads.free < 0:
+        if self._body_bytes > _SMALL_BODY_BYTES:
+            self._upload_budget.free_bytes -= len(chunk)
+            self._charged_bytes += len(chunk)
+            if self._upload_budget.free_bytes < 0:
                 message = "too many large requests are arriving at once"
                 raise HttpError(429, message, "too_many_requests", [("retry-after", "1")])
         self._chunks.append(chunk)
@@ -126,25 +151,26 @@ class RequestReader:
     def on_message_complete(self) -> None:
         parser = self._parser
         if parser.should_upgrade():
-            return
+            return  # `_decline_upgrade` takes the request from here.
         path, _, query = self._target.decode("utf-8", "replace").partition("?")
-        method, body = parser.get_method().decode(), b"".join(self._chunks)
+        method = parser.get_method().decode()
+        body = b"".join(self._chunks)
         request = Request(method, path, query, self._headers, body, self._start_stream)
-        modern = parser.get_http_version() == "1.1"
-        self.ready.append(Incoming(request, modern and parser.should_keep_alive(), modern))
+        is_http_11 = parser.get_http_version() == "1.1"
+        keep_alive = parser.should_keep_alive() if is_http_11 else False
+        self.ready.append(ReceivedRequest(request, keep_alive, is_http_11))
         self.awaits_continue = False
         self._reset()
 
     def _body_too_large(self) -> HttpError:
-        message = f"the request body is over the limit of {self._limit} bytes"
+        message = f"the request body is over the limit of {self._max_body_bytes} bytes"
         return HttpError(413, message, "body_too_large")
 
 
 def _head_too_large() -> HttpError:
-    return HttpError(
-        431, f"the headers are over the limit of {MAX_HEAD_BYTES} bytes", "bad_request"
-    )
+    message = f"the headers are over the limit of {MAX_HEAD_BYTES} bytes"
+    return HttpError(431, message, "bad_request")
 
 
-def _bad_request(why: str) -> HttpError:
-    return HttpError(400, f"the request is not valid HTTP/1.1: {why}", "bad_request")
+def _bad_request(reason: str) -> HttpError:
+    return HttpError(400, f"the request is not valid HTTP/1.1: {reason}", "bad_request")

@@ -1,4 +1,4 @@
-"""Listening and stopping."""
+"""Starts an HTTP server, times out its connections, and shuts it down gracefully."""
 
 import asyncio
 import contextlib
@@ -13,17 +13,19 @@ import uvloop
 
 from kvatlas.web.connection import Connection
 from kvatlas.web.http import App, shutting_down
-from kvatlas.web.reader import Uploads
+from kvatlas.web.reader import UploadBudget
 
 IDLE_SECONDS = 600
+"""A connection is closed after this long without a request."""
 STALL_SECONDS = 60.0
-"""For a client that stops in the middle of its request, or stops reading its answer."""
+"""A client may pause for this long in the middle of its request, or in reading its response."""
 DRAIN_SECONDS = 5.0
-_SWEEPS = 4
+"""At shutdown, requests in progress have this long to finish."""
+_CHECKS_PER_TIMEOUT = 4
 
 
 class StartupError(Exception):
-    """A server cannot start, for a reason that its operator can mend."""
+    """A server cannot start, for a reason that its operator can fix."""
 
 
 @contextlib.asynccontextmanager
@@ -35,58 +37,66 @@ async def listening(
     drain_seconds: float = DRAIN_SECONDS,
     stall_seconds: float = STALL_SECONDS,
 ) -> AsyncIterator[str]:
-    """Serve `app`, and give its URL. On leaving, answers in progress get `drain_seconds`."""
-    connections, uploads = set[Connection](), Uploads(app.max_body_bytes)
+    """Serve `app`, and yield its URL. On exit, requests in progress get `drain_seconds` to end."""
+    connections: set[Connection] = set()
+    upload_budget = UploadBudget(app.max_body_bytes)
     try:
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(app, connections, uploads), host, port, backlog=2048
+            lambda: Connection(app, connections, upload_budget), host, port, backlog=2048
         )
     except OSError as error:
-        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise StartupError(f"cannot listen on {host}:{port}: {why}") from None
-    sweeper = asyncio.create_task(_sweep(connections, stall_seconds))
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise StartupError(f"cannot listen on {host}:{port}: {reason}") from None
+    timeout_task = asyncio.create_task(_enforce_timeouts(connections, stall_seconds))
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{server.sockets[0].getsockname()[1]}"
+        url_host = f"[{host}]" if ":" in host else host
+        yield f"http://{url_host}:{server.sockets[0].getsockname()[1]}"
     finally:
-        sweeper.cancel()
+        timeout_task.cancel()
         server.close()
-        for connection in list(connections):
-            connection.stop()
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(drain_seconds):
-                    while connections:  # noqa: ASYNC110
-                        await asyncio.sleep(0.005)
-        finally:  # also on a second signal
-            tasks = [connection.task for connection in connections if connection.task]
-            for task in tasks:
-                task.cancel(shutting_down())
-            await asyncio.gather(sweeper, *tasks, return_exceptions=True)
+            await _drain(connections, drain_seconds)
+        finally:  # A second signal cancels the drain, and the rest must still be done.
+            handlers = [connection.task for connection in connections if connection.task]
+            for handler in handlers:
+                handler.cancel(shutting_down())
+            await asyncio.gather(timeout_task, *handlers, return_exceptions=True)
             for connection in list(connections):
                 connection.abort()
 
 
-async def _sweep(connections: set[Connection], stall_seconds: float) -> None:
+async def _drain(connections: set[Connection], seconds: float) -> None:
+    """Tell each connection to close after its current request, and wait up to `seconds`."""
+    for connection in list(connections):
+        connection.stop()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while connections:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+
+
+async def _enforce_timeouts(connections: set[Connection], stall_seconds: float) -> None:
+    interval = min(IDLE_SECONDS, stall_seconds) / _CHECKS_PER_TIMEOUT
     while True:
-        await asyncio.sleep(pause := min(IDLE_SECONDS, stall_seconds) / _SWEEPS)
+        await asyncio.sleep(interval)
         for connection in list(connections):
-            connection.sweep(pause, IDLE_SECONDS, stall_seconds)
+            connection.check_timeouts(interval, IDLE_SECONDS, stall_seconds)
 
 
 def run_until_signalled(service: AbstractAsyncContextManager[object]) -> None:
-    """Enter `service`, and leave it on SIGINT or SIGTERM."""
-    # Each worker and each stream in flight takes several descriptors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Run an event loop that enters `service`, and exits it on SIGINT or SIGTERM."""
+    # Each worker and each stream in flight takes several file descriptors.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
-    async def hold() -> None:
+    async def serve() -> None:
         async with service:
-            gc.freeze()  # or each full collection would go through all that was imported
+            gc.freeze()  # Otherwise each full collection would scan everything that was imported.
             await asyncio.Event().wait()
 
     async def main() -> None:
-        task = asyncio.create_task(hold())
+        task = asyncio.create_task(serve())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with contextlib.suppress(asyncio.CancelledError):
