@@ -96,6 +96,6 @@ def _is_cross_site(request: Request) -> bool:
 
 def _parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_parse_ip(host)
+        return ipaddress.ip_address(host)
     except ValueError:
         return None
