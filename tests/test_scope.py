@@ -83,12 +83,12 @@ def test_bad_tokens_are_named(tokens, error, says):
 
 
 def test_a_list_that_shrinks_while_it_is_read_is_refused():
-    class Saboteur:
+    class ClearsTheList:
         def __index__(self):
             tokens.clear()
             return 1
 
-    tokens = [Saboteur(), *range(1000, 2000)]
+    tokens = [ClearsTheList(), *range(1000, 2000)]
     with pytest.raises(ValueError, match="changed"):
         Prompt(tokens, PLAIN)
 

@@ -1,5 +1,3 @@
-import contextlib
-
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -12,11 +10,11 @@ from kvatlas.keys import SaltScheme
 from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
 
 IMAGE = "c839c35b" * 8
-T = tokens(2)
+TOKENS = tokens(2)
 
 
-def positional(event, fields):
-    """As the array that a release with that many fields sent."""
+def as_array(event, fields):
+    """Return the event as the array that a version of vLLM with this many fields sends."""
     return [*event.values(), None, 0, "full_attention", None][: fields + 1]
 
 
@@ -24,52 +22,60 @@ def positional(event, fields):
     ("store", "remove"),
     [
         pytest.param(
-            ["BlockStored", [-1, -2], None, T, 4, None], ["BlockRemoved", [-2]], id="0.10.1"
+            ["BlockStored", [-1, -2], None, TOKENS, 4, None], ["BlockRemoved", [-2]], id="0.10.1"
         ),
-        pytest.param(positional(stored([1, 2], T), 6), ["BlockRemoved", [2], "GPU"], id="0.10.2"),
-        pytest.param(positional(stored([1, 2], T), 7), ["BlockRemoved", [2], "GPU"], id="0.14"),
-        pytest.param(positional(stored([1, 2], T), 9), ["BlockRemoved", [2], "GPU", 0], id="0.20"),
         pytest.param(
-            [*positional(stored([1, 2], T), 11), {"new": 1}],
+            as_array(stored([1, 2], TOKENS), 6), ["BlockRemoved", [2], "GPU"], id="0.10.2"
+        ),
+        pytest.param(as_array(stored([1, 2], TOKENS), 7), ["BlockRemoved", [2], "GPU"], id="0.14"),
+        pytest.param(
+            as_array(stored([1, 2], TOKENS), 9), ["BlockRemoved", [2], "GPU", 0], id="0.20"
+        ),
+        pytest.param(
+            [*as_array(stored([1, 2], TOKENS), 11), {"new": 1}],
             ["BlockRemoved", [2], "GPU", 0, [1]],
             id="0.23 with unknown fields",
         ),
-        pytest.param(stored([1, 2], T), removed(2), id="0.24"),
+        pytest.param(stored([1, 2], TOKENS), removed(2), id="0.24"),
         pytest.param(
-            stored([1, 2], T, locality="LOCAL", session_id="s", lookahead_token_ids=None, new=[{}]),
+            stored(
+                [1, 2], TOKENS, locality="LOCAL", session_id="s", lookahead_token_ids=None, new=[{}]
+            ),
             removed(2, group_idx=0, locality="LOCAL", ownership=None, new=1),
             id="0.33 with unknown fields",
         ),
         pytest.param(
-            dict(reversed(stored([1, 2], T).items())),
+            dict(reversed(stored([1, 2], TOKENS).items())),
             dict(reversed(removed(2).items())),
             id="type last",
         ),
-        pytest.param(stored([1, 2**64 - 2], T), removed(-2), id="signed and unsigned"),
-        pytest.param(stored([b"a" * 32, b"b" * 32], T), removed(b"b" * 32), id="digests"),
-        pytest.param(stored([1, 2], T), ["BlockRemoved", [2]], id="both shapes in one stream"),
+        pytest.param(stored([1, 2**64 - 2], TOKENS), removed(-2), id="signed and unsigned"),
+        pytest.param(stored([b"a" * 32, b"b" * 32], TOKENS), removed(b"b" * 32), id="digests"),
+        pytest.param(
+            stored([1, 2], TOKENS), ["BlockRemoved", [2]], id="both encodings in one stream"
+        ),
     ],
 )
-def test_every_shape_stores_and_removes(store, remove):
+def test_every_encoding_stores_and_removes(store, remove):
     worker = Fed()
     assert worker.send(store) is None
-    assert worker.matched(T) == 8
+    assert worker.matched(TOKENS) == 8
     assert worker.send(remove) is None
-    assert worker.matched(T) == 4
+    assert worker.matched(TOKENS) == 4
 
 
 @pytest.mark.parametrize("label", [7, -7, 2**64 - 7, bytes(range(32))])
 def test_a_parent_is_found_by_any_kind_of_hash(label):
     worker = Fed()
-    worker.send(stored([label], T[:4]), stored([8], T[4:], parent=label))
-    assert worker.matched(T) == 8
+    worker.send(stored([label], TOKENS[:4]), stored([8], TOKENS[4:], parent=label))
+    assert worker.matched(TOKENS) == 8
 
 
 @pytest.mark.parametrize("cleared", [CLEARED, ["AllBlocksCleared"]])
 def test_a_clear_takes_effect_at_its_place_in_the_batch(cleared):
     worker = Fed()
-    worker.send(stored([1, 2], T), cleared, stored([1], T[:4]))
-    assert worker.matched(T) == 4
+    worker.send(stored([1, 2], TOKENS), cleared, stored([1], TOKENS[:4]))
+    assert worker.matched(TOKENS) == 4
 
 
 @pytest.mark.parametrize("scheme", SaltScheme)
@@ -111,28 +117,28 @@ def test_a_clear_takes_effect_at_its_place_in_the_batch(cleared):
 )
 def test_extra_keys_give_a_hit_to_their_owner_alone(fields, owner, media, scheme):
     worker = Fed(Index(salt_scheme=scheme))
-    worker.send(stored([1, 2], T, **fields))
-    assert worker.matched(T, owner, media) == 8
+    worker.send(stored([1, 2], TOKENS, **fields))
+    assert worker.matched(TOKENS, owner, media) == 8
     strangers = [PLAIN, scope(salt="s"), scope(salt="a"), scope(adapter="a"), scope(adapter="s")]
     for stranger in strangers:
         if (stranger, []) != (owner, media):
-            assert worker.matched(T, stranger) < 8
-    assert worker.matched(T, owner, [Media("another", 4, 1)]) < 8
+            assert worker.matched(TOKENS, stranger) < 8
+    assert worker.matched(TOKENS, owner, [Media("another", 4, 1)]) < 8
 
 
 @pytest.mark.parametrize("key", [7, 1.5, ["new", 1, 2], {"new": 1}, ["cache_salt", "s"], "s"])
 def test_an_unexpected_key_still_separates_its_block(key):
     worker = Fed()
-    worker.send(stored([1], T[:4]), stored([2], T[4:], parent=1, extra_keys=[[key]]))
-    assert worker.matched(T) == 4
+    worker.send(stored([1], TOKENS[:4]), stored([2], TOKENS[4:], parent=1, extra_keys=[[key]]))
+    assert worker.matched(TOKENS) == 4
     assert worker.status.blocks == 2
 
 
 @pytest.mark.parametrize("unknown", [{"type": "New", "block_hashes": "x"}, ["New", 1, 2, {}]])
-def test_an_unknown_event_costs_nothing_else_in_its_batch(unknown):
+def test_the_rest_of_a_batch_with_an_unknown_event_is_applied(unknown):
     worker = Fed()
-    worker.send(stored([1], T[:4]), unknown, stored([2], T[4:], parent=1))
-    assert worker.matched(T) == 8
+    worker.send(stored([1], TOKENS[:4]), unknown, stored([2], TOKENS[4:], parent=1))
+    assert worker.matched(TOKENS) == 8
     assert (worker.status.view, worker.status.counts.unknown_events) == ("exact", 1)
 
 
@@ -156,19 +162,19 @@ def with_payload(payload):
         (message(1, removed("two")), "an array of hashes"),
         (message(1, {"type": "BlockRemoved"}), "`block_hashes`"),
         (message(1, stored([3], [1, 2, 3, -4])), "token ids"),
-        (message(1, stored([3], T[:4], extra_keys=["secret"])), "extra_keys"),
+        (message(1, stored([3], TOKENS[:4], extra_keys=["secret"])), "extra_keys"),
     ],
 )
 def test_a_malformed_message_is_counted_and_treated_as_lost(frames, says):
     worker = Fed()
-    worker.send(stored([1, 2], T))
-    news = worker.index.feed("w", frames)
-    assert says in news
-    assert "secret" not in news
-    assert worker.matched(T) == 0
+    worker.send(stored([1, 2], TOKENS))
+    warning = worker.index.feed("w", frames)
+    assert says in warning
+    assert "secret" not in warning
+    assert worker.matched(TOKENS) == 0
     worker.seq = 2
-    worker.send(stored([1], T[:4]))
-    assert worker.matched(T) == 4
+    worker.send(stored([1], TOKENS[:4]))
+    assert worker.matched(TOKENS) == 4
     status = worker.status
     assert (status.view, status.counts.malformed_messages, status.counts.gaps) == ("partial", 1, 0)
 
@@ -177,14 +183,18 @@ def test_a_malformed_message_is_counted_and_treated_as_lost(frames, says):
 @given(
     st.lists(st.tuples(st.integers(0, 400), st.integers(0, 2), st.binary(max_size=2)), max_size=3)
 )
-def test_damage_raises_nothing_but_malformed(edits):
-    events = [removed(9), removed(8), stored([1, 2], T, extra_keys=[["s", [IMAGE, 0]], None])]
+def test_a_damaged_payload_raises_only_malformed_error(edits):
+    events = [removed(9), removed(8), stored([1, 2], TOKENS, extra_keys=[["s", [IMAGE, 0]], None])]
     payload = bytearray(msgspec.msgpack.encode([1.0, events, 0]))
     for at, length, replacement in edits:
         payload[at : at + length] = replacement
-    frames, malformed = [b"", bytes(8), bytes(payload)], True
-    with contextlib.suppress(MalformedError):
-        malformed = VllmDecoder("m").decode(frames) is None
+    frames = [b"", bytes(8), bytes(payload)]
+    try:
+        VllmDecoder("m").decode(frames)
+    except MalformedError:
+        malformed = 1
+    else:
+        malformed = 0
     worker = Fed()
     worker.index.feed("w", frames)
     assert worker.status.counts.malformed_messages == malformed

@@ -9,54 +9,56 @@ from kvatlas.keys import SaltScheme, block_hashes
 from tests.support.net import free_port
 from tests.support.wire import PLAIN, removed, scope, stored, tokens
 
-T = tokens(4)
+TOKENS = tokens(4)
 
 
-async def fed(indexer, *events, **fields):
+async def register_and_send(indexer, *events, **fields):
     publisher = await indexer.register(**fields)
     publisher.send(*events)
     await indexer.applied(publisher)
     return publisher
 
 
-async def instance(indexer, path="/query", **fields):
+async def query_instance(indexer, path="/query", **fields):
     status, answer = await indexer.post(path, model_name="m", **fields)
     assert status == 200, answer
     return answer["instances"].get("1")
 
 
 async def test_an_answer_has_cached_tokens_and_the_pods_name(indexer):
-    await fed(indexer, stored([1, 2, 3, 4], T), pod_name="pod-1", engine="vllm", match_unit=4)
-    found = await instance(indexer, token_ids=T)
-    assert (found["longest_matched"], found["cached_tokens"], found["pod_name"]) == (
-        16,
-        12,
-        "pod-1",
+    await register_and_send(
+        indexer, stored([1, 2, 3, 4], TOKENS), pod_name="pod-1", engine="vllm", match_unit=4
     )
+    found = await query_instance(indexer, token_ids=TOKENS)
+    assert found["longest_matched"] == 16
+    assert found["cached_tokens"] == 12
+    assert found["pod_name"] == "pod-1"
 
 
 async def test_salt_adapter_and_media_are_all_needed_for_a_hit(indexer):
     keys = [["a", ["image", 1], "s"]]
-    await fed(indexer, stored([1], T[:4], lora_name="a", extra_keys=keys))
+    await register_and_send(indexer, stored([1], TOKENS[:4], lora_name="a", extra_keys=keys))
     owner = {
         "lora_name": "a",
         "cache_salt": "s",
         "media": [{"id": "image", "offset": 1, "length": 2}],
     }
-    assert (await instance(indexer, token_ids=T, **owner))["cached_tokens"] == 4
+    assert (await query_instance(indexer, token_ids=TOKENS, **owner))["cached_tokens"] == 4
     for left_out in owner:
-        assert await instance(indexer, token_ids=T, **{**owner, left_out: None}) is None
+        assert await query_instance(indexer, token_ids=TOKENS, **{**owner, left_out: None}) is None
 
 
 @pytest.mark.parametrize("scheme", SaltScheme)
 async def test_hashes_may_be_signed_or_unsigned(start_indexer, scheme):
     indexer = await start_indexer(salt_scheme=scheme)
-    await fed(indexer, stored([1, 2, 3, 4], T, extra_keys=[["s"], None, None, None]))
-    unsigned = block_hashes(Prompt(T, scope(salt="s")), 4, salt_scheme=scheme)
-    signed = [value - 2**64 * (value >> 63) for value in unsigned]
+    await register_and_send(
+        indexer, stored([1, 2, 3, 4], TOKENS, extra_keys=[["s"], None, None, None])
+    )
+    unsigned = block_hashes(Prompt(TOKENS, scope(salt="s")), 4, salt_scheme=scheme)
+    signed = [value - 2**64 if value >= 2**63 else value for value in unsigned]
     assert signed != unsigned
     for hashes in (signed, unsigned):
-        found = await instance(indexer, "/query_by_hash", block_hashes=hashes)
+        found = await query_instance(indexer, "/query_by_hash", block_hashes=hashes)
         assert (found["longest_matched"], found["cached_tokens"]) == (16, 12)
 
 
@@ -84,7 +86,7 @@ async def test_hashes_may_be_signed_or_unsigned(start_indexer, scheme):
     ids=range(9),
 )
 async def test_only_the_top_level_token_ids_count(indexer, body, status, matched):
-    await fed(indexer, stored([1], T[:4]))
+    await register_and_send(indexer, stored([1], TOKENS[:4]))
     headers = {"content-type": "Application/JSON; charset=utf-8"}
     async with indexer.session.post("/query", data=body, headers=headers) as response:
         assert response.status == status
@@ -99,21 +101,21 @@ async def test_a_listener_shows_its_position_and_its_view(indexer):
 
     publisher = await indexer.register()
     assert await listener() == (None, "partial")
-    publisher.send(stored([1], T[:4]))
+    publisher.send(stored([1], TOKENS[:4]))
     await indexer.applied(publisher)
     assert await listener() == (0, "exact")
     publisher.seq += 1
     publisher.send()
     await indexer.applied(publisher)
     assert await listener() == (2, "partial")
-    assert await instance(indexer, token_ids=T) is None
+    assert await query_instance(indexer, token_ids=TOKENS) is None
 
 
 async def test_the_rank_in_a_batch_overrides_the_registered_one(indexer):
     publisher = await indexer.register()
-    publisher.send(stored([1], T[:4]), rank=2)
+    publisher.send(stored([1], TOKENS[:4]), rank=2)
     await indexer.applied(publisher)
-    assert (await instance(indexer, token_ids=T))["dp"] == {"2": 4}
+    assert (await query_instance(indexer, token_ids=TOKENS))["dp"] == {"2": 4}
 
 
 async def test_the_indexer_can_be_the_side_that_binds(indexer):
@@ -122,9 +124,9 @@ async def test_the_indexer_can_be_the_side_that_binds(indexer):
     assert (await indexer.post("/register", endpoint=f"bind:{address}", **body))[0] == 201
     publisher = indexer.publisher(address, connect=True)
     await publisher.subscribed()
-    publisher.send(stored([1], T[:4]))
+    publisher.send(stored([1], TOKENS[:4]))
     await indexer.applied(publisher)
-    assert (await instance(indexer, token_ids=T))["gpu"] == 4
+    assert (await query_instance(indexer, token_ids=TOKENS))["gpu"] == 4
 
 
 @pytest.mark.parametrize(
@@ -146,10 +148,12 @@ async def test_a_refused_registration_leaves_nothing(indexer, fields, status, sa
 
 
 async def test_a_dump_has_copies_and_the_descendants_of_a_removed_block(indexer):
-    await fed(indexer, stored([1, 2, 3, 4], T), stored([1], T[:4]), removed(2))
+    await register_and_send(
+        indexer, stored([1, 2, 3, 4], TOKENS), stored([1], TOKENS[:4]), removed(2)
+    )
     events = (await indexer.get("/dump"))["m:default"]["events"]
     runs = {run["parent_hash"]: run for run in (e["event"]["data"]["stored"] for e in events)}
-    hashes = block_hashes(Prompt(T, PLAIN), 4)
+    hashes = block_hashes(Prompt(TOKENS, PLAIN), 4)
     assert {
         parent: [(b["block_hash"], b["tokens_hash"], b.get("copies")) for b in run["blocks"]]
         for parent, run in runs.items()
@@ -157,7 +161,7 @@ async def test_a_dump_has_copies_and_the_descendants_of_a_removed_block(indexer)
 
 
 async def test_a_dump_says_when_a_workers_blocks_have_another_size(indexer):
-    await fed(indexer, stored([1], T, block_size=16))
+    await register_and_send(indexer, stored([1], TOKENS, block_size=16))
     group = (await indexer.get("/dump"))["m:default"]
     [event] = group["events"]
     assert (group["block_size"], event["event"]["data"]["stored"]["block_size"]) == (4, 16)
@@ -165,7 +169,9 @@ async def test_a_dump_says_when_a_workers_blocks_have_another_size(indexer):
 
 async def test_a_long_dump_has_parents_before_children(indexer):
     count = 3 * MAX_RUN
-    await fed(indexer, stored([*range(count)], tokens(count)), stored([-1], T[:4], parent=5))
+    await register_and_send(
+        indexer, stored([*range(count)], tokens(count)), stored([-1], TOKENS[:4], parent=5)
+    )
     seen = {None}
     for event in (await indexer.get("/dump"))["m:default"]["events"]:
         run = event["event"]["data"]["stored"]
@@ -176,7 +182,7 @@ async def test_a_long_dump_has_parents_before_children(indexer):
 
 async def test_names_stay_text_in_metrics_and_dumps(indexer):
     model = 'a"b\\\n{c}'
-    await fed(indexer, stored([1], T[:4]), model_name=model)
+    await register_and_send(indexer, stored([1], TOKENS[:4]), model_name=model)
     assert list(await indexer.get("/dump")) == [f"{model}:default"]
     async with indexer.session.get("/metrics") as response:
         families = {f.name: f for f in text_string_to_metric_families(await response.text())}
@@ -191,7 +197,8 @@ async def test_the_access_log_follows_rotation(start_indexer, tmp_path):
     await indexer.post("/query", model_name="m", token_ids=[1])
     rotated = path.rename(tmp_path / "old.log")
     await indexer.post("/reopen_logs")
-    [old], [new] = ([*map(json.loads, p.read_text().splitlines())] for p in (rotated, path))
+    [old] = map(json.loads, rotated.read_text().splitlines())
+    [new] = map(json.loads, path.read_text().splitlines())
     assert list(old) == ["ts", "trace_id", "method", "path", "model", "status", "duration_ms"]
     assert list(old.values())[1:-1] == ["abc", "POST", "/query", "m", 404]
     assert (new["path"], new["model"]) == ("/reopen_logs", "-")

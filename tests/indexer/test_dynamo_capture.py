@@ -1,4 +1,4 @@
-"""The recorded conversation with Dynamo's indexer, held again with ours."""
+"""This test sends requests that were recorded with Dynamo's indexer, and compares the answers."""
 
 import io
 import json
@@ -11,8 +11,8 @@ from tests.support.wire import load_json
 CAPTURE = load_json("dynamo/http.json.gz")
 ADDITIONS = {"cached_tokens", "pod_name", "connected", "last_seq", "view", "reason"}
 ADDITIONS |= {"replay_endpoint", "recover_endpoint", "engine", "bound"}
-# Where we differ on purpose: the status that we give instead.
-MENDED = {"19-error-query-by-hash-unsigned": 200, "33-register-block-size-zero": 400}
+# kvatlas answers these requests with another status on purpose.
+CHANGED_STATUSES = {"19-error-query-by-hash-unsigned": 200, "33-register-block-size-zero": 400}
 
 
 def without_additions(value):
@@ -25,7 +25,7 @@ def without_additions(value):
 
 
 def dumped_blocks(dump):
-    """Neither the order of events nor the way that they are cut is fixed."""
+    """Return a dump's blocks as a set, since the order and the length of its events may vary."""
     found = set()
     for name, group in dump.items():
         for event in group["events"]:
@@ -80,17 +80,19 @@ async def test_every_recorded_request_gets_dynamos_answer(start_indexer):
             data=io.BytesIO((body if isinstance(body, str) else json.dumps(body)).encode()),
             headers={"content-type": request.get("content_type", "")},
         ) as response:
-            said = await response.text()
-        assert response.status == MENDED.get(name, expected["status"]), (name, said)
-        if name in MENDED:
+            answer = await response.text()
+        assert response.status == CHANGED_STATUSES.get(name, expected["status"]), (name, answer)
+        if name in CHANGED_STATUSES:
             continue
         if name == "38-metrics":
-            assert series(said) == series(expected["body"])
+            assert series(answer) == series(expected["body"])
             continue
         assert response.headers.get("content-type") == expected["content_type"], name
         if name.endswith("-dump"):
-            assert dumped_blocks(json.loads(said)) == dumped_blocks(expected["body"])
+            assert dumped_blocks(json.loads(answer)) == dumped_blocks(expected["body"])
         elif expected["content_type"] == "application/json":
-            assert without_additions(json.loads(said)) == without_additions(expected["body"]), name
-        else:  # the wording after the colon is the JSON library's
-            assert said.partition(": ")[0] == expected["body"].partition(": ")[0], name
+            assert without_additions(json.loads(answer)) == without_additions(expected["body"]), (
+                name
+            )
+        else:  # The wording after the colon depends on the JSON library.
+            assert answer.partition(": ")[0] == expected["body"].partition(": ")[0], name

@@ -63,7 +63,7 @@ OTHER_VALUES = {"model": "x", "adapter": Adapter("x"), "salt": "x"}
 
 @pytest.mark.parametrize("scheme", SaltScheme)
 def test_every_field_of_a_scope_and_media_separate_every_key(scheme):
-    """All get the same text, so this also shows that a salt cannot pose as an adapter."""
+    """Every field gets the same text, which also shows that a salt cannot pose as an adapter."""
     prompts = [Prompt(tokens(3), PLAIN), Prompt(tokens(3), PLAIN, [Media("y", 3, 1)])]
     for field in dataclasses.fields(Scope):
         changed = dataclasses.replace(PLAIN, **{field.name: OTHER_VALUES[field.name]})

@@ -1,4 +1,4 @@
-"""The array readers against the standard parsers, on valid input and on damaged input."""
+"""These tests compare the array readers with the standard parsers, on valid and damaged input."""
 
 import json
 from array import array
@@ -78,7 +78,8 @@ def packed(*events):
 @given(st.lists(HASH | st.binary(max_size=40)), st.lists(TOKEN), ANYTHING)
 def test_packing_changes_only_hashes_and_tokens(hashes, tokens, other):
     labels = [h % 2**64 if isinstance(h, int) else int.from_bytes(h[-8:]) for h in hashes]
-    labels, packed_tokens = array("Q", labels).tobytes(), array("I", tokens).tobytes()
+    labels = array("Q", labels).tobytes()
+    packed_tokens = array("I", tokens).tobytes()
     assert packed(
         {"first": other, **stored(hashes, tokens)}, ["BlockStored", hashes, other, tokens, other]
     ) == [
@@ -93,7 +94,8 @@ def test_packing_changes_only_hashes_and_tokens(hashes, tokens, other):
 
 
 def test_only_neighbouring_removals_that_agree_are_merged():
-    cpu, store = {"medium": "CPU"}, stored([], [])
+    cpu = {"medium": "CPU"}
+    store = stored([], [])
     events = [removed(1), removed(2, 3), removed(4, **cpu), removed(5, **cpu), store, store]
     merged = packed(*events, removed(6), removed("seven"), removed(8))[1]
     assert [e["block_hashes"] and array("Q", e["block_hashes"]).tolist() for e in merged] == [
@@ -123,6 +125,7 @@ JSON = st.recursive(
 
 
 def shape(value):
+    """Return the depth, the number of strings and containers, and the number of commas."""
     if not isinstance(value, list | dict):
         return 0, int(isinstance(value, str)), 0
     inner = [*map(shape, [*value, *value.values()] if isinstance(value, dict) else value)]

@@ -1,4 +1,4 @@
-"""The table at sizes that make it grow, shrink and stride, against dictionaries."""
+"""These tests compare the table with dictionaries, at sizes that make it grow and shrink."""
 
 import random
 from array import array
@@ -17,8 +17,9 @@ def chain_of(hashes, parent_key):
 
 
 def contents(table, holder):
-    """Each label's key and copies, as a snapshot has them."""
-    snapshot, found = Snapshot(0), {}
+    """Return each label's key and number of copies, as a snapshot reports them."""
+    snapshot = Snapshot(0)
+    found = {}
     table.snapshot(holder, 0, snapshot)
     while run := snapshot.next_run(7):
         labels, hashes, _, key, _, _, copies = run
@@ -35,19 +36,24 @@ def keys(hashes, parent_key=0):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_agrees_with_dictionaries_even_if_labels_are_reused(seed):
-    rng, table = random.Random(seed), Table()
-    holders = [table.add_holder() for _ in range(70)][::23]  # on both sides of a shard's edge
-    model = {holder: {} for holder in holders}  # label -> [key, copies]
+    rng = random.Random(seed)
+    table = Table()
+    holders = [table.add_holder() for _ in range(70)][::23]  # They lie in more than one shard.
+    model = {holder: {} for holder in holders}  # Each label maps to [key, copies].
     paths = [[rng.getrandbits(64) for _ in range(100)]]
     for _ in range(7):
         shared = rng.choice(paths)[: rng.randrange(100)]
         paths.append(shared + [rng.getrandbits(64) for _ in range(rng.randrange(1, 150))])
-    label_space = 2**64 if seed % 3 else 300  # small: one label comes to mean several blocks
+    # In a small label space, one label is reused for different blocks.
+    label_space = 2**64 if seed % 3 else 300
 
     for _ in range(400):
-        holder, path = rng.choice(holders), rng.choice(paths)
-        held, path_keys, twin = model[holder], keys(path), rng.random() < 0.1
-        labels = [(key + twin) % label_space for key in path_keys]
+        holder = rng.choice(holders)
+        path = rng.choice(paths)
+        held = model[holder]
+        # Sometimes the same blocks arrive under a second set of labels.
+        shift = 1 if rng.random() < 0.1 else 0
+        labels = [(key + shift) % label_space for key in keys(path)]
         start = rng.choice([0, rng.randrange(len(path))])
         end = rng.choice([len(path), start + 1, rng.randint(start, len(path))])
         action = rng.random()
@@ -92,7 +98,8 @@ def test_a_block_that_is_its_own_parent_does_no_harm():
 
 
 def test_a_dropped_holder_leaves_nothing_to_the_next():
-    table, chain = Table(), chain_of([10], 0)
+    table = Table()
+    chain = chain_of([10], 0)
     holder = table.add_holder()
     table.store(holder, pack([1]), None, chain, 0)
     table.drop_holder(holder)
@@ -102,8 +109,9 @@ def test_a_dropped_holder_leaves_nothing_to_the_next():
     assert table.leading(chain) == [0]
 
 
-def test_a_large_table_that_grows_into_memory_made_ready_loses_nothing():
-    rng, table = random.Random(0), Table()
+def test_a_large_table_that_grows_into_preallocated_memory_loses_nothing():
+    rng = random.Random(0)
+    table = Table()
     small, large = table.add_holder(), table.add_holder()
     runs = [rng.randbytes(8 * 500) for _ in range(700)]
     chains = [Chain.from_hashes(run, 0, 0, False) for run in runs]

@@ -1,10 +1,11 @@
-"""`kvatlas index`, with the flags of Dynamo's standalone indexer."""
+"""This module defines `kvatlas index`, which takes the flags of Dynamo's standalone indexer."""
 
 import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from kvatlas.cli.common import (
     CaFile,
@@ -26,6 +27,8 @@ from kvatlas.keys import SaltScheme
 from kvatlas.web.admin_auth import AdminAuth
 
 _DEFAULT_ENGINE_NAME = EngineName(DEFAULT_ENGINE.name)
+_POD_BLOCK_SIZE = 16
+"""`--listen` registers pods with this size by default. Their events override it."""
 _WORKER = re.compile(r"([0-9]{1,20})(?::([0-9]{1,9}))?\s*=(.+)")
 
 
@@ -36,7 +39,7 @@ def index(
         str,
         typer.Option(
             metavar="ID[:RANK]=ENDPOINT,...",
-            help="Workers to follow from the start, such as 1=tcp://10.0.0.5:5557.",
+            help="Follow these workers from the start, such as 1=tcp://10.0.0.5:5557.",
             show_default=False,
         ),
     ] = "",
@@ -44,24 +47,31 @@ def index(
         str | None,
         typer.Option(
             metavar="ENDPOINT",
-            help="Bind this, and follow every engine that connects with a topic kv@POD@MODEL.",
+            help="Bind this endpoint, and follow each engine whose topic is kv@POD@MODEL.",
         ),
     ] = None,
     engine: Annotated[
-        EngineName, typer.Option(case_sensitive=False, help="Of --workers and --listen.")
+        EngineName,
+        typer.Option(case_sensitive=False, help="The engine that --workers and --listen follow."),
     ] = _DEFAULT_ENGINE_NAME,
-    block_size: Annotated[int | None, typer.Option(min=1, help="Of --workers, in tokens.")] = None,
-    model_name: Annotated[str, typer.Option(help="Of --workers.")] = "default",
-    routing_group: Annotated[str, typer.Option(help="Of --workers.")] = DEFAULT_GROUP,
+    block_size: Annotated[
+        int | None, typer.Option(min=1, help="The block size of --workers and --listen, in tokens.")
+    ] = None,
+    model_name: Annotated[str, typer.Option(help="The model that --workers serve.")] = "default",
+    routing_group: Annotated[
+        str, typer.Option(help="The routing group of --workers and --listen.")
+    ] = DEFAULT_GROUP,
     salt_scheme: Annotated[
         SaltScheme,
-        typer.Option(case_sensitive=False, help="How a salt enters /query_by_hash and /dump."),
+        typer.Option(
+            case_sensitive=False, help="How a salt enters the hashes of /query_by_hash and /dump."
+        ),
     ] = IndexerSettings.salt_scheme,
     peers: Annotated[
         str,
         typer.Option(
             metavar="URL,...",
-            help="Other indexers, whose workers and blocks are copied at the start.",
+            help="Copy the workers and blocks of these indexers at the start.",
             show_default=False,
         ),
     ] = "",
@@ -72,10 +82,13 @@ def index(
         bool, typer.Option("--access-log-local-time", help="Log local time instead of UTC.")
     ] = False,
     trace_id_header: Annotated[
-        str, typer.Option(help="The header to log as trace_id.")
+        str, typer.Option(help="Log this request header as trace_id.")
     ] = IndexerSettings.trace_id_header,
     threads: Annotated[
-        int, typer.Option(min=1, help="Accepted as Dynamo's flag; the index uses one thread.")
+        int,
+        typer.Option(
+            min=1, help="Dynamo's flag is accepted and ignored. The index uses one thread."
+        ),
     ] = 1,
     token: Token = None,
     insecure_no_token: NoToken = False,
@@ -83,25 +96,24 @@ def index(
     config: Config = None,
 ) -> None:
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
-    from kvatlas.indexer.app import running  # so that other commands load no HTTP client
+    # This import is local so that other commands do not load an HTTP client.
+    from kvatlas.indexer.app import running
 
-    initial, named = [], None if engine is _DEFAULT_ENGINE_NAME else engine.value
-    for entry in split_commas(workers):
-        if not (parts := _WORKER.fullmatch(entry)) or int(parts[1]) >> 64:
-            message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
-            raise typer.BadParameter(message, param_hint="--workers")
-        if block_size is None:
-            raise typer.BadParameter("it needs --block-size too", param_hint="--workers")
-        rank = int(parts[2] or 0)
-        initial.append(
-            Register(
-                int(parts[1]), parts[3], model_name, block_size, rank, routing_group, engine=named
-            )
-        )
+    # Each worker and pod is registered as a copy of this, with its own id and endpoint.
+    template = Register(
+        instance_id=0,
+        endpoint="",
+        model_name=model_name,
+        block_size=block_size or _POD_BLOCK_SIZE,
+        routing_group=routing_group,
+        engine=None if engine is _DEFAULT_ENGINE_NAME else engine.value,
+    )
+    initial = [_parse_worker(entry, template) for entry in split_commas(workers)]
+    if initial and block_size is None:
+        raise typer.BadParameter("give --block-size as well", param_hint="--workers")
     pods = None
     if listen is not None:
-        bound = f"bind:{listen.strip().removeprefix('bind:')}"
-        pods = Register(0, bound, "", block_size or 16, None, routing_group, engine=named)
+        pods = replace(template, endpoint=f"bind:{listen.strip().removeprefix('bind:')}")
     settings = IndexerSettings(
         host=host,
         port=port,
@@ -117,3 +129,15 @@ def index(
     )
     set_up_log()
     run_server(running(settings))
+
+
+def _parse_worker(entry: str, template: Register) -> Register:
+    """Return the registration for one entry of `--workers`."""
+    parts = _WORKER.fullmatch(entry)
+    if parts is None or int(parts[1]) >= 1 << 64:
+        message = f"expected ID[:RANK]=ENDPOINT with whole numbers, not {entry!r}"
+        raise typer.BadParameter(message, param_hint="--workers")
+    instance_id, rank, endpoint = parts.groups()
+    return replace(
+        template, instance_id=int(instance_id), dp_rank=int(rank or 0), endpoint=endpoint
+    )

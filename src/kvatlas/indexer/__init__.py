@@ -1,1 +1,1 @@
-"""`kvatlas index`: the index behind the HTTP API of Dynamo's standalone indexer."""
+"""`kvatlas index` serves the index through the HTTP API of Dynamo's standalone indexer."""

@@ -1,4 +1,4 @@
-"""Dynamo's access log: one line of JSON per request."""
+"""This module writes the access log, which has one line of JSON in Dynamo's format per request."""
 
 import logging
 from datetime import UTC, datetime
@@ -6,18 +6,21 @@ from pathlib import Path
 
 import msgspec
 
+from kvatlas.warn_once import WarnOnce
 from kvatlas.web.http import Request
 
 _log = logging.getLogger(__name__)
 
 
 class AccessLog:
-    """Raises OSError if the file cannot be opened."""
+    """An AccessLog appends to one file. The constructor raises OSError if it cannot be opened."""
 
     def __init__(self, path: Path, trace_header: str, *, local_time: bool) -> None:
-        self._path, self._trace_header, self._local_time = path, trace_header.lower(), local_time
+        self._path = path
+        self._trace_header = trace_header.lower()
+        self._local_time = local_time
         self._file = path.open("ab", buffering=0)
-        self._failing = False
+        self._write_failure = WarnOnce(_log)
 
     def write(self, request: Request, model: str, status: int, seconds: float) -> None:
         now = datetime.now().astimezone() if self._local_time else datetime.now(UTC)
@@ -32,16 +35,15 @@ class AccessLog:
         }
         try:
             self._file.write(msgspec.json.encode(line) + b"\n")
-        except OSError as error:  # a full disk must not fail queries
-            if not self._failing:
-                _log.error("cannot write to %s: %s", self._path, error.strerror)
-            self._failing = True
+        except OSError as error:  # A full disk must not make queries fail.
+            self._write_failure.warn(f"cannot write to {self._path}: {error.strerror}")
         else:
-            self._failing = False
+            self._write_failure.reset()
 
     def reopen(self) -> None:
-        """After rotation. If this fails, the old file stays in use."""
-        old, self._file = self._file, self._path.open("ab", buffering=0)
+        """Open the path again after log rotation. If that fails, the old file stays in use."""
+        old = self._file
+        self._file = self._path.open("ab", buffering=0)
         old.close()
 
     def close(self) -> None:

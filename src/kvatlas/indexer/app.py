@@ -1,4 +1,4 @@
-"""The indexer's routes."""
+"""This module has the indexer's HTTP routes, and starts and stops the indexer."""
 
 import contextlib
 import logging
@@ -15,8 +15,8 @@ from kvatlas.indexer.access_log import AccessLog
 from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.peers import start_from_peers
-from kvatlas.indexer.pods import admitting_pods
-from kvatlas.indexer.registry import Registry
+from kvatlas.indexer.pods import registering_pods
+from kvatlas.indexer.registry import WorkerRegistry
 from kvatlas.indexer.settings import IndexerSettings
 from kvatlas.web.admin_auth import TokenProtectedApp
 from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
@@ -31,15 +31,20 @@ _Body = TypeVar("_Body", schema.Register, schema.Unregister, schema.QueryByHash)
 
 
 class Indexer:
+    """This is the HTTP application of `kvatlas index`."""
+
     max_body_bytes = schema.MAX_BODY_BYTES
 
     def __init__(
-        self, registry: Registry, peers: Sequence[str], access_log: AccessLog | None
+        self, registry: WorkerRegistry, peers: Sequence[str], access_log: AccessLog | None
     ) -> None:
-        self._registry, self._access_log = registry, access_log
+        self._registry = registry
+        self._access_log = access_log
         self._peers = dict.fromkeys(peers)
-        self._metrics, self._dumper = IndexerMetrics(registry), Dumper()
-        self._model = "-"  # of the request being handled, for the access log
+        self._metrics = IndexerMetrics(registry)
+        self._dumper = Dumper()
+        self._logged_model = "-"
+        """The current request names this model. Handlers set it for the access log."""
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/query": ("POST", self._query),
             "/query_by_hash": ("POST", self._query_by_hash),
@@ -56,7 +61,9 @@ class Indexer:
         }
 
     def handle(self, request: Request) -> Answer:
-        started, handler, self._model = time.perf_counter(), None, "-"
+        started = time.perf_counter()
+        handler = None
+        self._logged_model = "-"
         try:
             handler = find_route(self._routes, request)
             answer = handler(request)
@@ -67,26 +74,27 @@ class Indexer:
         if handler is not None:
             self._metrics.observe(request.path, request.method, status, seconds)
         if self._access_log is not None:
-            self._access_log.write(request, self._model, status, seconds)
+            self._access_log.write(request, self._logged_model, status, seconds)
         return answer
 
     def refuse(self, error: HttpError) -> Response:
+        """Return an error as Dynamo does: without a body, in plain text or in JSON."""
         if error.code in ("unknown_route", "method_not_allowed"):
             return Response(error.status, b"", error.headers)
         if error.code == "body_too_large":
-            error = schema.UnreadableError(413, f"Failed to buffer the request body: {error}")
-        if isinstance(error, schema.UnreadableError):
+            error = schema.RequestBodyError(413, f"Failed to buffer the request body: {error}")
+        if isinstance(error, schema.RequestBodyError):
             return Response(error.status, error.message.encode(), _TEXT)
         return json_response({"error": error.message}, error.status)
 
     def _read(self, request: Request, shape: type[_Body]) -> _Body:
         body = schema.read(request, shape)
-        self._model = body.model_name
+        self._logged_model = body.model_name
         return body
 
     def _query(self, request: Request) -> Response:
         query, prompt = schema.read_query(request, self._registry.takes_wide_tokens)
-        self._model = query.model_name
+        self._logged_model = query.model_name
         group = self._registry.group(query.model_name, query.routing_group)
         return json_response(query_answer(group, group.index.match(prompt)))
 
@@ -107,8 +115,13 @@ class Indexer:
 
     def _workers(self, request: Request) -> Response:
         wanted = dict(parse_qsl(request.query))
-        model, name = wanted.get("model_name"), wanted.get("routing_group")
-        groups = [g for g in self._registry if model in (None, g.model) and name in (None, g.name)]
+        model = wanted.get("model_name")
+        name = wanted.get("routing_group")
+        groups = [
+            group
+            for group in self._registry
+            if model in (None, group.model) and name in (None, group.name)
+        ]
         return json_response([instance for group in groups for instance in workers_answer(group)])
 
     def _dump(self, request: Request) -> Answer:
@@ -136,23 +149,14 @@ class Indexer:
 
 @contextlib.asynccontextmanager
 async def running(settings: IndexerSettings) -> AsyncIterator[str]:
-    """Run an indexer, and give its URL."""
+    """Run an indexer, and yield its URL. Raises StartupError if it cannot start."""
     settings.admin_auth.check(settings.host, "the index")
     async with contextlib.AsyncExitStack() as stack:
-        access_log = None
-        if settings.access_log is not None:
-            try:
-                access_log = AccessLog(
-                    settings.access_log,
-                    settings.trace_id_header,
-                    local_time=settings.access_log_local_time,
-                )
-            except OSError as error:
-                raise StartupError(f"cannot open {settings.access_log}: {error.strerror}") from None
+        access_log = _open_access_log(settings)
+        if access_log is not None:
             stack.callback(access_log.close)
-        registry = Registry(
-            settings.salt_scheme, Credentials(settings.admin_auth.token, settings.ca_file)
-        )
+        credentials = Credentials(settings.admin_auth.token, settings.ca_file)
+        registry = WorkerRegistry(settings.salt_scheme, credentials)
         stack.callback(registry.close)
         for worker in settings.workers:
             try:
@@ -162,14 +166,23 @@ async def running(settings: IndexerSettings) -> AsyncIterator[str]:
         if settings.pods is not None:
             try:
                 endpoint = Endpoint.parse(settings.pods.endpoint, Side.BIND)
-                stack.enter_context(admitting_pods(registry, endpoint, settings.pods))
+                stack.enter_context(registering_pods(registry, endpoint, settings.pods))
             except (OSError, ValueError) as error:
                 raise StartupError(str(error)) from None
         if settings.peers:
             await start_from_peers(registry, settings.peers)
-        indexer = TokenProtectedApp(
-            Indexer(registry, settings.peers, access_log), settings.admin_auth
-        )
-        url = await stack.enter_async_context(listening(indexer, settings.host, settings.port))
+        indexer = Indexer(registry, settings.peers, access_log)
+        app = TokenProtectedApp(indexer, settings.admin_auth)
+        url = await stack.enter_async_context(listening(app, settings.host, settings.port))
         _log.info("kvatlas index is listening on %s", url)
         yield url
+
+
+def _open_access_log(settings: IndexerSettings) -> AccessLog | None:
+    path = settings.access_log
+    if path is None:
+        return None
+    try:
+        return AccessLog(path, settings.trace_id_header, local_time=settings.access_log_local_time)
+    except OSError as error:
+        raise StartupError(f"cannot open {path}: {error.strerror}") from None

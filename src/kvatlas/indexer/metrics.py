@@ -1,4 +1,7 @@
-"""The indexer's metrics: Dynamo's, under its names so that dashboards carry over, and ours."""
+"""This module collects the indexer's metrics.
+
+Dynamo's metrics keep their names, so that its dashboards work. The stream metrics are added.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,63 +15,81 @@ from prometheus_client.core import (
     Metric,
 )
 
-from kvatlas.indexer.registry import Registry
+from kvatlas.indexer.registry import WorkerRegistry
 from kvatlas.web.metrics import index_metrics, new_registry
 
 _PREFIX = "dynamo_kvindexer"
-_BOUNDS = [0.0001 * 2**n for n in range(18)]
+_BUCKET_SECONDS = [0.0001 * 2**n for n in range(18)]
 
 
 class IndexerMetrics:
-    """Requests are tallied in plain counters: the client library's locks would slow each query."""
+    """This class counts requests in plain dicts, as prometheus_client's locks slow queries."""
 
-    def __init__(self, workers: Registry) -> None:
+    def __init__(self, workers: WorkerRegistry) -> None:
         self._workers = workers
-        self._tally: Counter[tuple[str, str, int, int]] = Counter()
+        self._request_counts: Counter[tuple[str, str, int, int]] = Counter()
+        """Each key is a path, a method, a status and the number of a duration bucket."""
         self._seconds: dict[str, float] = {}
-        self.registry = new_registry(lambda: [*self._traffic(), *self._state()])
+        self.registry = new_registry(
+            lambda: [*self._request_counters(), self._durations(), *self._worker_metrics()]
+        )
 
     def observe(self, path: str, method: str, status: int, seconds: float) -> None:
-        """For routes that exist only, so that callers cannot invent label values."""
-        self._tally[path, method, status, bisect_left(_BOUNDS, seconds)] += 1
+        """Count one request. The route must exist, so that clients cannot invent label values."""
+        self._request_counts[path, method, status, bisect_left(_BUCKET_SECONDS, seconds)] += 1
         self._seconds[path] = self._seconds.get(path, 0.0) + seconds
 
-    def _traffic(self) -> Iterator[Metric]:
+    def _request_counters(self) -> Iterator[Metric]:
         requests: Counter[tuple[str, str]] = Counter()
         errors: Counter[tuple[str, str]] = Counter()
-        buckets = {path: [0] * (len(_BOUNDS) + 1) for path in self._seconds}
-        for (path, method, status, bucket), count in self._tally.items():
+        for (path, method, status, _), count in self._request_counts.items():
             requests[path, method] += count
-            buckets[path][bucket] += count
             if status >= 400:
                 errors[path, f"{status // 100}xx"] += count
-        for name, meaning, label, counts in [
-            ("requests", "HTTP requests", "method", requests),
-            ("errors", "HTTP answers of 400 and above", "status_class", errors),
-        ]:
-            counter = CounterMetricFamily(f"{_PREFIX}_{name}", meaning, labels=["endpoint", label])
-            for labels, count in counts.items():
-                counter.add_metric(labels, count)
-            yield counter
-        name = f"{_PREFIX}_request_duration_seconds"
-        histogram = HistogramMetricFamily(name, "Time to answer", labels=["endpoint"])
-        for path, seconds in self._seconds.items():
-            limits = [*map(str, _BOUNDS), "+Inf"]
-            pairs = list(zip(limits, accumulate(buckets[path]), strict=True))
-            histogram.add_metric([path], pairs, seconds)
-        yield histogram
+        yield _counter("requests", "The number of HTTP requests.", "method", requests)
+        meaning = "The number of HTTP answers with a status of 400 or above."
+        yield _counter("errors", meaning, "status_class", errors)
 
-    def _state(self) -> Iterator[Metric]:
+    def _durations(self) -> Metric:
+        buckets = {path: [0] * (len(_BUCKET_SECONDS) + 1) for path in self._seconds}
+        for (path, _, _, bucket), count in self._request_counts.items():
+            buckets[path][bucket] += count
+        name = f"{_PREFIX}_request_duration_seconds"
+        histogram = HistogramMetricFamily(name, "The time taken to answer.", labels=["endpoint"])
+        limits = [*map(str, _BUCKET_SECONDS), "+Inf"]
+        for path, seconds in self._seconds.items():
+            cumulative = list(zip(limits, accumulate(buckets[path]), strict=True))
+            histogram.add_metric([path], cumulative, seconds)
+        return histogram
+
+    def _worker_metrics(self) -> Iterator[Metric]:
         groups = list(self._workers)
-        listeners = [(group, one) for group in groups for one in group.listeners.values()]
-        instances = {(group.model, group.name, one.instance_id) for group, one in listeners}
-        yield GaugeMetricFamily(f"{_PREFIX}_models", "Pairs of model and group", len(groups))
-        yield GaugeMetricFamily(f"{_PREFIX}_workers", "Registered instances", len(instances))
-        by_status = GaugeMetricFamily(f"{_PREFIX}_listeners", "ZMQ listeners", labels=["status"])
-        for status in ("active", "failed", "paused", "pending"):
-            by_status.add_metric([status], len(listeners) if status == "active" else 0)
-        yield by_status
-        yield from index_metrics(
-            ["model", "routing_group", "listener"],
-            [([g.model, g.name, one.name], g.index.status(one.name)) for g, one in listeners],
+        listeners = [(group, listener) for group in groups for listener in group.listeners.values()]
+        instances = {
+            (group.model, group.name, listener.instance_id) for group, listener in listeners
+        }
+        yield GaugeMetricFamily(
+            f"{_PREFIX}_models", "The number of pairs of a model and a routing group.", len(groups)
         )
+        yield GaugeMetricFamily(
+            f"{_PREFIX}_workers", "The number of registered instances.", len(instances)
+        )
+        by_status = GaugeMetricFamily(
+            f"{_PREFIX}_listeners", "The number of event listeners.", labels=["status"]
+        )
+        by_status.add_metric(["active"], len(listeners))
+        for status in ("failed", "paused", "pending"):  # Only Dynamo's listeners have these states.
+            by_status.add_metric([status], 0)
+        yield by_status
+        statuses = [
+            ([group.model, group.name, listener.name], group.index.status(listener.name))
+            for group, listener in listeners
+        ]
+        yield from index_metrics(["model", "routing_group", "listener"], statuses)
+
+
+def _counter(name: str, meaning: str, label: str, counts: Counter[tuple[str, str]]) -> Metric:
+    counter = CounterMetricFamily(f"{_PREFIX}_{name}", meaning, labels=["endpoint", label])
+    for labels, count in counts.items():
+        counter.add_metric(labels, count)
+    return counter

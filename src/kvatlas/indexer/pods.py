@@ -1,4 +1,4 @@
-"""Registering the engines that connect to one socket, by their topics."""
+"""This module registers the engines that connect to the socket of `--listen`, by their topics."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,43 +8,49 @@ from msgspec.structs import replace
 from kvatlas._native import xxh3
 from kvatlas.feeds.endpoint import Endpoint
 from kvatlas.feeds.topic_demux import PodSubscription, TopicDemux
-from kvatlas.indexer.registry import Registry
+from kvatlas.indexer.registry import WorkerRegistry
 from kvatlas.indexer.schema import Register, Unregister
 from kvatlas.web.http import HttpError
 
-MAX_PODS, MAX_MODELS = 4096, 4
+MAX_PODS = 4096
+MAX_MODELS_PER_POD = 4
 
 
 @contextlib.contextmanager
-def admitting_pods(registry: Registry, endpoint: Endpoint, like: Register) -> Iterator[None]:
-    """`like` gives all but their names. A pod leaves with its connection. Raises OSError."""
-    board = TopicDemux.at(endpoint)
+def registering_pods(
+    registry: WorkerRegistry, endpoint: Endpoint, template: Register
+) -> Iterator[None]:
+    """Bind the endpoint, and register each pod that publishes with a topic `kv@POD@MODEL`.
 
-    def admit(pod: str, model: str) -> None:
-        if len(board.lines) >= MAX_PODS or len(board.lines.get(pod, ())) >= MAX_MODELS:
-            board.warn(f"there may be only {MAX_PODS} pods, with {MAX_MODELS} models each")
+    `template` gives the fields that a topic does not. A pod is unregistered when its connection
+    breaks. Raises OSError if the endpoint cannot be bound.
+    """
+    demux = TopicDemux.at(endpoint)
+
+    def register_pod(pod: str, model: str) -> None:
+        if len(demux.lines) >= MAX_PODS or len(demux.lines.get(pod, ())) >= MAX_MODELS_PER_POD:
+            demux.warn(f"the limit is {MAX_PODS} pods, with {MAX_MODELS_PER_POD} models each")
             return
         if not pod or not model:
             return
-        number = xxh3(pod.encode(), 0) >> 11  # JSON's readers keep 53 bits
-        request = replace(like, instance_id=number, model_name=model, pod_name=pod)
+        instance_id = xxh3(pod.encode(), 0) >> 11  # Many JSON parsers keep only 53 bits.
+        request = replace(template, instance_id=instance_id, model_name=model, pod_name=pod)
+        # If the routing group exists already, the pod must be registered with its block size.
         with contextlib.suppress(HttpError):
-            request = replace(
-                request, block_size=registry.group(model, like.routing_group).block_size
-            )
+            group = registry.group(model, template.routing_group)
+            request = replace(request, block_size=group.block_size)
         try:
-            line = registry.register(request).subscriber
+            subscription = registry.register(request).subscription
         except HttpError as error:
-            board.warn(f"cannot follow the pod {pod!r}: {error.message}")
+            demux.warn(f"cannot follow the pod {pod!r}: {error.message}")
         else:
-            assert isinstance(line, PodSubscription)
-            line.on_break = lambda: registry.unregister(
-                Unregister(number, model, like.routing_group)
-            )
+            assert isinstance(subscription, PodSubscription)
+            unregistration = Unregister(instance_id, model, template.routing_group)
+            subscription.on_break = lambda: registry.unregister(unregistration)
 
-    board.on_stranger = admit
+    demux.on_stranger = register_pod
     try:
         yield
     finally:
-        board.on_stranger = None
-        board.close_if_idle()
+        demux.on_stranger = None
+        demux.close_if_idle()

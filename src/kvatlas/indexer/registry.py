@@ -1,11 +1,12 @@
-"""Registered workers, by model and routing group.
+"""This module keeps the registered workers, by model and routing group.
 
-Dynamo's instance is one engine, and it has one listener per data-parallel rank. Each listener is a
-worker of its own in the index, since each has its own socket and sequence.
+In Dynamo's API an instance is one engine, with one listener for each data-parallel rank. Each
+listener is a separate worker in the index, because it has its own socket and sequence numbers.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,103 +25,147 @@ from kvatlas.web.http import HttpError
 
 
 @dataclass(frozen=True, slots=True)
-class Listener:
+class RegisteredRank:
+    """This is one registered rank of an instance, which Dynamo's API calls a listener."""
+
     name: str
-    """In its group's index."""
+    """The routing group's index knows the rank as a worker of this name."""
     instance_id: int
     rank: int
-    registered: Register
-    subscriber: Subscription
+    registration: Register
+    subscription: Subscription
     engine: EngineAdapter
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class RoutingGroup:
+    """A routing group holds the workers of one model that are queried together, in one index."""
+
     model: str
     name: str
     block_size: int
     index: Index
-    listeners: dict[str, Listener]
+    listeners: dict[str, RegisteredRank]
 
     @property
-    def title(self) -> str:
+    def section_name(self) -> str:
+        """Return the key of this group in `/dump`."""
         return f"{self.model}:{self.name}"
 
     def worker(self, name: str) -> WorkerIndex | None:
-        return self.listeners[name].subscriber.worker if name in self.listeners else None
+        """Return a listener's part of the index, or None if it is no longer registered."""
+        return self.listeners[name].subscription.worker if name in self.listeners else None
 
     def __str__(self) -> str:
         return f"model={self.model} routing_group={self.name}"
 
 
-class Registry:
-    def __init__(self, salt_scheme: SaltScheme, credentials: Credentials) -> None:
-        self.salt_scheme, self.credentials = salt_scheme, credentials
-        self._groups: dict[tuple[str, str], Group] = {}
-        self._inherited: set[tuple[str, str, str]] = set()
-        """Listeners that came from a peer, and that nobody has registered here yet."""
+class _ListenerKey(NamedTuple):
+    model: str
+    routing_group: str
+    name: str
 
-    def __iter__(self) -> Iterator[Group]:
+
+class WorkerRegistry:
+    """The registry subscribes to each registered worker. Its methods refuse with HttpError."""
+
+    def __init__(self, salt_scheme: SaltScheme, credentials: Credentials) -> None:
+        self.salt_scheme = salt_scheme
+        self.credentials = credentials
+        self._groups: dict[tuple[str, str], RoutingGroup] = {}
+        self._inherited: set[_ListenerKey] = set()
+        """These listeners were copied from a peer, and no client has registered them here yet."""
+
+    def __iter__(self) -> Iterator[RoutingGroup]:
         return iter(list(self._groups.values()))
 
-    def group(self, model: str, name: str | None) -> Group:
+    def group(self, model: str, name: str | None) -> RoutingGroup:
         name = name or DEFAULT_GROUP
-        if (group := self._groups.get((model, name))) is None:
+        group = self._groups.get((model, name))
+        if group is None:
             raise HttpError(404, f"no indexer for model={model} routing_group={name}")
         return group
 
     def takes_wide_tokens(self, model: str) -> bool:
-        listeners = (
-            one for group in self if group.model == model for one in group.listeners.values()
+        """Return whether any engine of this model gives media token ids of more than 32 bits."""
+        return any(
+            listener.engine.cache_rules.wide_media_tokens
+            for group in self
+            if group.model == model
+            for listener in group.listeners.values()
         )
-        return any(listener.engine.cache_rules.wide_media_tokens for listener in listeners)
 
     def inherit(self, request: Register) -> None:
-        if self._find(request) is None:
+        """Register a peer's listener, unless it is registered already."""
+        key = _listener_key(request)
+        if self._find(key) is None:
             self.register(request)
-            self._inherited.add(_identity(request))
+            self._inherited.add(key)
 
-    def register(self, request: Register) -> Listener:
-        if _identity(request) in self._inherited and (found := self._find(request)):
-            self._inherited.remove(_identity(request))
-            if _essence(found[1].registered) == _essence(request):
-                return found[1]
-            self._remove(*found)
-        *_, name = _identity(request)
-        key, rank = _identity(request)[:2], request.dp_rank or 0
-        group = self._groups.get(key) or Group(
-            *key, request.block_size, Index(salt_scheme=self.salt_scheme), {}
-        )
+    def register(self, request: Register) -> RegisteredRank:
+        """Subscribe to one rank of an instance.
+
+        A duplicate is refused, except for the first registration of an inherited listener. That
+        registration keeps the listener and its blocks if the fields agree, and else replaces it.
+        """
+        key = _listener_key(request)
+        found = self._find(key)
+        if found is not None and key in self._inherited:
+            self._inherited.remove(key)
+            its_group, inherited = found
+            if _same_fields(inherited.registration, request):
+                return inherited
+            self._remove(its_group, inherited)
+
+        group = self._groups.get((key.model, key.routing_group))
+        if group is None:
+            index = Index(salt_scheme=self.salt_scheme)
+            group = RoutingGroup(key.model, key.routing_group, request.block_size, index, {})
         try:
-            endpoint = Endpoint.of_events(request.endpoint, Side.CONNECT, request.pod_name)
-            replay, recover = request.replay_endpoint, request.recover_endpoint
-            recovery = RecoverySources(
-                Endpoint.parse(replay, Side.CONNECT) if replay else None,
-                recover_url(check_url(recover)) if recover else None,
-                self.credentials,
-            )
-            self._check_conflicts(group, name, request, endpoint)
-            engine = engine_named(request.engine or DEFAULT_ENGINE.name)
-            info = EngineInfo(block_size=request.block_size, match_unit=request.match_unit)
-            feed, model = Feed(endpoint, recovery, self.credentials), group.model
-            subscriber = subscribe(
-                group.index, name, feed, engine, info, model=model, rank=rank, topics=[model]
-            )
+            listener = self._subscribe(group, key.name, request)
         except (ValueError, OSError) as error:
             raise HttpError(400, str(error)) from None
-        group.listeners[name] = Listener(
-            name, request.instance_id, rank, request, subscriber, engine
-        )
-        self._groups[key] = group
-        return group.listeners[name]
+        group.listeners[key.name] = listener
+        self._groups[key.model, key.routing_group] = group
+        return listener
 
-    def _find(self, request: Register) -> tuple[Group, Listener] | None:
-        model, routing_group, name = _identity(request)
-        group = self._groups.get((model, routing_group))
-        return (group, group.listeners[name]) if group and name in group.listeners else None
+    def _subscribe(self, group: RoutingGroup, name: str, request: Register) -> RegisteredRank:
+        """Open a listener. Raises ValueError or OSError for a bad endpoint, engine or size."""
+        endpoint = Endpoint.of_events(request.endpoint, Side.CONNECT, request.pod_name)
+        feed = Feed(endpoint, self._recovery_sources(request), self.credentials)
+        self._check_conflicts(group, name, request, endpoint)
+        engine = engine_named(request.engine or DEFAULT_ENGINE.name)
+        info = EngineInfo(block_size=request.block_size, match_unit=request.match_unit)
+        rank = request.dp_rank or 0
+        subscription = subscribe(
+            group.index,
+            name,
+            feed,
+            engine,
+            info,
+            model=group.model,
+            rank=rank,
+            topics=[group.model],
+        )
+        return RegisteredRank(name, request.instance_id, rank, request, subscription, engine)
+
+    def _recovery_sources(self, request: Register) -> RecoverySources:
+        replay = None
+        if request.replay_endpoint:
+            replay = Endpoint.parse(request.replay_endpoint, Side.CONNECT)
+        recover = None
+        if request.recover_endpoint:
+            recover = recover_url(check_url(request.recover_endpoint))
+        return RecoverySources(replay, recover, self.credentials)
+
+    def _find(self, key: _ListenerKey) -> tuple[RoutingGroup, RegisteredRank] | None:
+        group = self._groups.get((key.model, key.routing_group))
+        if group is None or key.name not in group.listeners:
+            return None
+        return group, group.listeners[key.name]
 
     def _check_conflicts(
-        self, group: Group, name: str, request: Register, endpoint: Endpoint
+        self, group: RoutingGroup, name: str, request: Register, endpoint: Endpoint
     ) -> None:
         if name in group.listeners:
             listener = f"instance {request.instance_id} dp_rank {request.dp_rank or 0}"
@@ -129,12 +174,15 @@ class Registry:
             sizes = f"existing={group.block_size}, requested={request.block_size}"
             raise HttpError(409, f"block_size mismatch for {group}: {sizes}")
         if endpoint.side is Side.POLL:
-            polled = (one.subscriber.address for other in self for one in other.listeners.values())
-            if endpoint.address in polled:
+            # Polling empties the engine's queue, so two pollers would each miss events.
+            followed = (
+                rank.subscription.address for other in self for rank in other.listeners.values()
+            )
+            if endpoint.address in followed:
                 raise HttpError(409, f"{endpoint.address} is already polled, for all its ranks")
 
     def unregister(self, request: Unregister) -> None:
-        """As with Dynamo, the rank counts only together with a routing group."""
+        """Remove an instance or one rank. As in Dynamo, `dp_rank` needs a routing group."""
         rank = None if request.routing_group is None else request.dp_rank
         leaving = [
             (group, listener)
@@ -154,20 +202,20 @@ class Registry:
             for listener in list(group.listeners.values()):
                 self._remove(group, listener)
 
-    def _remove(self, group: Group, listener: Listener) -> None:
-        self._inherited.discard((group.model, group.name, listener.name))
-        listener.subscriber.close()
+    def _remove(self, group: RoutingGroup, listener: RegisteredRank) -> None:
+        self._inherited.discard(_ListenerKey(group.model, group.name, listener.name))
+        listener.subscription.close()
         group.index.remove_worker(listener.name)
         del group.listeners[listener.name]
         if not group.listeners:
             del self._groups[group.model, group.name]
 
 
-def _identity(request: Register) -> tuple[str, str, str]:
+def _listener_key(request: Register) -> _ListenerKey:
     name = f"{request.instance_id}:{request.dp_rank or 0}"
-    return request.model_name, request.routing_group or DEFAULT_GROUP, name
+    return _ListenerKey(request.model_name, request.routing_group or DEFAULT_GROUP, name)
 
 
-def _essence(request: Register) -> Register:
-    """Without the fields that `_identity` has."""
-    return replace(request, dp_rank=None, routing_group=None)
+def _same_fields(one: Register, other: Register) -> bool:
+    """Compare two registrations of one listener, either of which may leave out a default."""
+    return replace(one, dp_rank=other.dp_rank, routing_group=other.routing_group) == other

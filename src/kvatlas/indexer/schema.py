@@ -1,4 +1,4 @@
-"""The bodies that the indexer takes. Unknown fields are ignored, as Dynamo ignores them."""
+"""This module parses the indexer's request bodies. As in Dynamo, unknown fields are ignored."""
 
 import secrets
 from collections.abc import Callable
@@ -22,11 +22,13 @@ _MARKER = b'"%s"' % secrets.token_hex().encode()
 _RAW_MARKER = Raw(_MARKER)
 
 
-class UnreadableError(HttpError):
-    """Dynamo answers these in plain text, and every other error in JSON."""
+class RequestBodyError(HttpError):
+    """A body cannot be read. Dynamo sends this error in plain text, and other errors in JSON."""
 
 
 class Register(Struct, frozen=True):
+    """This is the body of `/register`, which describes one rank of an engine."""
+
     instance_id: _Unsigned
     endpoint: str
     model_name: str
@@ -55,7 +57,7 @@ class Peer(Struct):
     url: str
 
 
-class _Media(Struct):
+class _QueryMedia(Struct):
     id: str
     offset: int
     length: int
@@ -67,7 +69,7 @@ class Query(Struct):
     routing_group: str | None = None
     lora_name: str | None = None
     cache_salt: str | None = None
-    media: list[_Media] | None = None
+    media: list[_QueryMedia] | None = None
     lora_id: _Unsigned | None = None
 
 
@@ -81,33 +83,33 @@ class QueryByHash(Struct):
     cache_salt: str | None = None
 
     def hashes(self) -> memoryview:
+        """Return the block hashes as u64. Raises HttpError if the query is invalid."""
         if self.cache_salt is not None:
             raise HttpError(
                 400,
                 "cache_salt is not accepted by /query_by_hash; "
                 "block_hashes must already include the intended cache salt",
             )
-        return memoryview(_read_array("block_hashes", hashes_from_json, self.block_hashes)).cast(
-            "Q"
-        )
+        packed = _read_array("block_hashes", hashes_from_json, self.block_hashes)
+        return memoryview(packed).cast("Q")
 
 
 def read(request: Request, shape: type[_T]) -> _T:
+    """Parse a JSON body. Raises RequestBodyError with the status and text that Dynamo gives."""
     try:
         return msgspec.json.decode(_json_body(request), type=shape)
     except msgspec.ValidationError as error:
         raise _wrong_shape(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnreadableError(400, f"Failed to parse the request body as JSON: {error}") from None
+        raise RequestBodyError(400, f"Failed to parse the request body as JSON: {error}") from None
 
 
 def read_query(request: Request, takes_wide_tokens: Callable[[str], bool]) -> tuple[Query, Prompt]:
+    """Parse the body of `/query`. `takes_wide_tokens` says whether a model has 64-bit ids."""
     query, tokens = _read_query_in_one_pass(_json_body(request))
     if query is None:
         query = read(request, Query)
-        wide = takes_wide_tokens(query.model_name) and b"-" not in bytes(query.token_ids)
-        reader, width = (hashes_from_json, "Q") if wide else (tokens_from_json, "I")
-        ids = memoryview(_read_array("token_ids", reader, query.token_ids)).cast(width)  # type: ignore[call-overload]
+        ids = _read_token_ids(query.token_ids, allow_wide=takes_wide_tokens(query.model_name))
     else:
         ids = memoryview(tokens).cast("I")
     adapter = None
@@ -115,17 +117,23 @@ def read_query(request: Request, takes_wide_tokens: Callable[[str], bool]) -> tu
         adapter = Adapter(query.lora_name or f"#{query.lora_id}", None, query.lora_id)
     scope = Scope(query.model_name, adapter, query.cache_salt)
     try:
-        media = [Media(m.id, m.offset, m.length) for m in query.media] if query.media else ()
+        media = (
+            [Media(item.id, item.offset, item.length) for item in query.media]
+            if query.media
+            else ()
+        )
         return query, Prompt(ids, scope, media)
     except ValueError as error:
         raise _wrong_shape(str(error)) from None
 
 
 def _read_query_in_one_pass(body: bytes) -> tuple[Query | None, bytes]:
-    """msgspec takes longer to pass over the tokens than the core takes to read them.
+    """Return a query and its packed tokens. The query is None if this fast path does not apply.
 
-    So the core reads what looks like the tokens, and msgspec gets the body with a marker in their
-    place. Only if the marker comes back as `token_ids` was the guess right.
+    msgspec takes longer to skip the tokens than the native core takes to read them. The core
+    therefore reads the array after the first `"token_ids":`, and msgspec gets the body with a
+    random marker in that place. The array was the right one only if the parsed query has the
+    marker as its `token_ids`.
     """
     start = body.find(_TOKEN_IDS) + len(_TOKEN_IDS)
     try:
@@ -136,11 +144,19 @@ def _read_query_in_one_pass(body: bytes) -> tuple[Query | None, bytes]:
     return (query, tokens) if query.token_ids == _RAW_MARKER else (None, b"")
 
 
+def _read_token_ids(raw: Raw, *, allow_wide: bool) -> memoryview:
+    # The 64-bit reader accepts negative numbers, so any array with one goes to the strict reader.
+    if allow_wide and b"-" not in bytes(raw):
+        return memoryview(_read_array("token_ids", hashes_from_json, raw)).cast("Q")
+    return memoryview(_read_array("token_ids", tokens_from_json, raw)).cast("I")
+
+
 def _json_body(request: Request) -> bytes:
-    if (stated := request.headers.get("content-type", "")) != "application/json":
+    stated = request.headers.get("content-type", "")
+    if stated != "application/json":
         media_type = stated.partition(";")[0].strip().lower()
         if media_type != "application/json" and not media_type.endswith("+json"):
-            raise UnreadableError(415, "Expected request with `Content-Type: application/json`")
+            raise RequestBodyError(415, "Expected request with `Content-Type: application/json`")
     return request.body.removeprefix(BOM)
 
 
@@ -151,5 +167,6 @@ def _read_array(field: str, reader: Callable[[Raw], tuple[bytes, int]], raw: Raw
         raise _wrong_shape(f"{field}: {error}") from None
 
 
-def _wrong_shape(why: str) -> UnreadableError:
-    return UnreadableError(422, f"Failed to deserialize the JSON body into the target type: {why}")
+def _wrong_shape(reason: str) -> RequestBodyError:
+    message = f"Failed to deserialize the JSON body into the target type: {reason}"
+    return RequestBodyError(422, message)

@@ -1,4 +1,4 @@
-"""What an operator tells the indexer."""
+"""This module has the settings of `kvatlas index`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,4 +22,4 @@ class IndexerSettings:
     admin_auth: AdminAuth = field(default_factory=AdminAuth)
     ca_file: str | None = None
     pods: schema.Register | None = None
-    """With the endpoint to bind: how to register the engines that connect to it."""
+    """For `--listen`, this has the endpoint to bind, and the fields for registering each pod."""

@@ -1,1 +1,1 @@
-"""`kvatlas relay`: a journal beside an unmodified engine."""
+"""`kvatlas relay` runs beside an unmodified engine, and keeps a journal of its KV events."""

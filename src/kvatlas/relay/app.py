@@ -1,12 +1,14 @@
-"""Following one engine into a journal, and serving that."""
+"""This module follows one engine's KV events into a journal, and serves that journal over HTTP."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+
+from prometheus_client.core import Metric
 
 from kvatlas.clients.credentials import ANONYMOUS, Credentials
 from kvatlas.clients.describe import describe_server
@@ -25,6 +27,7 @@ from kvatlas.index import Index
 from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.keys import SaltScheme
 from kvatlas.relay.backlog import Backlog
+from kvatlas.warn_once import WarnOnce
 from kvatlas.web.admin_auth import AdminAuth, TokenProtectedApp
 from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import index_metrics, metrics_response, new_registry
@@ -32,46 +35,48 @@ from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
 
 _log = logging.getLogger(__name__)
-_NAME = "engine"
+_WORKER_NAME = "engine"
 _POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class RelaySettings:
     source: Endpoint | str
-    """An event endpoint, or the URL of an engine that is asked for it."""
+    """This is an event endpoint, or the URL of an engine that can be asked for its endpoint."""
     host: str
     port: int
     replay: Endpoint | None = None
     rank: int = 0
     engine: str | None = None
-    """None asks the engine at a URL, and takes one at an endpoint for vLLM."""
+    """If this is None, an engine at a URL is asked for its kind. Any other counts as vLLM."""
     publish: str | None = None
     buffer_size: int
     salt_scheme: SaltScheme = SaltScheme.DEEPINFRA
     admin_auth: AdminAuth = field(default_factory=AdminAuth)
     credentials: Credentials = ANONYMOUS
-    """For the engine."""
+    """The relay uses these credentials in its requests to the engine."""
 
 
-class _Following(NamedTuple):
+class _FollowedStream(NamedTuple):
     feed: Feed
-    subscriber: Subscription
+    subscription: Subscription
     journal: StreamJournal
 
 
 class Relay:
+    """This is the HTTP application of `kvatlas relay`. It follows at most one event stream."""
+
     max_body_bytes = 64 << 10
 
     def __init__(self, settings: RelaySettings, republisher: Republisher | None) -> None:
-        self._settings, self._republisher = settings, republisher
-        self._index, self._dumper = Index(salt_scheme=settings.salt_scheme), Dumper()
-        self._following: _Following | None = None
+        self._settings = settings
+        self._republisher = republisher
+        self._index = Index(salt_scheme=settings.salt_scheme)
+        self._dumper = Dumper()
+        self._stream: _FollowedStream | None = None
         self._backlog = Backlog()
-        self._problem = "the engine has not been asked yet"
-        registry = new_registry(
-            lambda: index_metrics([], [([], self._index.status(_NAME))] if self._following else [])
-        )
+        self._discovery_failure = WarnOnce(_log)
+        registry = new_registry(self._metrics)
         self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
             "/kv_recover": ("GET", self._recover),
             "/kv_cache_events": ("POST", self._events),
@@ -87,39 +92,62 @@ class Relay:
         return json_response({"error": error.message}, error.status, error.headers)
 
     def subscribe(self, feed: Feed, engine: EngineAdapter, info: EngineInfo) -> None:
-        """Raises OSError or ValueError if the endpoint cannot be opened."""
+        """Follow this feed, with an empty journal, in place of any earlier feed.
+
+        Raises OSError or ValueError if the endpoint cannot be opened.
+        """
         self.close()
-        settings, index = self._settings, self._index
-        subscriber = subscribe(
-            index, _NAME, feed, engine, info, model="", rank=settings.rank, on_batches=self._changed
+        settings = self._settings
+        index = self._index
+        subscription = subscribe(
+            index,
+            _WORKER_NAME,
+            feed,
+            engine,
+            info,
+            model="",
+            rank=settings.rank,
+            on_batches=self._after_batches,
         )
-        if isinstance(subscriber, PollingSubscription):
-            subscriber.on_event = self._backlog.append
-        journal = StreamJournal(index.worker(_NAME), settings.buffer_size, self._republish)
-        self._following = _Following(feed, subscriber, journal)
+        if isinstance(subscription, PollingSubscription):
+            subscription.on_event = self._backlog.append
+        journal = StreamJournal(index.worker(_WORKER_NAME), settings.buffer_size, self._republish)
+        self._stream = _FollowedStream(feed, subscription, journal)
         _log.info("following the events at %s", feed.endpoint.address)
 
     async def discover(self, url: str) -> None:
-        """A restarted engine may publish at other ports, so it is asked while we are cut off."""
+        """Keep asking the engine for its event endpoint whenever no stream is connected.
+
+        Asking once is not enough, because a restarted engine may publish on other ports.
+        """
         async with new_session(self._settings.credentials) as session:
             client = EngineClient(session, url)
             while True:
-                if self._following is None or not self._following.subscriber.connected.is_set():
+                if self._connected:
+                    self._discovery_failure.reset()
+                else:
                     try:
-                        await self._ask(client)
+                        await self._discover_once(client)
                     except (EngineError, OSError, ValueError) as error:
-                        if (problem := f"cannot follow {url}: {error}") != self._problem:
-                            _log.warning("%s", problem)
-                        self._problem = problem
+                        self._discovery_failure.warn(f"cannot follow {url}: {error}")
                 await asyncio.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
-        if self._following is not None:
-            self._following.subscriber.close()
-            self._index.remove_worker(_NAME)
-            self._following = None
+        if self._stream is not None:
+            self._stream.subscription.close()
+            self._index.remove_worker(_WORKER_NAME)
+            self._stream = None
 
-    async def _ask(self, client: EngineClient) -> None:
+    @property
+    def _connected(self) -> bool:
+        return self._stream is not None and self._stream.subscription.connected.is_set()
+
+    @property
+    def _reason_not_following(self) -> str:
+        return self._discovery_failure.problem or "the engine has not been asked yet"
+
+    async def _discover_once(self, client: EngineClient) -> None:
+        """Ask the engine where it publishes, and subscribe if that has changed."""
         settings = self._settings
         named = engine_named(settings.engine) if settings.engine else await client.engine()
         engine, info, failure = await describe_server(client, named)
@@ -129,59 +157,70 @@ class Relay:
             if failure is not None:
                 raise failure
             raise EngineError(
-                f"it names no KV events for rank {settings.rank}; start it with "
+                f"the engine publishes no KV events for rank {settings.rank}; start it with "
                 f"{engine.setup_flags.events}, or give the endpoint as --source"
             )
-        found = Feed.parse(*source[1:])
-        feed = Feed(
-            found.endpoint,
-            RecoverySources(settings.replay or found.recovery.replay),
-            settings.credentials,
-        )
-        if self._following is None or feed != self._following.feed:
+        stated = Feed.parse(source.endpoint, source.listens, source.replay, source.recover)
+        recovery = RecoverySources(settings.replay or stated.recovery.replay)
+        feed = Feed(stated.endpoint, recovery, settings.credentials)
+        if self._stream is None or feed != self._stream.feed:
             self.subscribe(feed, engine, info)
 
     def _republish(self, batch: Batch) -> None:
         if self._republisher is not None:
             self._republisher.send(batch)
 
-    def _changed(self) -> None:
-        if self._following is not None and not self._following.subscriber.connected.is_set():
+    def _after_batches(self) -> None:
+        """Pass the state of the engine's connection on to the relay's own clients."""
+        if self._stream is None:
+            return
+        connected = self._connected
+        if not connected:
             self._backlog.clear()
-        if self._republisher is not None and self._following is not None:
-            self._republisher.mirror(self._following.subscriber.connected.is_set())
+        if self._republisher is not None:
+            self._republisher.mirror(connected)
 
     def _recover(self, request: Request) -> Answer:
-        if self._following is None:
-            return json_response({"Error": self._problem})
-        if not self._following.subscriber.connected.is_set():
+        if self._stream is None:
+            return json_response({"Error": self._reason_not_following})
+        if not self._connected:
             return json_response({"Error": "the journal is not up to date: no engine is connected"})
-        return self._dumper.recover(self._following.journal, request)
+        return self._dumper.recover(self._stream.journal, request)
 
     def _events(self, request: Request) -> Response:
-        if self._following is not None and not isinstance(
-            self._following.subscriber, PollingSubscription
-        ):
+        """Answer as TensorRT-LLM's `/kv_cache_events` does, but from the client's own cursor."""
+        stream = self._stream
+        if stream is not None and not isinstance(stream.subscription, PollingSubscription):
             raise HttpError(404, "only a relay that polls TensorRT-LLM has this route")
-        if self._following is None or not self._following.subscriber.connected.is_set():
+        if not self._connected:
             raise HttpError(503, "no engine is connected")
         cursor = dict(parse_qsl(request.query, keep_blank_values=True)).get("after")
-        answer, end = self._backlog.after(cursor)
-        return Response(200, answer, [*JSON, (CURSOR_HEADER, end)])
+        answer, next_cursor = self._backlog.after(cursor)
+        return Response(200, answer, [*JSON, (CURSOR_HEADER, next_cursor)])
 
     def _status(self, _: Request) -> Response:
-        found = {"publishes": self._republisher and self._republisher.address}
-        if self._following is None:
-            return json_response({**found, "connected": False, "reason": self._problem})
-        subscriber, blocks = self._following.subscriber, self._index.status(_NAME).blocks
-        return json_response(
-            {**found, "endpoint": subscriber.address, **subscriber.describe(), "blocks": blocks}
-        )
+        publishes = self._republisher.address if self._republisher else None
+        if self._stream is None:
+            reason = self._reason_not_following
+            return json_response({"publishes": publishes, "connected": False, "reason": reason})
+        subscription = self._stream.subscription
+        status = {
+            "publishes": publishes,
+            "endpoint": subscription.address,
+            **subscription.describe(),
+            "blocks": self._index.status(_WORKER_NAME).blocks,
+        }
+        return json_response(status)
+
+    def _metrics(self) -> Iterable[Metric]:
+        if self._stream is None:
+            return index_metrics([], [])
+        return index_metrics([], [([], self._index.status(_WORKER_NAME))])
 
 
 @contextlib.asynccontextmanager
 async def running(settings: RelaySettings) -> AsyncIterator[str]:
-    """Run a relay, and give its URL. The engine need not be up."""
+    """Run a relay, and yield its URL. The engine need not be running yet."""
     settings.admin_auth.check(settings.host, "/kv_recover")
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -193,18 +232,16 @@ async def running(settings: RelaySettings) -> AsyncIterator[str]:
             stack.callback(relay.close)
             if isinstance(settings.source, Endpoint):
                 feed = Feed(settings.source, RecoverySources(settings.replay), settings.credentials)
-                relay.subscribe(
-                    feed, engine_named(settings.engine or DEFAULT_ENGINE.name), EngineInfo()
-                )
+                engine = engine_named(settings.engine or DEFAULT_ENGINE.name)
+                relay.subscribe(feed, engine, EngineInfo())
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from None
         if isinstance(settings.source, str):
             task = asyncio.create_task(relay.discover(settings.source))
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)
-        url = await stack.enter_async_context(
-            listening(TokenProtectedApp(relay, settings.admin_auth), settings.host, settings.port)
-        )
+        app = TokenProtectedApp(relay, settings.admin_auth)
+        url = await stack.enter_async_context(listening(app, settings.host, settings.port))
         also = f", and publishes at {republisher.address}" if republisher else ""
         _log.info("kvatlas relay serves %s/kv_recover%s", url, also)
         yield url

@@ -1,4 +1,4 @@
-"""Other systems' hashes, against what their own code gave."""
+"""These tests compare the hashes of llm-d and the engines with the results of their own code."""
 
 import pytest
 
@@ -63,7 +63,7 @@ def test_sglangs_storage(given, expected):
     assert sglang.storage_hashes(*sglang_arguments(given), **options) == expected
 
 
-def numbered(adapter, salt):
+def scope_with_ids(adapter, salt):
     return Scope(
         "m",
         None if adapter is None else Adapter("a", engine_id=adapter),
@@ -73,20 +73,24 @@ def numbered(adapter, salt):
 
 @vectors("trtllm", "v1_block")
 def test_tensorrt_llm_v1(given, expected):
-    ids, extra_ids = (given["lora_task_id"], given["cache_salt_id"]), given["token_extra_ids"]
+    ids = (given["lora_task_id"], given["cache_salt_id"])
+    extra_ids = given["token_extra_ids"]
     keys = [(bytes.fromhex(key["hash"]), key["start_offset"]) for key in given["mm_keys"]]
     assert trtllm.v1_block(given["tokens"], given["parent_hash"], *ids, extra_ids, keys) == expected
     if not given["parent_hash"]:
-        prompt = Prompt(given["tokens"], numbered(*ids), [Media(key, 1, 1) for key, _ in keys])
+        prompt = Prompt(
+            given["tokens"], scope_with_ids(*ids), [Media(key, 1, 1) for key, _ in keys]
+        )
         assert trtllm.v1_hashes(prompt, 32, salt=ids[1] or 0, extra_ids=extra_ids) == [expected]
 
 
 @vectors("trtllm", "v2_chain")
 def test_tensorrt_llm_v2(given, expected):
-    ids, layout = (given["lora_id"], given["salt_id"]), given["layout"]
+    ids = (given["lora_id"], given["salt_id"])
+    layout = given["layout"]
     media = [Media(one, at, 5) for at, one in enumerate(given["tokens"]) if isinstance(one, str)]
     tokens = [0 if isinstance(one, str) else one for one in given["tokens"]]
-    prompt = Prompt(tokens, numbered(*ids), media)
+    prompt = Prompt(tokens, scope_with_ids(*ids), media)
     keys = trtllm.v2_hashes(prompt, given["tokens_per_block"], layout=layout, salt=ids[1] or 0)
     assert expected == {
         "root": trtllm.v2_root(*ids, layout).hex(),
@@ -110,14 +114,16 @@ def test_tensorrt_llms_salt_ids(given, expected):
     ],
 )
 def test_vllm(name, algorithm):
-    """It has stored each of our hashes of its prompts."""
-    (size, steps), compared = vllm_capture(name), 0
+    """Every hash that kvatlas computes for a recorded prompt is among those that vLLM stored."""
+    size, steps = vllm_capture(name)
+    compared = 0
     batches = (VllmDecoder("m").decode(step) for step in steps if not isinstance(step, Asked))
     stores = (event for batch in batches for event in batch.events if isinstance(event, Stored))
     held = {label for store in stores for label in memoryview(store.labels).cast("Q")}
     for prompt in (step.prompt for step in steps if isinstance(step, Asked)):
         if prompt.scope.adapter is None:
-            compared += len(hashes := vllm.block_hashes(prompt, size, algorithm=algorithm))
+            hashes = vllm.block_hashes(prompt, size, algorithm=algorithm)
+            compared += len(hashes)
             assert held >= set(hashes)
     assert compared > 3
 
