@@ -13,7 +13,8 @@ class ServerDescription(NamedTuple):
     failure: EngineError | None
     """The error of a page that failed. `info` may then be incomplete, so ask again later.
 
-    A page that the server does not have is no failure.
+    A page that the server does not have is no failure. A page that needs an API key is a failure,
+    except for the metrics, which operators often restrict separately.
     """
 
 
@@ -50,16 +51,19 @@ class _PageFetcher:
         for path in engine.discovery_paths:
             if path not in self._asked:
                 self._asked.add(path)
-                await self._fetch(path, engine.former_paths.get(path))
+                await self._fetch(engine, path)
         return ServerPages(self._client.base_url, self._bodies)
 
-    async def _fetch(self, path: str, former_path: str | None) -> None:
+    async def _fetch(self, engine: EngineAdapter, path: str) -> None:
+        former_path = engine.former_paths.get(path)
         try:
             body = await self._client.page(path)
             if body is None and former_path is not None:
                 body = await self._client.page(former_path)
         except EngineError as error:
-            self.failures[path] = error
+            restricted_metrics = error.status == 401 and path == engine.metrics.path
+            if not restricted_metrics:
+                self.failures[path] = error
         else:
             if body is not None:
                 self._bodies[path] = body

@@ -85,11 +85,14 @@ class EngineClient:
             return None
 
     async def page(self, path: str) -> bytes | None:
-        """Return the body of a GET request, or None if the engine does not offer the route."""
+        """Return the body of a GET request, or None if the engine does not offer the route.
+
+        A 401 raises EngineError, because it does not show whether the route exists.
+        """
         try:
             return await self._call(path)
         except EngineError as error:
-            if error.may_pass:
+            if error.may_pass or error.status == 401:
                 raise
             return None
 
