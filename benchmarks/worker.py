@@ -1,4 +1,4 @@
-"""The worker's engine beside transformers: one sequence, on one core, in float32."""
+"""Compares the speed of the worker's engine with transformers: one sequence, one core, float32."""
 
 import argparse
 import json
@@ -10,23 +10,25 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-PROMPT, ANSWER = 512, 64
+PROMPT_TOKENS = 512
+DECODE_TOKENS = 64
 
 Generate = Callable[[list[int]], Iterator[int]]
+"""Takes a prompt, and yields each greedy token as soon as it has been computed."""
 
 
-def _kvatlas(model: str) -> Generate:
+def _load_kvatlas(model: str) -> Generate:
     from kvatlas import Prompt, Scope
-    from kvatlas.worker.engine import Sequence
-    from kvatlas.worker.sampling import Sampler, Sampling
-    from kvatlas.worker.served import load
+    from kvatlas.worker.engine import EngineSequence
+    from kvatlas.worker.loader import load_model
+    from kvatlas.worker.sampling import Sampler, SamplingParams
     from kvatlas.worker.settings import WorkerSettings
 
-    engine = load(WorkerSettings(model=model)).engine
+    engine = load_model(WorkerSettings(model=model)).engine
 
     def generate(tokens: list[int]) -> Iterator[int]:
-        sampler = Sampler(Sampling(max_tokens=ANSWER + 1, temperature=0), tokens)
-        sequence = Sequence(prompt=Prompt(tokens, Scope(model, None, None)), sampler=sampler)
+        sampler = Sampler(SamplingParams(max_tokens=DECODE_TOKENS + 1, temperature=0), tokens)
+        sequence = EngineSequence(prompt=Prompt(tokens, Scope(model, None, None)), sampler=sampler)
         engine.add(sequence)
         while engine.busy:
             engine.step()
@@ -36,7 +38,7 @@ def _kvatlas(model: str) -> Generate:
     return generate
 
 
-def _transformers(model: str) -> Generate:
+def _load_transformers(model: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -45,28 +47,32 @@ def _transformers(model: str) -> Generate:
 
     def generate(tokens: list[int]) -> Iterator[int]:
         past = None
-        for _ in range(ANSWER + 1):
+        for _ in range(DECODE_TOKENS + 1):
             output = network(torch.tensor([tokens]), past_key_values=past, logits_to_keep=1)
-            past, tokens = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            past = output.past_key_values
+            tokens = [int(output.logits[0, -1].argmax())]
             yield tokens[0]
 
     return generate
 
 
-SIDES = {"kvatlas": _kvatlas, "transformers": _transformers}
+IMPLEMENTATIONS = {"kvatlas": _load_kvatlas, "transformers": _load_transformers}
 
 
 def _measure(generate: Generate) -> dict[str, object]:
+    """Return the tokens per second of prefill and decode, and the generated tokens."""
     rng = random.Random(0)
-    for _ in range(2):  # the first warms up
-        answer = generate([rng.randrange(1000, 40_000) for _ in range(PROMPT)])
-        began, first, prefilled = time.perf_counter(), next(answer), time.perf_counter()
+    for _ in range(2):  # The first run only warms up.
+        answer = generate([rng.randrange(1000, 40_000) for _ in range(PROMPT_TOKENS)])
+        began = time.perf_counter()
+        first = next(answer)
+        prefilled = time.perf_counter()
         tokens = [first, *answer]
-        decode = ANSWER / (time.perf_counter() - prefilled)
-    return {"Prefill": PROMPT / (prefilled - began), "Decode": decode, "tokens": tokens}
+        decode = DECODE_TOKENS / (time.perf_counter() - prefilled)
+    return {"Prefill": PROMPT_TOKENS / (prefilled - began), "Decode": decode, "tokens": tokens}
 
 
-def _run(python: str, side: str) -> dict:
+def _measure_in_subprocess(python: str, side: str) -> dict:
     command = [python, "-m", "benchmarks.worker", *sys.argv[1:], "--side", side]
     one_core = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, env=one_core, capture_output=True, text=True, check=False)
@@ -80,25 +86,35 @@ def main() -> None:
     add = parser.add_argument
     add("--torch-python", required=True, help="a Python that has torch and transformers")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--rounds", type=int, default=5, help="in which the two take turns (default: 5)")
-    add("--side", choices=SIDES, help=argparse.SUPPRESS)
+    add(
+        "--rounds",
+        type=int,
+        default=5,
+        help="how often each of the two is measured, in turn (default: 5)",
+    )
+    add("--side", choices=IMPLEMENTATIONS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.side:
-        print(json.dumps(_measure(SIDES[args.side](args.model))))
+        print(json.dumps(_measure(IMPLEMENTATIONS[args.side](args.model))))
         return
     rounds = [
-        (_run(sys.executable, "kvatlas"), _run(args.torch_python, "transformers"))
+        (
+            _measure_in_subprocess(sys.executable, "kvatlas"),
+            _measure_in_subprocess(args.torch_python, "transformers"),
+        )
         for _ in range(max(args.rounds, 1))
     ]
-    if any(ours["tokens"] != theirs["tokens"] for ours, theirs in rounds):
-        sys.exit("the two generated different tokens")
+    if any(worker["tokens"] != peer["tokens"] for worker, peer in rounds):
+        sys.exit("kvatlas and transformers generated different tokens")
     print("| Tokens per second | kvatlas (range) | transformers | Ratio |\n|---|---|---|---|")
     for phase in ("Prefill", "Decode"):
-        ours, theirs = ([side[phase] for side in sides] for sides in zip(*rounds, strict=True))
-        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+        worker_rates = [worker[phase] for worker, _ in rounds]
+        peer_rates = [peer[phase] for _, peer in rounds]
+        ratio = statistics.median(a / b for a, b in zip(worker_rates, peer_rates, strict=True))
         print(
-            f"| {phase} | {statistics.median(ours):.1f} ({min(ours):.1f}-{max(ours):.1f}) "
-            f"| {statistics.median(theirs):.1f} | {ratio:.2f}x |"
+            f"| {phase} | {statistics.median(worker_rates):.1f} "
+            f"({min(worker_rates):.1f}-{max(worker_rates):.1f}) "
+            f"| {statistics.median(peer_rates):.1f} | {ratio:.2f}x |"
         )
     print("\nBoth generated the same tokens.")
 

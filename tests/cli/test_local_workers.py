@@ -1,6 +1,5 @@
-"""`kvatlas serve` with workers of its own, as real processes."""
+"""Tests of `kvatlas serve` with local workers, which run as real processes."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -35,27 +34,44 @@ def listens(url):
         return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) == 0
 
 
-async def converse(gateway, models, count):
-    """Returns pairs of the predicted and the reported hit."""
-    rng, chats, pairs = random.Random(0), {}, []
+async def wait_for_events(admin, worker_url):
+    """Wait until the gateway has applied the last batch that a worker has published."""
+    dump, _ = await fetch(f"{worker_url}/kv_recover")
+
+    async def applied():
+        workers, _ = await fetch(f"{admin}/workers")
+        [[listener]] = [worker["listeners"] for worker in workers if worker["url"] == worker_url]
+        return listener["last_seq"] == dump["TreeDump"]["last_event_id"]
+
+    await until(applied)
+
+
+async def converse(gateway, admin, models, count):
+    """Send chat turns under several scopes, and return each turn's predicted and reported hit."""
+    rng = random.Random(0)
+    chats = {}
+    pairs = []
     for _ in range(count):
-        owner = rng.choice(models), rng.choice([None, "a", "b"])
-        messages = chats.setdefault(owner, [{"role": "system", "content": "Be brief. " * 6}])
+        model = rng.choice(models)
+        salt = rng.choice([None, "a", "b"])
+        messages = chats.setdefault(
+            (model, salt), [{"role": "system", "content": "Be brief. " * 6}]
+        )
         del messages[rng.choice([1, 3, 5, 5]) :]
         messages.append({"role": "user", "content": f"Question {rng.random()}?"})
-        body = {"model": owner[0], "cache_salt": owner[1], "messages": messages, "max_tokens": 20}
+        body = {"model": model, "cache_salt": salt, "messages": messages, "max_tokens": 20}
         answer, headers = await fetch(f"{gateway}/v1/chat/completions", {**body, "seed": 0})
         messages.append(answer["choices"][0]["message"])
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         pairs.append((int(headers["x-kvatlas-predicted-tokens"]), cached))
-        await asyncio.sleep(0.02)  # events travel beside the answer
+        await wait_for_events(admin, headers["x-kvatlas-worker"])
     return pairs
 
 
 async def test_predictions_equal_what_the_default_workers_report():
     with kvatlas_process("serve", "--model", "tiny", "--admin-port", "0") as (_, [url, admin], log):
         assert [worker["up"] for worker in (await fetch(f"{admin}/workers"))[0]] == [True, True]
-        predicted, cached = zip(*await converse(url, ["tiny"], 40), strict=True)
+        predicted, cached = zip(*await converse(url, admin, ["tiny"], 40), strict=True)
         assert predicted == cached
         assert sum(map(bool, cached)) == 37
         assert "WARNING" not in log.read_text()
@@ -66,9 +82,13 @@ async def test_predictions_hold_with_adapters_eviction_and_hits_within_blocks(tm
     flags += ["--block-size=32", "--prefix-match-unit=4", "--num-gpu-blocks-override=24"]
     with (
         kvatlas_process("worker", *flags, f"--lora-modules=sql={FOLDER / 'llama-lora'}") as worker,
-        kvatlas_process("serve", "--worker", worker[1][0], "--admin-port", "0") as (_, [url, _], _),
+        kvatlas_process("serve", "--worker", worker[1][0], "--admin-port", "0") as (
+            _,
+            [url, admin],
+            _,
+        ),
     ):
-        predicted, cached = zip(*await converse(url, ["m", "sql"], 40), strict=True)
+        predicted, cached = zip(*await converse(url, admin, ["m", "sql"], 40), strict=True)
     assert predicted == cached
     assert cached.count(0) > 6
     assert sum(hit % 32 > 0 for hit in cached) > 5

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from kvatlas.cli import app
 from kvatlas.gateway.explaining.story import MEANINGS, Cause
 from kvatlas.web.server import StartupError
-from kvatlas.worker.memory import Sizes
+from kvatlas.worker.memory import CacheSizes
 from tests.support.net import until
 from tests.support.wire import removed as removal
 
@@ -89,7 +89,7 @@ async def removed_without_events(cluster):
 @stages("evicted")
 async def crowded_out_of_a_real_cache(cluster):
     gateway = await cluster.gateway(
-        await cluster.own_worker(model="tiny", sizes=Sizes(16, None, 0, 20))
+        await cluster.own_worker(model="tiny", sizes=CacheSizes(16, None, 0, 20))
     )
     for prompt in PROMPT, PROMPT[::-1], [7] * 200, PROMPT:
         await settled_ask(gateway, prompt=prompt)

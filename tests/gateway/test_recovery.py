@@ -8,7 +8,7 @@ import pytest
 from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.relay import app as relay
 from kvatlas.worker.app import running
-from kvatlas.worker.served import load
+from kvatlas.worker.loader import load_model
 from kvatlas.worker.settings import WorkerSettings
 from tests.support.net import until
 from tests.support.wire import CLEARED, removed
@@ -24,7 +24,7 @@ async def stack():
 
 async def own_worker(stack, **events):
     settings = WorkerSettings(model="tiny", names=["m"], events=EventsConfig(**events))
-    return await stack.enter_async_context(running(load(settings)))
+    return await stack.enter_async_context(running(load_model(settings)))
 
 
 async def warm(gateway):

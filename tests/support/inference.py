@@ -1,4 +1,4 @@
-"""The worker's engine, without a server."""
+"""Runs the worker's engine without a server."""
 
 from functools import cache
 
@@ -6,24 +6,26 @@ import numpy as np
 
 from kvatlas import Prompt
 from kvatlas.cache import PrefixCache
-from kvatlas.worker.engine import Engine, Sequence
-from kvatlas.worker.memory import Sizes, plan_groups
-from kvatlas.worker.model.checkpoint import fetch
-from kvatlas.worker.sampling import Sampler, Sampling
+from kvatlas.worker.engine import EngineCore, EngineSequence
+from kvatlas.worker.memory import CacheSizes, plan_groups
+from kvatlas.worker.model.checkpoint import fetch_checkpoint
+from kvatlas.worker.sampling import Sampler, SamplingParams
 from tests.support.models import FOLDER
 from tests.support.wire import scope
 
 
 @cache
-def network(name):
-    return fetch(str(FOLDER / name) if (FOLDER / name).is_dir() else name).load()
+def language_model(name):
+    """Load a test checkpoint by its name, or any model that `--model` takes."""
+    folder = FOLDER / name
+    return fetch_checkpoint(str(folder) if folder.is_dir() else name).load()
 
 
-class Recorder(Sampler):
-    """Greedy, and keeps the logits."""
+class RecordingSampler(Sampler):
+    """Samples greedily, and keeps the logits of every token."""
 
-    def __init__(self, count):
-        super().__init__(Sampling(max_tokens=count, temperature=0), [])
+    def __init__(self, max_tokens):
+        super().__init__(SamplingParams(max_tokens=max_tokens, temperature=0), [])
         self.logits = []
 
     def sample(self, logits):
@@ -31,17 +33,22 @@ class Recorder(Sampler):
         return super().sample(logits)
 
 
-def engine(name, *, unit=None, budget=512, running=8, **sizes):
-    sizes = Sizes(**{"device_bytes": 8 << 20, **sizes})
-    groups = plan_groups(network(name), sizes)
-    return Engine(network(name), PrefixCache(groups, unit or sizes.block_size), budget, running)
+def engine(name, *, unit=None, budget=512, **sizes):
+    """Return an engine with an empty cache. `unit` is the match unit, `budget` a batch's tokens."""
+    model = language_model(name)
+    sizes = CacheSizes(**{"device_bytes": 8 << 20, **sizes})
+    prefix_cache = PrefixCache(plan_groups(model, sizes), unit or sizes.block_size)
+    return EngineCore(model, prefix_cache, budget, max_num_seqs=8)
 
 
-def sequence(tokens, count=4, owner=None, **options):
-    return Sequence(prompt=Prompt(tokens, owner or scope()), sampler=Recorder(count), **options)
+def sequence(tokens, max_tokens=4, owner=None, **options):
+    """Return a sequence that records its logits. `owner` is its scope."""
+    prompt = Prompt(tokens, owner or scope())
+    return EngineSequence(prompt=prompt, sampler=RecordingSampler(max_tokens), **options)
 
 
 def run(engine, *sequences):
+    """Run the sequences to their end, check that no page has leaked, and return the last."""
     for each in sequences:
         engine.add(each)
     while engine.busy:

@@ -1,4 +1,4 @@
-"""The test checkpoints, and what of their output is recorded."""
+"""The test checkpoints, and the choice of the logits that are recorded for them."""
 
 import json
 import shutil
@@ -14,19 +14,22 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def sample(vocabulary, length=200, seed=0):
+    """Return reproducible random token ids."""
     return np.random.RandomState(seed).randint(vocabulary, size=length).tolist()
 
 
 def positions(length):
+    """Return the recorded positions of a prompt, among them those at the edge of a tile."""
     return [0, 1, 20, 21, 63, 64, 65, 150, length - 2, length - 1]
 
 
 def columns(vocabulary):
+    """Return the token ids whose logits are recorded."""
     return np.unique([*range(260), *range(0, vocabulary, 512)])
 
 
 def with_tokenizer(name, parent):
-    """A copy of a checkpoint that a worker can serve."""
+    """Copy a checkpoint into `parent`, and add a tokenizer so that a worker can serve it."""
     folder = Path(shutil.copytree(FOLDER / name, parent / name))
     for file, text in bytewise.files().items():
         (folder / file).write_text(text)
@@ -34,7 +37,9 @@ def with_tokenizer(name, parent):
 
 
 def write_smol_adapter(folder):
-    rng, tensors = np.random.RandomState(0), {}
+    """Write a random LoRA adapter for SmolLM2, and return its folder."""
+    rng = np.random.RandomState(0)
+    tensors = {}
     for layer in range(30):
         for name, outputs in (("self_attn.q_proj", 576), ("self_attn.v_proj", 192)):
             key = f"base_model.model.model.layers.{layer}.{name}"

@@ -1,11 +1,11 @@
-"""Our own worker, in this process."""
+"""Starts `kvatlas worker` inside the test's process."""
 
 from kvatlas.worker.app import running
-from kvatlas.worker.served import load
+from kvatlas.worker.loader import load_model
 from kvatlas.worker.settings import WorkerSettings
 
 
 async def own_worker(stack, model="tiny", **settings):
-    """Its URL. It serves as `m` until the stack is closed."""
-    served = load(WorkerSettings(model=str(model), **{"names": ["m"], **settings}))
-    return await stack.enter_async_context(running(served))
+    """Start a worker that serves the model as `m` until the stack closes, and return its URL."""
+    loaded = load_model(WorkerSettings(model=str(model), **{"names": ["m"], **settings}))
+    return await stack.enter_async_context(running(loaded))

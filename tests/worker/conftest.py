@@ -5,13 +5,17 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas.worker.app import running
-from kvatlas.worker.served import load
+from kvatlas.worker.loader import load_model
 from kvatlas.worker.settings import WorkerSettings
 
 
-class Client:
-    def __init__(self, session, url, served):
-        self.session, self.url, self.served = session, url, served
+class WorkerClient:
+    """Sends requests to a worker that runs in the test's process."""
+
+    def __init__(self, session, url, loaded):
+        self.session = session
+        self.url = url
+        self.loaded = loaded
 
     async def post(self, route, status=200, **body):
         async with self.session.post(self.url + route, json=body) as response:
@@ -24,13 +28,13 @@ class Client:
             return await response.json()
 
     async def complete(self, prompt, **body):
-        """Greedy, unless told otherwise. The answer, with its first choice's fields on top."""
+        """Complete greedily by default, and merge the first choice and the hit into the answer."""
         answer = await self.post("/v1/completions", prompt=prompt, **{"temperature": 0, **body})
         details = answer["usage"]["prompt_tokens_details"]
         return {**answer, **answer["choices"][0], **details}
 
-    async def metric(self, name):
-        async with self.session.get(f"{self.url}/metrics") as response:
+    async def metric(self, name, path="/metrics"):
+        async with self.session.get(self.url + path) as response:
             families = text_string_to_metric_families(await response.text())
         [value] = [s.value for family in families for s in family.samples if s.name == name]
         return value
@@ -38,13 +42,15 @@ class Client:
 
 @pytest.fixture
 async def start():
-    """Starts a worker in this process."""
+    """Return a function that starts a worker in this process."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(model="tiny", **settings):
-            served = load(WorkerSettings(model=str(model), **settings))
-            url = await stack.enter_async_context(running(served))
-            return Client(await stack.enter_async_context(aiohttp.ClientSession()), url, served)
+            loaded = load_model(WorkerSettings(model=str(model), **settings))
+            url = await stack.enter_async_context(running(loaded))
+            return WorkerClient(
+                await stack.enter_async_context(aiohttp.ClientSession()), url, loaded
+            )
 
         yield start
 

@@ -1,3 +1,5 @@
+"""Tests of the worker's embeddings route."""
+
 import base64
 
 import numpy as np
@@ -14,9 +16,10 @@ async def embed(worker, given, **body):
     return [entry["embedding"] for entry in answer["data"]]
 
 
-async def test_the_pieces_of_a_long_input_keep_its_salt(start):
+async def test_the_chunks_of_a_long_input_keep_its_salt(start):
     worker = await start(runner="pooling", max_model_len=512, pooler=CHUNKED)
-    hits, vectors = [0], []
+    hits = [0]
+    vectors = []
     for salt in ("tenant-a", "tenant-b", "tenant-b"):
         vectors += await embed(worker, list(range(1000, 9102)), cache_salt=salt)
         hits.append(await worker.metric("vllm:prefix_cache_hits_total"))
@@ -24,7 +27,7 @@ async def test_the_pieces_of_a_long_input_keep_its_salt(start):
     assert np.ptp(vectors, axis=0).max() < 1e-5
 
 
-async def test_pieces_are_averaged_by_their_length(start):
+async def test_chunks_are_averaged_by_their_length(start):
     worker = await start(runner="pooling", max_model_len=8, pooler=CHUNKED)
     whole, first, second = np.array(await embed(worker, ["harbours at", "harbours", " at"]))
     mean = 8 * first + 3 * second

@@ -1,4 +1,4 @@
-"""What a worker publishes, as an index reads it."""
+"""Tests of the events that a worker publishes, as an index reads them."""
 
 import asyncio
 import random
@@ -14,6 +14,8 @@ from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.web.server import StartupError
 from tests.support.net import Publisher, until
 
+END_OF_REPLAY = b"\xff" * 8
+
 
 @pytest.fixture
 def context():
@@ -23,14 +25,17 @@ def context():
 
 
 async def replay(context, endpoint, start):
+    """Return the batches from `start` on. A malformed request goes first, and is ignored."""
     with context.socket(zmq.DEALER) as dealer:
         dealer.connect(endpoint)
         await dealer.send_multipart([b"nonsense"])
         await dealer.send_multipart([b"", start.to_bytes(8)])
         messages = []
-        while (frames := await asyncio.wait_for(dealer.recv_multipart(), 10))[2] != b"\xff" * 8:
+        while True:
+            frames = await asyncio.wait_for(dealer.recv_multipart(), 10)
+            if frames[2] == END_OF_REPLAY:
+                return messages
             messages.append(frames[1:])
-    return messages
 
 
 async def test_a_replay_gives_an_index_the_whole_cache(worker, context):
@@ -51,7 +56,7 @@ async def test_a_replay_gives_an_index_the_whole_cache(worker, context):
     assert index.status("w").blocks == 0
 
 
-async def test_it_connects_to_a_definite_endpoint_and_keeps_only_so_many_batches(start, context):
+async def test_a_worker_connects_to_a_given_address_and_limits_its_replay_buffer(start, context):
     subscriber = context.socket(zmq.SUB)
     subscriber.subscribe(b"kv")
     subscriber.bind("tcp://127.0.0.1:*")
@@ -79,11 +84,9 @@ async def test_events_can_be_switched_off_and_a_taken_port_is_named(start):
 
 @pytest.mark.parametrize("unit", [2, 8])
 def test_an_index_that_reads_the_wire_agrees_with_probe_under_eviction(unit):
-    rng, cache, index = (
-        random.Random(0),
-        PrefixCache([FullAttention(8, 24)], unit, events=True),
-        Index(),
-    )
+    rng = random.Random(0)
+    cache = PrefixCache([FullAttention(8, 24)], unit, events=True)
+    index = Index()
     index.add_worker("w", model="m", block_size=8)
     scopes = [Scope("m", adapter, salt) for adapter in (None, Adapter("x")) for salt in (None, "x")]
     hits = 0

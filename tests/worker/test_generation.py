@@ -1,10 +1,14 @@
+"""Tests of the worker's completions and chat routes."""
+
 import asyncio
 import math
 
 import openai
 import pytest
 
-from kvatlas.worker.memory import Sizes
+from kvatlas.engines import trtllm
+from kvatlas.engines.prometheus import read_load
+from kvatlas.worker.memory import CacheSizes
 from tests.support.models import FOLDER, with_tokenizer
 from tests.support.net import until
 
@@ -81,7 +85,7 @@ async def test_the_end_of_a_turn_waits_for_min_tokens_and_can_be_ignored(start, 
 
 
 async def test_prompt_logprobs_agree_with_those_given_when_the_tokens_were_generated(start):
-    worker = await start(budget=7)
+    worker = await start(max_num_batched_tokens=7)
     first = await worker.complete(TEXT, logprobs=1, max_tokens=5)
     echoed = await worker.complete(TEXT + first["text"], logprobs=1, echo=True, max_tokens=0)
     assert (echoed["text"], echoed["cached_tokens"]) == (TEXT + first["text"], 0)
@@ -144,25 +148,39 @@ async def test_a_client_that_leaves_frees_its_sequence(start):
         assert await worker.metric("vllm:num_requests_running") == 1
         assert await worker.metric("vllm:kv_cache_usage_perc") > 0
         assert await worker.post("/reset_prefix_cache") == {"success": False}
-    await until(lambda: not worker.served.engine.busy)
+    await until(lambda: not worker.loaded.engine.busy)
     assert await worker.metric("vllm:generation_tokens_total") < 30_000
     assert await worker.metric("vllm:kv_cache_usage_perc") == 0
 
 
-async def test_a_crowd_on_a_small_cache_gets_the_answers_that_each_gets_alone(start):
-    worker = await start("tiny-hybrid", sizes=Sizes(pages=12), match_unit=4, budget=32)
+async def test_a_worker_that_imitates_tensorrt_llm_reports_its_load_as_that_engine_does(start):
+    worker = await start(trtllm_events="v2_sha256", max_num_seqs=1)
+    names = trtllm.ADAPTER.metrics
+    body = {"prompt": TEXT, "n": 3, "max_tokens": 30_000, "stream": True}
+    async with worker.session.post(f"{worker.url}/v1/completions", json=body) as response:
+        await response.content.readline()
+        assert [await worker.metric(name, names.path) for name in names.request_gauges] == [1, 2]
+        async with worker.session.get(worker.url + names.path) as scrape:
+            load = read_load(await scrape.read(), names)
+    assert load.requests_by_rank == {0: 3}
+    assert load.start_time is not None
+
+
+async def test_preempted_requests_get_the_answers_that_they_get_alone(start):
+    worker = await start(
+        "tiny-hybrid", sizes=CacheSizes(pages=12), match_unit=4, max_num_batched_tokens=32
+    )
     prompts = [f"{TEXT} {n}" for n in range(8)]
-    crowd = await asyncio.gather(*(worker.complete(prompt, max_tokens=60) for prompt in prompts))
+    together = await asyncio.gather(*(worker.complete(prompt, max_tokens=60) for prompt in prompts))
     assert await worker.metric("vllm:num_preemptions_total") > 0
-    for prompt, answer in zip(prompts, crowd, strict=True):
-        assert (await worker.complete(prompt, max_tokens=60, cache_salt=prompt))["text"] == answer[
-            "text"
-        ]
+    for prompt, answer in zip(prompts, together, strict=True):
+        alone = await worker.complete(prompt, max_tokens=60, cache_salt=prompt)
+        assert alone["text"] == answer["text"]
 
 
 async def test_a_failed_forward_pass_fails_its_requests_and_no_others(worker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(worker.served.engine.network, "forward", lambda *_: 1 / 0)
+        patch.setattr(worker.loaded.engine.model, "forward", lambda *_: 1 / 0)
         await worker.post("/v1/completions", 500, prompt=TEXT)
     assert (await worker.complete(TEXT))["cached_tokens"] == 0
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvatlas import Prompt
-from kvatlas.worker.memory import Export
+from kvatlas.worker.memory import ExportedPrefix
 from tests.support.inference import engine, run, sequence
 from tests.support.models import sample
 from tests.support.wire import scope
@@ -28,15 +28,16 @@ def assert_as_cold(model, warm):
 
 
 @MODELS
-def test_a_full_hit(model):
-    run(shared := engine(model), sequence(tokens(100)))
+def test_a_full_hit_changes_nothing(model):
+    shared = engine(model)
+    run(shared, sequence(tokens(100)))
     warm = run(shared, sequence(tokens(100)))
     assert warm.cached_tokens == 96
     assert_as_cold(model, warm)
 
 
 @MODELS
-def test_a_hit_within_a_block_at_a_branch_point(model):
+def test_a_hit_within_a_block_at_a_branch_point_changes_nothing(model):
     shared = engine(model, block_size=32, unit=4)
     for seed in (1, 2, 3):
         warm = run(shared, sequence(tokens(45) + tokens(30, seed)))
@@ -45,7 +46,7 @@ def test_a_hit_within_a_block_at_a_branch_point(model):
 
 
 @MODELS
-def test_a_hit_on_generated_tokens(model):
+def test_a_hit_on_generated_tokens_changes_nothing(model):
     shared = engine(model, block_size=32, unit=4)
     first = run(shared, sequence(tokens(40), 30))
     warm = run(shared, sequence([*first.tokens, *tokens(9, 1)]))
@@ -54,7 +55,7 @@ def test_a_hit_on_generated_tokens(model):
 
 
 @MODELS
-def test_after_eviction(model):
+def test_partial_eviction_changes_nothing(model):
     shared = engine(model, pages=12, budget=16)
     for each in (tokens(40), tokens(100), tokens(140, 1)):
         run(shared, sequence(each))
@@ -65,22 +66,23 @@ def test_after_eviction(model):
 
 @MODELS
 @pytest.mark.parametrize("host_bytes", [0, 1 << 20])
-def test_after_preemption(model, host_bytes):
+def test_preemption_changes_nothing(model, host_bytes):
     shared = engine(model, pages=10, unit=4, budget=24, host_bytes=host_bytes)
-    crowd = [sequence(tokens(30 + seed, seed), 50) for seed in range(4)]
-    run(shared, *crowd)
+    sequences = [sequence(tokens(30 + seed, seed), 50) for seed in range(4)]
+    run(shared, *sequences)
     assert shared.scheduler.preemptions >= 2
-    for each in crowd:
+    for each in sequences:
         assert_as_cold(model, each)
 
 
 @MODELS
-def test_after_a_reload_from_the_host(model):
+def test_a_reload_from_the_host_changes_nothing(model):
     shared = engine(model, pages=8, unit=4, device_bytes=1 << 17, host_bytes=4 << 20)
     for seed in range(14):
         run(shared, sequence(tokens(103, seed)))
     assert all(usage.on_host for usage in shared.cache.usage())
-    shared.add(warm := sequence(tokens(103)))
+    warm = sequence(tokens(103))
+    shared.add(warm)
     batch = shared.plan()
     reloaded = {copy.group for copy in batch.steps[0][1].copies if copy.source_tier.name == "HOST"}
     assert len(reloaded) == len(shared.cache.groups)
@@ -92,7 +94,7 @@ def test_after_a_reload_from_the_host(model):
 
 
 @MODELS
-def test_a_load_from_another_engine_after_a_local_hit(model):
+def test_a_load_from_another_engine_after_a_local_hit_changes_nothing(model):
     source, target = (engine(model, block_size=32, unit=4) for _ in range(2))
     run(source, sequence(tokens(149)))
     run(target, sequence(tokens(41), 1))
@@ -112,8 +114,11 @@ def test_an_export_is_only_for_its_own_prefix_and_scope():
             sequence(**wrong, export=export)
 
 
-def test_the_case_that_corrupted_a_production_model():
-    """An external hit within a block, and then a stop for a state within the same block."""
+def test_a_load_that_ends_within_a_block_leaves_the_right_recurrent_state():
+    """A load ends within a block, and a state is then saved within the same block.
+
+    This sequence of steps has corrupted a hybrid model's answers in a production engine.
+    """
     prompt = sample(49_152, 25_297)
     source, target, empty, stale = (
         engine("tiny-hybrid", block_size=1536, unit=128, budget=8192, device_bytes=32 << 20)
@@ -130,8 +135,8 @@ def test_the_case_that_corrupted_a_production_model():
         assert warm.tokens == cold.tokens
         assert difference(warm, cold) < 1e-3
 
-    # The model would show a state from the wrong position, even 337 tokens on.
+    # A state from the wrong position would change the logits, even 337 tokens later.
     later = target.export(Prompt(prompt[:25_216], scope()))
-    wrong = Export(export.prefix, [export.blocks[0], later.blocks[1]])
+    wrong = ExportedPrefix(export.prefix, [export.blocks[0], later.blocks[1]])
     corrupt = run(stale, sequence(prompt, 1, export=wrong))
     assert np.abs(corrupt.sampler.logits[0] - cold.sampler.logits[0]).max() > 0.05

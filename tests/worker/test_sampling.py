@@ -1,9 +1,11 @@
+"""Tests of sampling, penalties and logprobs."""
+
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from kvatlas.worker.sampling import Sampler, Sampling, logprobs_of
+from kvatlas.worker.sampling import Sampler, SamplingParams, compute_logprobs
 
 ODDS = [0.1, 0.5, 0.15, 0.25]
 LOGITS = np.log(np.array(ODDS, np.float32)) + 5
@@ -23,7 +25,7 @@ LOGITS = np.log(np.array(ODDS, np.float32)) + 5
     ],
 )
 def test_tokens_are_drawn_with_the_right_odds(fields, weights):
-    sampler = Sampler(Sampling(max_tokens=1, seed=-1, **fields), [])
+    sampler = Sampler(SamplingParams(max_tokens=1, seed=-1, **fields), [])
     counts = Counter(sampler.sample(LOGITS) for _ in range(4000))
     assert counts.keys() == set(np.flatnonzero(weights))
     shares = [counts[token] / 4000 for token in range(4)]
@@ -35,15 +37,15 @@ def test_tokens_are_drawn_with_the_right_odds(fields, weights):
     [
         ({"presence_penalty": 1}, [1, 3, 1, 1]),
         ({"frequency_penalty": 0.5}, [1, 1, 3, 1]),
-        ({"repetition_penalty": 2}, [3, 2, 0, 1]),  # the prompt counts too
+        ({"repetition_penalty": 2}, [3, 2, 0, 1]),  # The prompt's tokens count too.
     ],
 )
-def test_penalties(fields, tokens):
-    sampler = Sampler(Sampling(max_tokens=4, temperature=0, **fields), [1])
+def test_each_penalty_steers_away_from_repeated_tokens(fields, tokens):
+    sampler = Sampler(SamplingParams(max_tokens=4, temperature=0, **fields), [1])
     assert [sampler.sample(LOGITS) for _ in range(4)] == tokens
 
 
 def test_logprobs_are_normalised_and_ranked():
-    found = logprobs_of(LOGITS, 2, 2)
+    found = compute_logprobs(LOGITS, 2, 2)
     assert (found.value, found.rank) == (pytest.approx(np.log(0.15)), 3)
     assert [token for token, _ in found.top] == [1, 3]

@@ -1,4 +1,4 @@
-"""`kvatlas serve` without `--worker`: the gateway in front of workers of our own."""
+"""Starts local `kvatlas worker` processes for a `kvatlas serve` that was given no `--worker`."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,13 @@ from dataclasses import replace
 
 import typer
 
+from kvatlas.api import chat, embeddings
 from kvatlas.gateway.app import running
 from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
 from kvatlas.tokenization.files import ModelFiles
 from kvatlas.tokenization.tokenizer import load_tokenizer
 from kvatlas.web.server import StartupError
-from kvatlas.worker.model.checkpoint import Checkpoint, fetch
+from kvatlas.worker.model.checkpoint import Checkpoint, fetch_checkpoint
 
 _log = logging.getLogger(__name__)
 _STOP_SECONDS = 5
@@ -26,51 +27,68 @@ _QUESTION = "Name three things to see in a harbour."
 
 
 def prepare(model: str) -> tuple[list[str], Checkpoint]:
-    """Download once for all workers. Returns their flags, and the model."""
+    """Download the model once for all workers, and return their flags and its checkpoint."""
     try:
         if not ModelFiles(model).is_here:
             _log.info("fetching %s from Hugging Face, unless it is cached", model)
-        checkpoint = fetch(model)
+        checkpoint = fetch_checkpoint(model)
     except ValueError as error:
         raise ValueError(
             f"cannot load the model {model}: {error}. --model tiny needs no download"
         ) from error
     load_tokenizer(model)
-    _log.info("%s is ready, with %s", model, _weight_size(checkpoint))
-    here = str(checkpoint.folder or model)
-    return [f"--model={here}", f"--served-model-name={model}"], checkpoint
+    _log.info("%s is ready, with %s", model, _describe_weights(checkpoint))
+    source = str(checkpoint.folder or model)
+    return [f"--model={source}", f"--served-model-name={model}"], checkpoint
 
 
 @contextlib.asynccontextmanager
 async def trial(
     settings: GatewaySettings, model: str, count: int, flags: list[str], checkpoint: Checkpoint
 ) -> AsyncIterator[None]:
+    """Run `count` workers and a gateway in front of them, and print a request to try."""
     async with contextlib.AsyncExitStack() as stack:
         _log.info("starting %d workers", count)
         token = settings.admin_auth.token
         workers = [
-            await stack.enter_async_context(_worker(flags, count, token)) for _ in range(count)
+            await stack.enter_async_context(_worker_process(flags, count, token))
+            for _ in range(count)
         ]
-        specs = []
-        for number, process in enumerate(workers, 1):
-            assert process.stdout is not None
-            if not (url := (await process.stdout.readline()).decode().strip()):
-                raise StartupError(f"worker {number} ended with status {await process.wait()}")
-            _log.info("worker %d of %d is ready", number, count)
-            specs.append(WorkerSpec(url))
+        specs = [WorkerSpec(url) for url in await _wait_for_urls(workers)]
         urls = await stack.enter_async_context(running(replace(settings, workers=specs)))
-        line = _curl(urls.public, model, checkpoint.is_embedder)
-        line += ' -H "authorization: Bearer $KEY"' * (settings.tenants is not None)
+        line = _curl_command(urls.public, model, checkpoint.is_embedder)
+        if settings.tenants is not None:
+            line += ' -H "authorization: Bearer $KEY"'
         typer.echo(f"\nSend this twice, and watch the x-kvatlas headers:\n\n{line}\n")
-        watcher = asyncio.create_task(_watch(workers, asyncio.current_task()))
+        watcher = asyncio.create_task(_cancel_when_all_exit(workers, asyncio.current_task()))
         try:
             yield
         finally:
-            if not watcher.cancel():
+            all_exited = watcher.done()
+            watcher.cancel()
+            if all_exited:
                 raise StartupError("every worker has ended")
 
 
-async def _watch(workers: list[Process], service: asyncio.Task[object] | None) -> None:
+async def _wait_for_urls(workers: list[Process]) -> list[str]:
+    """Return the URL that each worker prints when it is ready. Raise StartupError if one exits."""
+    urls = []
+    for number, process in enumerate(workers, 1):
+        assert process.stdout is not None
+        line = await process.stdout.readline()
+        url = line.decode().strip()
+        if not url:
+            raise StartupError(f"worker {number} ended with status {await process.wait()}")
+        _log.info("worker %d of %d is ready", number, len(workers))
+        urls.append(url)
+    return urls
+
+
+async def _cancel_when_all_exit(
+    workers: list[Process], service: asyncio.Task[object] | None
+) -> None:
+    """Log each worker's exit, and cancel `service` after the last."""
+
     async def report(number: int, process: Process) -> None:
         _log.error("worker %d ended with status %d", number, await process.wait())
 
@@ -80,8 +98,11 @@ async def _watch(workers: list[Process], service: asyncio.Task[object] | None) -
 
 
 @contextlib.asynccontextmanager
-async def _worker(flags: list[str], count: int, token: str | None) -> AsyncIterator[Process]:
-    # The gateway's own options are not meant for them.
+async def _worker_process(
+    flags: list[str], count: int, token: str | None
+) -> AsyncIterator[Process]:
+    """Run one of `count` workers on its share of the cores. Closing its input stops it."""
+    # The gateway's environment variables are not meant for the workers.
     env = {name: value for name, value in os.environ.items() if not name.startswith("KVATLAS_")}
     threads = str(max(1, len(os.sched_getaffinity(0)) // count))
     process = await asyncio.create_subprocess_exec(
@@ -89,7 +110,8 @@ async def _worker(flags: list[str], count: int, token: str | None) -> AsyncItera
         stdin=PIPE,
         stdout=PIPE,
         env={"OMP_NUM_THREADS": threads, "KVATLAS_TOKEN": token or "", **env},
-        start_new_session=True,  # Ctrl-C is for the gateway, which lets answers finish first
+        # Ctrl-C must reach only the gateway, which first lets its requests finish.
+        start_new_session=True,
     )
     try:
         yield process
@@ -103,13 +125,18 @@ async def _worker(flags: list[str], count: int, token: str | None) -> AsyncItera
             await process.wait()
 
 
-def _weight_size(checkpoint: Checkpoint) -> str:
+def _describe_weights(checkpoint: Checkpoint) -> str:
     size = sum(shard.stat().st_size for shard in checkpoint.shards)
     return f"{size / 1e6:,.0f} MB of weights" if size else "random weights"
 
 
-def _curl(url: str, model: str, embeds: bool) -> str:
-    chat = {"max_tokens": 32, "messages": [{"role": "user", "content": _QUESTION}]}
-    route, body = ("embeddings", {"input": _QUESTION}) if embeds else ("chat/completions", chat)
-    target, data = f"{url}/v1/{route}", json.dumps({"model": model, **body})
-    return shlex.join(["curl", "-si", target, "-H", "content-type:application/json", "-d", data])
+def _curl_command(url: str, model: str, is_embedder: bool) -> str:
+    if is_embedder:
+        route = embeddings.ROUTE
+        data = json.dumps({"model": model, "input": _QUESTION})
+    else:
+        route = chat.ROUTE
+        messages = [{"role": "user", "content": _QUESTION}]
+        data = json.dumps({"model": model, "max_tokens": 32, "messages": messages})
+    header = "content-type:application/json"
+    return shlex.join(["curl", "-si", url + route.path, "-H", header, "-d", data])

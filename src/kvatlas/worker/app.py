@@ -1,4 +1,4 @@
-"""The worker's routes, and putting it together."""
+"""The worker's routes, and the function that starts a worker."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-import msgspec
-
+from kvatlas.api import chat, completions, embeddings
+from kvatlas.api.route import Route
 from kvatlas.cache import FullAttention
+from kvatlas.engines import POLLED_ENGINE, REFERENCE_ENGINE
 from kvatlas.feeds.publisher import publishing
 from kvatlas.web.admin_auth import TokenProtectedApp
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
@@ -17,56 +18,45 @@ from kvatlas.web.metrics import metrics_response
 from kvatlas.web.openai import error_response, request_id_of
 from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
-from kvatlas.worker.admission import admit
-from kvatlas.worker.embedding import Embedder
-from kvatlas.worker.events import Events, QueuedEvents
-from kvatlas.worker.generation import SHAPES, Generator
-from kvatlas.worker.metrics import WorkerMetrics
-from kvatlas.worker.runner import Runner
-from kvatlas.worker.schema import Tokenize, decode, invalid
-from kvatlas.worker.served import Served
+from kvatlas.worker.embedding import EmbeddingHandler
+from kvatlas.worker.engine_loop import EngineLoop
+from kvatlas.worker.events import JournaledPublisher, TrtllmEventQueue
+from kvatlas.worker.generation import GENERATION_ROUTES, GenerationHandler
+from kvatlas.worker.loader import LoadedModel
+from kvatlas.worker.metrics import WorkerMetrics, trtllm_registry
+from kvatlas.worker.prompts import prepare_prompts
+from kvatlas.worker.schema import bad_request, decode_fields
 
 _log = logging.getLogger(__name__)
-_EMBEDDINGS = "/v1/embeddings"
-_PRIVATE = ("/kv_recover", "/kv_cache_events")
+_PRIVATE_PATHS = ("/kv_recover", "/kv_cache_events")
+
+_Routes = dict[str, tuple[str, Callable[[Request], Answer]]]
+_InferenceHandler = Callable[[Request, str], Awaitable[Response | None]]
+"""Answers a request, given the request's id."""
+_EventOutput = JournaledPublisher | TrtllmEventQueue | None
 
 
-class Api:
+class WorkerApp:
+    """Serves the worker's HTTP routes."""
+
     max_body_bytes = 16 << 20
 
-    def __init__(
-        self, served: Served, runner: Runner, events: Events | QueuedEvents | None
-    ) -> None:
-        self._served = served
-        metrics = WorkerMetrics(served)
-        models = {"object": "list", "data": served.listing(int(time.time()))}
-        sources = {"0": events.describe()} if isinstance(events, Events) else {}
-        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
-            "/v1/models": ("GET", lambda _: json_response(models)),
-            "/tokenize": ("POST", partial(self._infer, self._tokenize)),
-            "/reset_prefix_cache": (
-                "POST",
-                lambda _: json_response({"success": runner.clear_cache()}),
-            ),
-            "/kv_event_sources": ("GET", lambda _: json_response(sources)),
-            "/metrics": ("GET", lambda _: metrics_response(metrics.registry)),
-            "/health": ("GET", lambda _: Response()),
+    def __init__(self, loaded: LoadedModel, engine_loop: EngineLoop, events: _EventOutput) -> None:
+        self._loaded = loaded
+        self._engine_loop = engine_loop
+        self._metrics = WorkerMetrics(loaded)
+        self._routes = {
+            **self._basic_routes(events),
+            **self._event_routes(events),
+            **self._inference_routes(),
         }
-        if isinstance(events, QueuedEvents):
-            self._routes["/kv_cache_events"] = "POST", lambda _: json_response(events.take())
-            self._routes["/server_info"] = "GET", lambda _: json_response(events.server_info)
-        elif events is not None:
-            self._routes["/kv_recover"] = "GET", partial(Dumper().recover, events.journal)
-        if served.embeds:
-            embed = partial(self._infer, Embedder(served, runner).answer)
-            self._routes[_EMBEDDINGS] = "POST", embed
-        else:
-            generator = Generator(served, runner, metrics.first_token.observe)
-            self._routes |= dict.fromkeys(SHAPES, ("POST", partial(self._infer, generator.answer)))
+        self._paths_of_other_runner = {
+            route.path for route in (*GENERATION_ROUTES, embeddings.ROUTE)
+        } - self._routes.keys()
 
     def handle(self, request: Request) -> Answer:
-        if request.path not in self._routes and request.path in (*SHAPES, _EMBEDDINGS):
-            runner = "generate" if self._served.embeds else "pooling"
+        if request.path in self._paths_of_other_runner:
+            runner = "generate" if self._loaded.is_embedder else "pooling"
             message = f"{request.path} needs a worker that was started with --runner {runner}"
             raise HttpError(404, message, "unknown_route")
         return find_route(self._routes, request)(request)
@@ -74,67 +64,115 @@ class Api:
     def refuse(self, error: HttpError) -> Response:
         return error_response(error, None)
 
-    async def _infer(
-        self, answer: Callable[[Request, str], Awaitable[Response | None]], request: Request
-    ) -> Response | None:
-        request.body, request_id = request.body.removeprefix(BOM), request_id_of(request)
-        try:
-            return await answer(request, request_id)
-        except HttpError as error:
-            return error_response(error, request_id)
+    def _basic_routes(self, events: _EventOutput) -> _Routes:
+        models = {"object": "list", "data": self._loaded.model_entries(int(time.time()))}
+        sources = {"0": events.describe()} if isinstance(events, JournaledPublisher) else {}
+        registry = self._metrics.registry
+        return {
+            "/v1/models": ("GET", lambda _: json_response(models)),
+            "/tokenize": ("POST", partial(_with_request_id, self._tokenize)),
+            "/reset_prefix_cache": ("POST", self._reset_prefix_cache),
+            "/kv_event_sources": ("GET", lambda _: json_response(sources)),
+            REFERENCE_ENGINE.metrics.path: ("GET", lambda _: metrics_response(registry)),
+            "/health": ("GET", lambda _: Response()),
+        }
 
-    async def _tokenize(self, request: Request, _: str) -> Response:
-        is_chat = decode(request.body, Tokenize).messages is not msgspec.UNSET
-        route, length = f"/v1/{'chat/' * is_chat}completions", self._served.max_model_len
-        prompt, *more = (await admit(self._served, route, request.body, length)).prompts
-        if more:
-            raise invalid("/tokenize takes one prompt at a time")
-        tokens = prompt.tokens.tolist()
-        return json_response({"count": len(tokens), "max_model_len": length, "tokens": tokens})
+    def _event_routes(self, events: _EventOutput) -> _Routes:
+        """Return the routes that depend on whose events the worker imitates."""
+        if events is None:
+            return {}
+        if isinstance(events, JournaledPublisher):
+            return {"/kv_recover": ("GET", partial(Dumper().recover, events.journal))}
+        registry = trtllm_registry(self._loaded.engine)
+        return {
+            "/kv_cache_events": ("POST", lambda _: json_response(events.take())),
+            "/server_info": ("GET", lambda _: json_response(events.server_info)),
+            POLLED_ENGINE.metrics.path: ("GET", lambda _: metrics_response(registry)),
+        }
+
+    def _inference_routes(self) -> _Routes:
+        handlers: dict[Route, _InferenceHandler]
+        if self._loaded.is_embedder:
+            handlers = {embeddings.ROUTE: EmbeddingHandler(self._loaded, self._engine_loop).handle}
+        else:
+            observe_ttft = self._metrics.time_to_first_token.observe
+            generation = GenerationHandler(self._loaded, self._engine_loop, observe_ttft)
+            handlers = {route: partial(generation.handle, route) for route in GENERATION_ROUTES}
+        return {
+            route.path: (route.method, partial(_with_request_id, handler))
+            for route, handler in handlers.items()
+        }
+
+    def _reset_prefix_cache(self, request: Request) -> Response:
+        return json_response({"success": self._engine_loop.clear_cache()})
+
+    async def _tokenize(self, request: Request, request_id: str) -> Response:
+        route = chat.ROUTE if "messages" in decode_fields(request.body) else completions.ROUTE
+        max_length = self._loaded.max_model_len
+        prepared = await prepare_prompts(self._loaded, route, request.body, max_length)
+        if len(prepared.prompts) != 1:
+            raise bad_request("/tokenize takes one prompt at a time")
+        tokens = prepared.prompts[0].tokens.tolist()
+        return json_response({"count": len(tokens), "max_model_len": max_length, "tokens": tokens})
+
+
+async def _with_request_id(handler: _InferenceHandler, request: Request) -> Response | None:
+    """Call a handler with the request's id, and put the same id on any error response."""
+    request.body = request.body.removeprefix(BOM)
+    request_id = request_id_of(request)
+    try:
+        return await handler(request, request_id)
+    except HttpError as error:
+        return error_response(error, request_id)
 
 
 @contextlib.asynccontextmanager
-async def running(served: Served) -> AsyncIterator[str]:
-    """Run a worker, and give its URL."""
-    settings = served.settings
-    if settings.events.enabled or settings.trtllm_events is not None:
+async def running(loaded: LoadedModel) -> AsyncIterator[str]:
+    """Run a worker, and yield its URL."""
+    settings = loaded.settings
+    if settings.has_events:
         settings.admin_auth.check(settings.host, "the worker's journal of events")
     async with contextlib.AsyncExitStack() as stack:
-        events: Events | QueuedEvents | None = None
-        if settings.trtllm_events is not None:
-            cache, limit = served.engine.cache, settings.events.max_queue_size
-            if not any(isinstance(group, FullAttention) for group in cache.groups):
-                raise StartupError("--trtllm-events needs a model with full attention")
-            events = QueuedEvents(cache, settings.trtllm_events, limit)
-        elif settings.events.enabled:
-            try:
-                publisher = await stack.enter_async_context(
-                    publishing(settings.events, settings.host)
-                )
-            except OSError as error:
-                raise StartupError(str(error)) from None
-            events = Events(served.engine.cache, publisher)
-        runner = Runner(served.engine, events.publish if events else lambda: None)
-        await stack.enter_async_context(_alongside(runner))
-        api = TokenProtectedApp(
-            Api(served, runner, events), settings.admin_auth, _PRIVATE.__contains__
+        events = await _open_event_output(stack, loaded)
+        engine_loop = EngineLoop(loaded.engine, events.publish if events else lambda: None)
+        await stack.enter_async_context(_in_background(engine_loop))
+        app = TokenProtectedApp(
+            WorkerApp(loaded, engine_loop, events), settings.admin_auth, _PRIVATE_PATHS.__contains__
         )
-        url = await stack.enter_async_context(listening(api, settings.host, settings.port))
-        _log.info("kvatlas worker serves %s on %s", ", ".join(served.variants), url)
+        url = await stack.enter_async_context(listening(app, settings.host, settings.port))
+        _log.info("kvatlas worker serves %s on %s", ", ".join(loaded.variants), url)
         yield url
 
 
+async def _open_event_output(stack: contextlib.AsyncExitStack, loaded: LoadedModel) -> _EventOutput:
+    settings = loaded.settings
+    cache = loaded.engine.cache
+    if settings.trtllm_events is not None:
+        if not any(isinstance(group, FullAttention) for group in cache.groups):
+            raise StartupError("--trtllm-events needs a model with full attention")
+        return TrtllmEventQueue(cache, settings.trtllm_events, settings.events.max_queue_size)
+    if not settings.events.enabled:
+        return None
+    try:
+        publisher = await stack.enter_async_context(publishing(settings.events, settings.host))
+    except OSError as error:
+        raise StartupError(str(error)) from None
+    return JournaledPublisher(cache, publisher)
+
+
 @contextlib.asynccontextmanager
-async def _alongside(runner: Runner) -> AsyncIterator[None]:
-    """A worker whose engine has died must not go on looking healthy, so that ends the body too."""
+async def _in_background(engine_loop: EngineLoop) -> AsyncIterator[None]:
+    """Run the engine during the `with` block.
+
+    If the engine's task fails, the block is cancelled, so that a dead worker cannot look healthy.
+    """
+    startup_error = None
     async with asyncio.TaskGroup() as group:
-        task = group.create_task(runner.run())
+        task = group.create_task(engine_loop.run())
         try:
             yield
-        except StartupError as error:  # a task group would wrap it
-            failed: StartupError | None = error
-        else:
-            failed = None
+        except StartupError as error:
+            startup_error = error  # The task group would wrap it in an ExceptionGroup.
         task.cancel()
-    if failed is not None:
-        raise failed
+    if startup_error is not None:
+        raise startup_error

@@ -1,7 +1,7 @@
-"""The engine's loop, without I/O: plan a batch, compute it, commit it.
+"""The engine's core, which plans a batch, computes it and commits it, without any I/O.
 
-Only `compute` takes long. It leaves the cache and the queues alone, so it may run in another thread
-while sequences are added and cancelled.
+Only `compute` takes long. It touches neither the cache's bookkeeping nor the scheduler's queues, so
+it may run in another thread while sequences are added and cancelled.
 """
 
 from array import array
@@ -14,26 +14,29 @@ import numpy as np
 from kvatlas.cache import Copy, PrefixCache, Step
 from kvatlas.scheduling.scheduler import Job, Scheduler
 from kvatlas.scope import Prompt
-from kvatlas.worker.memory import Export, Memory
-from kvatlas.worker.model.layers import Lora
-from kvatlas.worker.model.network import Network, Work
+from kvatlas.worker.memory import ExportedPrefix, KvTensors
+from kvatlas.worker.model.language_model import LanguageModel, ModelInput
+from kvatlas.worker.model.layers import LoraWeights
 from kvatlas.worker.model.weights import Array
-from kvatlas.worker.sampling import Logprobs, Sampler, logprobs_of
+from kvatlas.worker.sampling import Sampler, TokenLogprobs, compute_logprobs
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence(Job):
+class EngineSequence(Job):
+    """One prompt that the engine runs, with the output that it has produced so far."""
+
     sampler: Sampler | None
-    """Without one, the prompt is embedded."""
-    lora: Lora | None = None
-    export: Export | None = None
-    """A prefix of the prompt that another engine has computed."""
-    on_progress: Callable[["Sequence"], None] = lambda _: None
-    """Called after each token, and when it is done. It may set `done`."""
+    """A sequence without a sampler generates nothing, and gets an `embedding`."""
+    lora: LoraWeights | None = None
+    export: ExportedPrefix | None = None
+    """The KV cache of a prefix of the prompt, to be loaded instead of computed."""
+    on_progress: Callable[["EngineSequence"], None] = lambda _: None
+    """The engine calls this after each token, and at the end. The callback may set `done`."""
     tokens: "array[int]" = field(init=False)
-    logprobs: list[Logprobs] = field(init=False, default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(init=False, default_factory=list)
-    """From the second token on."""
+    """The prompt's tokens, followed by the generated tokens."""
+    logprobs: list[TokenLogprobs] = field(init=False, default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(init=False, default_factory=list)
+    """The logprobs of the prompt, beginning with its second token."""
     embedding: Array | None = field(init=False, default=None)
     done: bool = field(init=False, default=False)
     failed: bool = field(init=False, default=False)
@@ -51,80 +54,103 @@ class Sequence(Job):
         return len(self.tokens) - len(self.prompt)
 
 
-class Batch(NamedTuple):
+class ScheduledBatch(NamedTuple):
+    """The work of one forward pass."""
+
     offloads: list[Copy]
-    steps: list[tuple[Sequence, Step]]
+    """The copies to the host tier, which must run before the steps overwrite their pages."""
+    steps: list[tuple[EngineSequence, Step]]
 
 
 @dataclass
-class Counts:
-    """In tokens."""
+class TokenCounters:
+    """The tokens that the engine has handled since it started."""
 
-    prompts: int = 0
+    prompt: int = 0
     queried: int = 0
     hit: int = 0
     generated: int = 0
 
 
-class Engine:
-    def __init__(self, network: Network, cache: PrefixCache, budget: int, max_running: int) -> None:
-        self.network, self.cache = network, cache
-        self.scheduler = Scheduler[Sequence](cache, budget, max_running)
-        self.counts = Counts()
-        self._memory = Memory(network, cache.groups)
-        self._counted: set[Sequence] = set()
-        self._in_flight: set[Sequence] = set()
+class EngineCore:
+    """Runs sequences on a model in continuous batches, and reuses their cached prefixes."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        cache: PrefixCache,
+        max_num_batched_tokens: int,
+        max_num_seqs: int,
+    ) -> None:
+        self.model = model
+        self.cache = cache
+        self.scheduler = Scheduler[EngineSequence](cache, max_num_batched_tokens, max_num_seqs)
+        self.token_counters = TokenCounters()
+        self._tensors = KvTensors(model, cache.groups)
+        self._counted: set[EngineSequence] = set()
+        """The sequences whose prompts have been counted, so that a preemption counts none twice."""
+        self._in_flight: set[EngineSequence] = set()
+        """The sequences of the batch that has been planned, but not committed."""
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: EngineSequence) -> None:
         self.scheduler.add(sequence)
 
-    def cancel(self, sequence: Sequence) -> None:
+    def cancel(self, sequence: EngineSequence) -> None:
+        """End a sequence. If it is in the running batch, `commit` removes it."""
         if not sequence.done:
             sequence.done = True
             if sequence not in self._in_flight:
                 self._remove(sequence)
 
     def step(self) -> None:
+        """Plan, compute and commit one batch in the calling thread."""
         batch = self.plan()
         self.commit(batch, self.compute(batch))
 
-    def plan(self) -> Batch:
+    def plan(self) -> ScheduledBatch:
+        """Choose the next batch, and allocate its pages."""
         steps = self.scheduler.schedule()
         self._in_flight = {sequence for sequence, _ in steps}
         for sequence in self._in_flight - self._counted:
             self._counted.add(sequence)
-            self.counts.prompts += len(sequence.prompt)
-            self.counts.queried += len(sequence.prompt) * sequence.reuse
-            self.counts.hit += sequence.cached_tokens or 0
-        return Batch(self.cache.take_offloads(), steps)
+            self.token_counters.prompt += len(sequence.prompt)
+            if sequence.reuse:
+                self.token_counters.queried += len(sequence.prompt)
+            self.token_counters.hit += sequence.cached_tokens or 0
+        return ScheduledBatch(self.cache.take_offloads(), steps)
 
-    def compute(self, batch: Batch) -> dict[Sequence, int | None]:
-        """For each sequence that has reached its end, the token sampled there, if any."""
-        memory = self._memory
-        memory.copy(batch.offloads)
-        work = {}
+    def compute(self, batch: ScheduledBatch) -> dict[EngineSequence, int | None]:
+        """Run the forward pass, and return the next token of each sequence that has caught up.
+
+        A sequence that is still in its prefill is left out, and an embedded one maps to None.
+        """
+        tensors = self._tensors
+        tensors.copy(batch.offloads)
+        inputs = {}
         for sequence, step in batch.steps:
-            memory.copy(step.copies)
+            tensors.copy(step.copies)
             if step.load:
                 assert sequence.export is not None
-                memory.fill(step, sequence.export, self.cache.groups)
+                tensors.load(step, sequence.export, self.cache.groups)
             else:
-                work[sequence] = Work(step, sequence.tokens[step.start : step.end], sequence.lora)
-        hidden = self.network.forward(list(work.values()), memory.device) if work else []
+                tokens = sequence.tokens[step.start : step.end]
+                inputs[sequence] = ModelInput(step, tokens, sequence.lora)
+        hidden = self.model.forward(list(inputs.values()), tensors.device) if inputs else []
         for _, step in batch.steps:
-            memory.save(step)
-        last = {}
-        for (sequence, (step, _, _)), states in zip(work.items(), hidden, strict=True):
+            tensors.save_states(step)
+        last_hidden = {}
+        for (sequence, (step, _, _)), states in zip(inputs.items(), hidden, strict=True):
             self._score_prompt(sequence, step, states)
             if step.end == len(sequence.tokens):
-                last[sequence] = states[-1]
-        return self._conclude(last)
+                last_hidden[sequence] = states[-1]
+        return self._sample_or_embed(last_hidden)
 
-    def commit(self, batch: Batch, sampled: dict[Sequence, int | None]) -> None:
+    def commit(self, batch: ScheduledBatch, sampled: dict[EngineSequence, int | None]) -> None:
+        """Record a computed batch in the cache, and give each sequence its new token."""
         for sequence, step in batch.steps:
             assert sequence.lease is not None
             sequence.lease.commit(step)
@@ -134,16 +160,21 @@ class Engine:
                 self._remove(sequence)
         self._in_flight = set()
 
-    def abandon(self, batch: Batch) -> None:
-        """Drop the sequences of a batch that could not be computed."""
+    def abandon(self, batch: ScheduledBatch) -> None:
+        """Fail the sequences of a batch that could not be computed."""
         self._in_flight = set()
         for sequence, _ in batch.steps:
-            sequence.done = sequence.failed = True
+            sequence.done = True
+            sequence.failed = True
             self._remove(sequence)
             sequence.on_progress(sequence)
 
-    def export(self, prefix: Prompt) -> Export | None:
-        """The pages and states after `prefix`, if that is a hit here. Not while a batch runs."""
+    def export(self, prefix: Prompt) -> ExportedPrefix | None:
+        """Copy out the KV cache of `prefix`, or return None unless all of it is cached.
+
+        This must not be called while a batch is being computed.
+        """
+        # A prompt's last token is never a hit, so a dummy token follows the prefix.
         lease = self.cache.open(Prompt([*prefix.tokens, 0], prefix.scope, prefix.media))
         if lease is None:
             return None
@@ -151,46 +182,55 @@ class Engine:
             step = lease.plan(1) if lease.cached_tokens == len(prefix) else None
             if step is None:
                 return None
-            self._memory.copy([*self.cache.take_offloads(), *step.copies])
-            return Export(prefix, self._memory.read(step))
+            self._tensors.copy([*self.cache.take_offloads(), *step.copies])
+            return ExportedPrefix(prefix, self._tensors.read(step))
 
-    def _score_prompt(self, sequence: Sequence, step: Step, hidden: Array) -> None:
-        count = sequence.sampler.sampling.prompt_logprobs if sequence.sampler else None
-        if count is not None:
-            # After a preemption, some of the step's tokens have been scored already.
-            first, end = len(sequence.prompt_logprobs), min(step.end, len(sequence.prompt) - 1)
-            if first < end:
-                rows = self.network.logits(hidden[first - step.start : end - step.start])
-                for logits, token in zip(rows, sequence.tokens[first + 1 : end + 1], strict=True):
-                    sequence.prompt_logprobs.append(logprobs_of(logits, token, count))
+    def _score_prompt(self, sequence: EngineSequence, step: Step, hidden: Array) -> None:
+        """Record the logprobs of the prompt tokens that a step predicts, if they are wanted."""
+        count = sequence.sampler.params.prompt_logprobs if sequence.sampler else None
+        if count is None:
+            return
+        # After a preemption, some of the step's tokens have been scored already.
+        start = len(sequence.prompt_logprobs)
+        end = min(step.end, len(sequence.prompt) - 1)
+        if start < end:
+            rows = self.model.logits(hidden[start - step.start : end - step.start])
+            for logits, token in zip(rows, sequence.tokens[start + 1 : end + 1], strict=True):
+                sequence.prompt_logprobs.append(compute_logprobs(logits, token, count))
 
-    def _conclude(self, last: dict[Sequence, Array]) -> dict[Sequence, int | None]:
-        sampled: dict[Sequence, int | None] = dict.fromkeys(last)
-        samplers = {sequence: sequence.sampler for sequence in last if sequence.sampler}
-        for sequence in last.keys() - samplers.keys():
-            sequence.embedding = last[sequence].copy()
+    def _sample_or_embed(
+        self, last_hidden: dict[EngineSequence, Array]
+    ) -> dict[EngineSequence, int | None]:
+        sampled: dict[EngineSequence, int | None] = dict.fromkeys(last_hidden)
+        samplers = {sequence: sequence.sampler for sequence in last_hidden if sequence.sampler}
+        for sequence in last_hidden.keys() - samplers.keys():
+            sequence.embedding = last_hidden[sequence].copy()
         if samplers:
-            rows = self.network.logits(np.stack([last[sequence] for sequence in samplers]))
+            rows = self.model.logits(np.stack([last_hidden[sequence] for sequence in samplers]))
             for (sequence, sampler), logits in zip(samplers.items(), rows, strict=True):
-                token = sampled[sequence] = sampler.sample(logits)
-                if (count := sampler.sampling.logprobs) is not None:
-                    sequence.logprobs.append(logprobs_of(logits, token, count))
+                token = sampler.sample(logits)
+                sampled[sequence] = token
+                if sampler.params.logprobs is not None:
+                    sequence.logprobs.append(
+                        compute_logprobs(logits, token, sampler.params.logprobs)
+                    )
         return sampled
 
-    def _advance(self, sequence: Sequence, token: int | None) -> None:
-        sampling = sequence.sampler.sampling if sequence.sampler else None
+    def _advance(self, sequence: EngineSequence, token: int | None) -> None:
+        """Append the sampled token, and decide whether the sequence is done."""
+        sampling = sequence.sampler.params if sequence.sampler else None
         if token is None or sampling is None or not sampling.max_tokens:
             sequence.done = True
         else:
             assert sequence.lease is not None
             sequence.tokens.append(token)
             sequence.lease.append(token)
-            self.counts.generated += 1
+            self.token_counters.generated += 1
             sequence.done = (
                 token in sampling.stop_tokens or sequence.generated >= sampling.max_tokens
             )
         sequence.on_progress(sequence)
 
-    def _remove(self, sequence: Sequence) -> None:
+    def _remove(self, sequence: EngineSequence) -> None:
         self._counted.discard(sequence)
         self.scheduler.remove(sequence)

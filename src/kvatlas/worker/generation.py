@@ -1,4 +1,4 @@
-"""/v1/completions and /v1/chat/completions."""
+"""Serves the completions and chat routes, streamed or not."""
 
 import asyncio
 import time
@@ -7,187 +7,263 @@ from dataclasses import replace
 
 import msgspec
 
-from kvatlas.web.http import HttpError, Request, Response, json_response
+from kvatlas.api import chat, completions
+from kvatlas.api.route import Route
+from kvatlas.web.http import HttpError, Request, Response, Write, json_response
 from kvatlas.web.openai import error_body
-from kvatlas.worker.admission import MAX_INPUTS, admit, require_known, require_runnable
-from kvatlas.worker.choices import Choice
-from kvatlas.worker.engine import Sequence
+from kvatlas.worker.choices import ChoiceOutput
+from kvatlas.worker.engine import EngineSequence
+from kvatlas.worker.engine_loop import EngineLoop, model_failure
+from kvatlas.worker.loader import LoadedModel
+from kvatlas.worker.prompts import (
+    MAX_PROMPTS,
+    PreparedPrompts,
+    check_length,
+    check_token_ids,
+    prepare_prompts,
+)
 from kvatlas.worker.response_builder import Json, ResponseBuilder
-from kvatlas.worker.runner import Runner, failure
-from kvatlas.worker.sampling import Sampler, Sampling
-from kvatlas.worker.schema import TUNABLE, Chat, Completion, decode, invalid
-from kvatlas.worker.served import Served
+from kvatlas.worker.sampling import Sampler, SamplingParams
+from kvatlas.worker.schema import (
+    MODEL_TUNED_FIELDS,
+    ChatParams,
+    CompletionParams,
+    bad_request,
+    decode_params,
+)
 
-SHAPES: dict[str, type[Completion] | type[Chat]] = {
-    "/v1/completions": Completion,
-    "/v1/chat/completions": Chat,
+_Params = CompletionParams | ChatParams
+
+GENERATION_ROUTES: dict[Route, type[_Params]] = {
+    completions.ROUTE: CompletionParams,
+    chat.ROUTE: ChatParams,
 }
+"""The routes that generate text, each with the type of its request's parameters."""
 
-_COMPLETION_TOKENS = 16
-_MAX_TOKENS = 1 << 24
+_DEFAULT_COMPLETION_TOKENS = 16
+_MAX_PROMPT_TOKENS = 1 << 24
+_MAX_LOGIT_BIAS = 100
 
 
-class Generator:
+class GenerationHandler:
+    """Runs one sequence for each choice of a request, and sends their output to the client."""
+
     def __init__(
-        self, served: Served, runner: Runner, first_token: Callable[[float], None]
+        self, loaded: LoadedModel, engine_loop: EngineLoop, observe_ttft: Callable[[float], None]
     ) -> None:
-        self._served, self._runner, self._first_token = served, runner, first_token
+        """`observe_ttft` is called with each request's time to its first token, in seconds."""
+        self._loaded = loaded
+        self._engine_loop = engine_loop
+        self._observe_ttft = observe_ttft
 
-    async def answer(self, request: Request, request_id: str) -> Response | None:
+    async def handle(self, route: Route, request: Request, request_id: str) -> Response | None:
         arrived = time.monotonic()
-        body: Completion | Chat = decode(request.body, SHAPES[request.path])
-        if feature := body.unsupported():
-            raise invalid(f"{feature} is not supported by this worker")
-        ready: asyncio.Queue[Choice] = asyncio.Queue()
-        name, choices = await self._choices(request, body, ready)
-        wording = ResponseBuilder(body, self._served.tokenizer)
-        head = {**wording.head(request_id), "created": int(time.time()), "model": name}
+        params: _Params = decode_params(request.body, GENERATION_ROUTES[route])
+        if feature := params.unsupported_feature():
+            raise bad_request(f"{feature} is not supported by this worker")
+        max_tokens = _requested_max_tokens(params)
+        prepared = await self._prepare_prompts(route, request.body, params.n or 1, max_tokens)
+        updated: asyncio.Queue[ChoiceOutput] = asyncio.Queue()
+        choices = self._make_choices(prepared, params, max_tokens, updated)
+
+        builder = ResponseBuilder(params, self._loaded.tokenizer)
+        common = builder.common_fields(request_id, prepared.model_name, int(time.time()))
         headers = [("x-request-id", request_id)]
-        with self._runner.running([choice.sequence for choice in choices]):
-            news = self._news(choices, ready, arrived, streams=bool(body.stream))
-            if body.stream:
+        with self._engine_loop.running([choice.sequence for choice in choices]):
+            updates = self._updates(len(choices), updated, arrived, stream=bool(params.stream))
+            if params.stream:
                 write = request.start_stream(200, [*headers, ("content-type", "text/event-stream")])
-                await write(b"")  # as with vLLM, the head comes before the first token
-                try:
-                    async for chunk in _chunks(news, choices, wording, body):
-                        await write(_event({**head, **chunk}))
-                except HttpError as error:
-                    await write(_event(error_body(error)))
-                await write(b"data: [DONE]\n\n")
+                await _send_stream(write, common, _stream_chunks(updates, choices, builder, params))
                 return None
-            done = {choice.index: wording.choice(choice, choice.take()) async for choice in news}
-        about = wording.about_prompt(choices[0]) if isinstance(body, Chat) else {}
-        answer = {"choices": [done[n] for n in sorted(done)], "usage": _usage(choices, body)}
-        return json_response({**head, **answer, **about}, 200, headers)
+            async for _ in updates:
+                pass
+        body = {
+            **common,
+            "choices": [builder.choice(choice, choice.take_delta()) for choice in choices],
+            "usage": _usage(choices, params),
+        }
+        if isinstance(params, ChatParams):
+            body.update(builder.prompt_fields(choices[0]))
+        return json_response(body, 200, headers)
 
-    async def _choices(
-        self, request: Request, body: Completion | Chat, ready: asyncio.Queue[Choice]
-    ) -> tuple[str, list[Choice]]:
-        """With the name of the model."""
-        served, wanted, count = self._served, _stated_max_tokens(body), body.n or 1
-        why = f"this model's maximum context length is {served.max_model_len} tokens"
-        if (room := served.max_model_len - (1 if wanted is None else wanted)) < 1:
-            raise invalid(
-                f"max_tokens leaves no room for a prompt: {why}", "context_length_exceeded"
+    async def _prepare_prompts(
+        self, route: Route, body: bytes, samples: int, max_tokens: int | None
+    ) -> PreparedPrompts:
+        """Tokenize the prompts, and check that the engine can run `samples` sequences of each."""
+        model_length = self._loaded.max_model_len
+        reason = f"this model's maximum context length is {model_length} tokens"
+        max_length = model_length - (1 if max_tokens is None else max_tokens)
+        if max_length < 1:
+            message = f"max_tokens leaves no room for a prompt: {reason}"
+            raise bad_request(message, "context_length_exceeded")
+        prepared = await prepare_prompts(self._loaded, route, body, max_length)
+        for prompt in prepared.prompts:
+            check_length(prompt, max_length, f"{reason}, with {max_tokens or 1} for the answer")
+        sequences = samples * len(prepared.prompts)
+        tokens = samples * sum(map(len, prepared.prompts))
+        if sequences > MAX_PROMPTS or tokens > _MAX_PROMPT_TOKENS:
+            raise bad_request(
+                f"a request may have at most {MAX_PROMPTS} prompts and {_MAX_PROMPT_TOKENS} prompt "
+                "tokens, each counted n times"
             )
-        admitted = await admit(served, request.path, request.body, room)
-        for prompt in admitted.prompts:
-            require_runnable(prompt, room, f"{why}, with {wanted or 1} for the answer")
-        tokens = count * sum(map(len, admitted.prompts))
-        if count * len(admitted.prompts) > MAX_INPUTS or tokens > _MAX_TOKENS:
-            limits = f"at most {MAX_INPUTS} prompts and {_MAX_TOKENS} of their tokens"
-            raise invalid(f"a request may have {limits}, each counted n times")
-        self._runner.require_room(count * len(admitted.prompts))
+        self._engine_loop.check_capacity(sequences)
+        return prepared
 
-        sampling, caching = _sampling(served, body, wanted), served.settings.prefix_caching
-        choices: list[Choice] = []
-        for prompt, text in zip(admitted.prompts, admitted.texts, strict=True):
-            most = min(sampling.max_tokens, served.max_model_len - len(prompt))
-            for number in range(count):
-                seed = None if body.seed is None else body.seed + number
-                sequence = Sequence(
+    def _make_choices(
+        self,
+        prepared: PreparedPrompts,
+        params: _Params,
+        max_tokens: int | None,
+        updated: asyncio.Queue[ChoiceOutput],
+    ) -> list[ChoiceOutput]:
+        """Return `n` choices for each prompt, in the order of the response."""
+        loaded = self._loaded
+        sampling = _sampling_params(loaded, params, max_tokens)
+        caching = loaded.settings.prefix_caching
+        choices: list[ChoiceOutput] = []
+        for prompt, text in zip(prepared.prompts, prepared.texts, strict=True):
+            limit = min(sampling.max_tokens, loaded.max_model_len - len(prompt))
+            for sample in range(params.n or 1):
+                seed = None if params.seed is None else params.seed + sample
+                sequence = EngineSequence(
                     prompt=prompt,
-                    sampler=Sampler(replace(sampling, max_tokens=most, seed=seed), prompt.tokens),
-                    lora=admitted.lora,
+                    sampler=Sampler(replace(sampling, max_tokens=limit, seed=seed), prompt.tokens),
+                    lora=prepared.lora,
+                    # Cached tokens have no logits, so prompt logprobs need the whole prefill.
                     reuse=caching and sampling.prompt_logprobs is None,
                     publish=caching,
                 )
-                choices.append(Choice(len(choices), sequence, text, served, body, ready))
-        return admitted.name, choices
+                choices.append(
+                    ChoiceOutput(len(choices), sequence, text, loaded.tokenizer, params, updated)
+                )
+        return choices
 
-    async def _news(
-        self, choices: list[Choice], ready: asyncio.Queue[Choice], arrived: float, *, streams: bool
-    ) -> AsyncIterator[Choice]:
-        """Each choice when it is done, and with `streams` whenever it has grown."""
-        left, started = len(choices), False
-        while left:
-            choice = await ready.get()
+    async def _updates(
+        self, count: int, updated: asyncio.Queue[ChoiceOutput], arrived: float, *, stream: bool
+    ) -> AsyncIterator[ChoiceOutput]:
+        """Yield each of `count` choices when it ends, and with `stream` whenever it has grown."""
+        unfinished = count
+        awaits_first_token = True
+        while unfinished:
+            choice = await updated.get()
             if choice.sequence.failed:
-                raise failure()
-            if not started:
-                started = True
-                self._first_token(time.monotonic() - arrived)
-            left -= choice.sequence.done
-            if streams or choice.sequence.done:
+                raise model_failure()
+            if awaits_first_token:
+                awaits_first_token = False
+                self._observe_ttft(time.monotonic() - arrived)
+            if choice.sequence.done:
+                unfinished -= 1
+            if stream or choice.sequence.done:
                 yield choice
             else:
-                choice.leave()
+                choice.keep_delta()
 
 
-async def _chunks(
-    news: AsyncIterator[Choice],
-    choices: list[Choice],
-    wording: ResponseBuilder,
-    body: Completion | Chat,
+async def _send_stream(write: Write, common: Json, chunks: AsyncIterator[Json]) -> None:
+    await write(b"")  # As in vLLM, the headers are sent before the first token.
+    try:
+        async for chunk in chunks:
+            await write(_sse_event({**common, **chunk}))
+    except HttpError as error:
+        await write(_sse_event(error_body(error)))
+    await write(b"data: [DONE]\n\n")
+
+
+async def _stream_chunks(
+    updates: AsyncIterator[ChoiceOutput],
+    choices: list[ChoiceOutput],
+    builder: ResponseBuilder,
+    params: _Params,
 ) -> AsyncIterator[Json]:
-    opened = isinstance(body, Completion)
-    async for choice in news:
-        chunk = {"choices": [wording.choice(choice, choice.take())]}
-        if not opened:  # only now, since a first chunk is taken to mean that prefill is over
-            opened = True
-            yield {"choices": [wording.opening(choices[0])], **wording.about_prompt(choice)}
+    needs_role_chunks = isinstance(params, ChatParams)
+    async for choice in updates:
+        chunk = {"choices": [builder.choice(choice, choice.take_delta())]}
+        if needs_role_chunks:
+            # These wait for the first token, because routers take any chunk as the end of prefill.
+            needs_role_chunks = False
+            yield {"choices": [builder.role_choice(choices[0])], **builder.prompt_fields(choice)}
             for later in choices[1:]:
-                yield {"choices": [wording.opening(later)]}
+                yield {"choices": [builder.role_choice(later)]}
         yield chunk
-    if body.stream_options and body.stream_options.include_usage:
-        yield {"choices": [], "usage": _usage(choices, body)}
+    if params.stream_options and params.stream_options.include_usage:
+        yield {"choices": [], "usage": _usage(choices, params)}
 
 
-def _stated_max_tokens(body: Completion | Chat) -> int | None:
-    wanted = body.max_tokens if isinstance(body.max_tokens, int) else None
-    if isinstance(body, Chat) and body.max_completion_tokens is not None:
-        wanted = body.max_completion_tokens
-    if wanted == 0 and not body.echo:
-        raise invalid("max_tokens must be 1 or more")
-    if wanted is not None and (body.min_tokens or 0) > wanted:
-        raise invalid("min_tokens must not be above max_tokens")
-    return wanted
+def _requested_max_tokens(params: _Params) -> int | None:
+    """Return the client's limit on generated tokens, or None if the request sets no number."""
+    max_tokens = params.max_tokens if isinstance(params.max_tokens, int) else None
+    if isinstance(params, ChatParams) and params.max_completion_tokens is not None:
+        max_tokens = params.max_completion_tokens
+    if max_tokens == 0 and not params.echo:
+        raise bad_request("max_tokens must be 1 or more")
+    if max_tokens is not None and (params.min_tokens or 0) > max_tokens:
+        raise bad_request("min_tokens must not be above max_tokens")
+    return max_tokens
 
 
-def _sampling(served: Served, body: Completion | Chat, wanted: int | None) -> Sampling:
-    if wanted is None:
-        unstated = isinstance(body, Completion) and body.max_tokens is not None
-        usual = _COMPLETION_TOKENS if unstated else served.defaults.max_new_tokens
-        wanted = max(usual or served.max_model_len, body.min_tokens or 0)
-    require_known(served, "logit_bias", list(body.logit_bias or ()))
-    require_known(served, "stop_token_ids", body.stop_token_ids or [])
-    tuned = {
-        name: value
-        for fields in (served.defaults, body)
-        for name in TUNABLE
-        if (value := getattr(fields, name)) is not None
-    }
-    if isinstance(body, Chat):
-        logprobs = (body.top_logprobs or 0) if body.logprobs else None
+def _default_max_tokens(loaded: LoadedModel, params: _Params) -> int:
+    """Return the limit for a request that sets none.
+
+    A completion that leaves `max_tokens` out gets OpenAI's default. A chat, or a completion that
+    sets the field to null, gets the model's.
+    """
+    if isinstance(params, CompletionParams) and params.max_tokens is msgspec.UNSET:
+        default = _DEFAULT_COMPLETION_TOKENS
     else:
-        logprobs = body.logprobs
-    of_prompt = (body.prompt_logprobs, logprobs if body.echo else None)
-    ends = frozenset[int]() if body.ignore_eos else served.end_tokens
-    return Sampling(
+        default = loaded.generation_config.max_new_tokens or loaded.max_model_len
+    return max(default, params.min_tokens or 0)
+
+
+def _sampling_params(
+    loaded: LoadedModel, params: _Params, max_tokens: int | None
+) -> SamplingParams:
+    """Combine the request's parameters with the defaults in the model's generation_config.json."""
+    logit_bias = params.logit_bias or {}
+    stop_token_ids = params.stop_token_ids or []
+    check_token_ids(loaded, "logit_bias", list(logit_bias))
+    check_token_ids(loaded, "stop_token_ids", stop_token_ids)
+    tuned = {}
+    for source in (loaded.generation_config, params):  # The request overrides the model.
+        for name in MODEL_TUNED_FIELDS:
+            value = getattr(source, name)
+            if value is not None:
+                tuned[name] = value
+    eos_tokens = frozenset[int]() if params.ignore_eos else loaded.eos_tokens
+    return SamplingParams(
         **tuned,
-        max_tokens=wanted,
-        min_tokens=body.min_tokens or 0,
-        presence_penalty=body.presence_penalty or 0,
-        frequency_penalty=body.frequency_penalty or 0,
-        logit_bias={t: min(max(bias, -100), 100) for t, bias in (body.logit_bias or {}).items()},
-        stop_tokens=ends.union(body.stop_token_ids or ()),
-        logprobs=logprobs,
-        prompt_logprobs=max((count for count in of_prompt if count is not None), default=None),
+        max_tokens=_default_max_tokens(loaded, params) if max_tokens is None else max_tokens,
+        min_tokens=params.min_tokens or 0,
+        presence_penalty=params.presence_penalty or 0,
+        frequency_penalty=params.frequency_penalty or 0,
+        logit_bias={
+            token: min(max(bias, -_MAX_LOGIT_BIAS), _MAX_LOGIT_BIAS)
+            for token, bias in logit_bias.items()
+        },
+        stop_tokens=eos_tokens.union(stop_token_ids),
+        logprobs=params.top_logprob_count,
+        prompt_logprobs=_prompt_logprob_count(params),
     )
 
 
-def _usage(choices: list[Choice], body: Completion | Chat) -> Json:
-    """Of several prompts, vLLM gives the last one's `cached_tokens`."""
-    firsts = [choice.sequence for choice in choices[:: body.n or 1]]
-    prompts = sum(len(sequence.prompt) for sequence in firsts)
-    generated = sum(choice.sequence.generated for choice in choices)
+def _prompt_logprob_count(params: _Params) -> int | None:
+    """Return how many top logprobs each prompt token needs. An echo needs them for `logprobs`."""
+    if params.echo and params.top_logprob_count is not None:
+        return max(params.top_logprob_count, params.prompt_logprobs or 0)
+    return params.prompt_logprobs
+
+
+def _usage(choices: list[ChoiceOutput], params: _Params) -> Json:
+    """Return the response's `usage`. As in vLLM, `cached_tokens` is that of the last prompt."""
+    one_per_prompt = [choice.sequence for choice in choices[:: params.n or 1]]
+    prompt_tokens = sum(len(sequence.prompt) for sequence in one_per_prompt)
+    completion_tokens = sum(choice.sequence.generated for choice in choices)
     return {
-        "prompt_tokens": prompts,
-        "completion_tokens": generated,
-        "total_tokens": prompts + generated,
-        "prompt_tokens_details": {"cached_tokens": firsts[-1].cached_tokens},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": one_per_prompt[-1].cached_tokens},
     }
 
 
-def _event(data: Json) -> bytes:
+def _sse_event(data: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)

@@ -1,64 +1,88 @@
-"""The cache and load metrics, under vLLM's names."""
+"""The worker's cache and load metrics, under the names that the real engines use."""
 
 from collections.abc import Iterator
 
-from prometheus_client import Histogram
+from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvatlas.cache import RecurrentState
+from kvatlas.engines import POLLED_ENGINE, REFERENCE_ENGINE
+from kvatlas.engines.adapter import MetricNames
 from kvatlas.web.metrics import new_registry
-from kvatlas.worker.served import Served
+from kvatlas.worker.engine import EngineCore
+from kvatlas.worker.loader import LoadedModel
 
-_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
+_TTFT_BUCKETS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
 
 class WorkerMetrics:
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self._labels = {"engine": "0", "model_name": served.name}
+    """Exports vLLM's metrics. All but the histogram are read from the engine at each scrape."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._labels = {"engine": "0", "model_name": loaded.name}
         self.registry = new_registry(self._collect)
-        self.first_token = Histogram(
+        self.time_to_first_token = Histogram(
             "vllm:time_to_first_token_seconds",
-            "From a request's arrival to its first token",
+            "Time from a request's arrival to its first token",
             list(self._labels),
             registry=self.registry,
-            buckets=_SECONDS,
+            buckets=_TTFT_BUCKETS,
         ).labels(**self._labels)
 
     def _collect(self) -> Iterator[Metric]:
-        engine = self._served.engine
-        counts, scheduler = engine.counts, engine.scheduler
-        in_use = max(u.in_use / (u.in_use + u.cached + u.free) for u in engine.cache.usage())
-        counter, gauge = CounterMetricFamily, GaugeMetricFamily
-        for kind, name, meaning, value in [
-            (counter, "prefix_cache_queries", "Tokens looked up in the cache", counts.queried),
-            (counter, "prefix_cache_hits", "Tokens found in the cache", counts.hit),
-            (counter, "prompt_tokens", "Tokens in prompts", counts.prompts),
-            (counter, "prompt_tokens_cached", "Tokens in prompts that were reused", counts.hit),
-            (counter, "generation_tokens", "Tokens generated", counts.generated),
-            (counter, "num_preemptions", "Times that a sequence gave way", scheduler.preemptions),
-            (gauge, "num_requests_running", "Sequences that run", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Sequences that wait", len(scheduler.waiting)),
-            (gauge, "kv_cache_usage_perc", "The fullest pool's share in use, 0 to 1", in_use),
+        engine = self._loaded.engine
+        tokens = engine.token_counters
+        for name, description, value in [
+            ("vllm:prefix_cache_queries", "Tokens looked up in the cache", tokens.queried),
+            ("vllm:prefix_cache_hits", "Tokens found in the cache", tokens.hit),
+            ("vllm:prompt_tokens", "Tokens in prompts", tokens.prompt),
+            ("vllm:prompt_tokens_cached", "Prompt tokens that were reused", tokens.hit),
+            ("vllm:generation_tokens", "Tokens generated", tokens.generated),
+            ("vllm:num_preemptions", "Preemptions of sequences", engine.scheduler.preemptions),
         ]:
-            family = kind(f"vllm:{name}", meaning, labels=list(self._labels))
-            family.add_metric(list(self._labels.values()), value)
-            yield family
-        yield self._configuration()
+            counter = CounterMetricFamily(name, description, labels=list(self._labels))
+            counter.add_metric(list(self._labels.values()), value)
+            yield counter
+        yield from _load_gauges(engine, REFERENCE_ENGINE.metrics, self._labels)
+        fullest = max(
+            usage.in_use / (usage.in_use + usage.cached + usage.free)
+            for usage in engine.cache.usage()
+        )
+        description = "The share of the fullest pool that is in use, from 0 to 1"
+        yield _gauge("vllm:kv_cache_usage_perc", description, self._labels, fullest)
+        yield self._cache_config()
 
-    def _configuration(self) -> Metric:
-        settings, cache = self._served.settings, self._served.engine.cache
-        first = cache.groups[0]
-        labels = {
+    def _cache_config(self) -> Metric:
+        settings = self._loaded.settings
+        cache = self._loaded.engine.cache
+        group = cache.groups[0]
+        config = {
             "engine": 0,
             "block_size": settings.sizes.block_size,
             "prefix_match_unit": cache.match_unit,
             "kv_event_block_size": cache.match_unit,
-            "num_gpu_blocks": first.slots if isinstance(first, RecurrentState) else first.pages,
+            "num_gpu_blocks": group.slots if isinstance(group, RecurrentState) else group.pages,
             "enable_prefix_caching": settings.prefix_caching,
         }
-        family = GaugeMetricFamily(
-            "vllm:cache_config_info", "The cache's shape", labels=list(labels)
-        )
-        family.add_metric([str(value) for value in labels.values()], 1)
-        return family
+        labels = {name: str(value) for name, value in config.items()}
+        return _gauge("vllm:cache_config_info", "The cache's configuration", labels, 1)
+
+
+def trtllm_registry(engine: EngineCore) -> CollectorRegistry:
+    """Return the engine's load under TensorRT-LLM's names, for a worker that imitates it."""
+    return new_registry(lambda: _load_gauges(engine, POLLED_ENGINE.metrics, {}))
+
+
+def _load_gauges(engine: EngineCore, names: MetricNames, labels: dict[str, str]) -> list[Metric]:
+    running, waiting = names.request_gauges
+    return [
+        _gauge(running, "Sequences that are running", labels, len(engine.scheduler.running)),
+        _gauge(waiting, "Sequences that are waiting", labels, len(engine.scheduler.waiting)),
+    ]
+
+
+def _gauge(name: str, description: str, labels: dict[str, str], value: float) -> Metric:
+    gauge = GaugeMetricFamily(name, description, labels=list(labels))
+    gauge.add_metric(list(labels.values()), value)
+    return gauge

@@ -1,122 +1,167 @@
-"""Choices in the JSON of OpenAI's completions and chats, with vLLM's additions."""
+"""Builds the JSON of OpenAI's completions and chats, with the fields that vLLM adds."""
 
 from typing import Any
 
 from kvatlas.tokenization.tokenizer import LocalTokenizer
-from kvatlas.worker.choices import Choice, Delta
-from kvatlas.worker.sampling import Logprobs
-from kvatlas.worker.schema import Chat, Completion
-from kvatlas.worker.text import CONTEXT
+from kvatlas.worker.choices import ChoiceDelta, ChoiceOutput
+from kvatlas.worker.detokenizer import CONTEXT_TOKENS
+from kvatlas.worker.sampling import TokenLogprobs
+from kvatlas.worker.schema import ChatParams, CompletionParams
 
 Json = dict[str, Any]
 
 
 class ResponseBuilder:
-    def __init__(self, body: Completion | Chat, tokenizer: LocalTokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
+    """Builds the parts of one request's response, or of its stream chunks."""
 
-    def head(self, request_id: str) -> Json:
-        if isinstance(self._body, Completion):
-            return {"id": f"cmpl-{request_id}", "object": "text_completion"}
-        kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        return {"id": f"chatcmpl-{request_id}", "object": kind}
+    def __init__(self, params: CompletionParams | ChatParams, tokenizer: LocalTokenizer) -> None:
+        self._params = params
+        self._tokenizer = tokenizer
 
-    def choice(self, choice: Choice, delta: Delta) -> Json:
-        if isinstance(self._body, Completion):
-            content = self._completion(choice, delta)
+    def common_fields(self, request_id: str, model_name: str, created: int) -> Json:
+        """Return the fields with which the response, or each of its chunks, begins."""
+        if isinstance(self._params, CompletionParams):
+            prefix = "cmpl"
+            kind = "text_completion"
         else:
-            content = self._chat(choice, delta)
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if self._params.stream else "chat.completion"
+        response_id = f"{prefix}-{request_id}"
+        return {"id": response_id, "object": kind, "created": created, "model": model_name}
+
+    def choice(self, choice: ChoiceOutput, delta: ChoiceDelta) -> Json:
+        """Return the entry in `choices` that carries a delta."""
+        if isinstance(self._params, CompletionParams):
+            content = self._completion_content(choice, delta)
+        else:
+            content = self._chat_content(choice, delta)
         return {
             "index": choice.index,
             **content,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
-            "token_ids": delta.tokens if self._body.return_token_ids else None,
+            "token_ids": delta.tokens if self._params.return_token_ids else None,
         }
 
-    def opening(self, choice: Choice) -> Json:
-        """A streamed chat's first chunk. OpenAI's client would count its logprobs twice."""
+    def role_choice(self, choice: ChoiceOutput) -> Json:
+        """Return the entry that opens a streamed chat.
+
+        The entry has no token, because OpenAI's client counts a first chunk's logprobs twice.
+        """
         delta = {"role": "assistant", "content": ""}
         return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def about_prompt(self, choice: Choice) -> Json:
-        """A completion has these in each choice, and a chat at the top."""
-        sequence, found = choice.sequence, dict[str, Any]()
-        if self._body.return_token_ids:
-            found["prompt_token_ids"] = sequence.prompt.tokens.tolist()
-        if self._body.prompt_logprobs is not None:
-            scored = enumerate(sequence.prompt_logprobs, 1)
-            found["prompt_logprobs"] = [None, *(self._ranked(choice, *each) for each in scored)]
-        return found
+    def prompt_fields(self, choice: ChoiceOutput) -> Json:
+        """Return the prompt's token ids and logprobs, as far as the client has asked for them.
 
-    def _completion(self, choice: Choice, delta: Delta) -> Json:
-        sequence, text, position = choice.sequence, delta.text, delta.position
-        entries: list[Logprobs | None] = list(delta.logprobs)
-        if delta.first and self._body.echo:
-            prompt = sequence.prompt.tokens.tolist()
-            text = (choice.prompt_text or self._tokenizer.decode(prompt, skip_special=False)) + text
-            entries[:0], position = (
-                [None, *sequence.prompt_logprobs],
-                0,
-            )  # nothing predicts the first
-        found = {
-            "text": text,
-            "logprobs": None,
-            **(self.about_prompt(choice) if delta.first else {}),
+        A completion has these fields in each choice, and a chat has them at the top level.
+        """
+        fields: Json = {}
+        if self._params.return_token_ids:
+            fields["prompt_token_ids"] = choice.sequence.prompt.tokens.tolist()
+        if self._params.prompt_logprobs is not None:
+            entries = [
+                self._prompt_logprob_entry(choice, position, logprobs)
+                for position, logprobs in enumerate(choice.sequence.prompt_logprobs, 1)
+            ]
+            fields["prompt_logprobs"] = [None, *entries]
+        return fields
+
+    def _completion_content(self, choice: ChoiceOutput, delta: ChoiceDelta) -> Json:
+        text = delta.text
+        start = delta.position
+        entries: list[TokenLogprobs | None] = list(delta.logprobs)
+        if delta.is_first and self._params.echo:
+            text = self._prompt_text(choice) + text
+            start = 0
+            # The prompt's first token has no logprob, because nothing predicts it.
+            entries = [None, *choice.sequence.prompt_logprobs, *entries]
+        content: Json = {"text": text, "logprobs": None}
+        if delta.is_first:
+            content.update(self.prompt_fields(choice))
+        if self._params.logprobs is not None:
+            content["logprobs"] = self._completion_logprobs(choice, start, entries)
+        return content
+
+    def _completion_logprobs(
+        self, choice: ChoiceOutput, start: int, entries: list[TokenLogprobs | None]
+    ) -> Json:
+        """Return a completion's `logprobs` for the tokens from position `start` on."""
+        names = []
+        offsets = []
+        top_logprobs: list[Json | None] = []
+        for position, entry in enumerate(entries, start):
+            name = self._token_name(choice, position, choice.sequence.tokens[position])
+            names.append(name)
+            offsets.append(choice.text_offset)
+            choice.text_offset += len(name)
+            if entry is None:
+                top_logprobs.append(None)
+                continue
+            top = [*entry.top[: self._params.logprobs], (entry.token, entry.value)]
+            top_logprobs.append(
+                {self._token_name(choice, position, token): value for token, value in top}
+            )
+        return {
+            "tokens": names,
+            "text_offset": offsets,
+            "token_logprobs": [None if entry is None else entry.value for entry in entries],
+            "top_logprobs": top_logprobs,
         }
-        if self._body.logprobs is not None:
-            tokens, offsets, tops = [], [], list[Json | None]()
-            for at, entry in enumerate(entries, position):
-                tokens.append(self._name(choice, at, sequence.tokens[at]))
-                offsets.append(choice.offset)
-                choice.offset += len(tokens[-1])
-                top = (
-                    [*entry.top[: self._body.logprobs], (entry.token, entry.value)] if entry else []
-                )
-                tops.append({self._name(choice, at, token): value for token, value in top} or None)
-            found["logprobs"] = {
-                "tokens": tokens,
-                "text_offset": offsets,
-                "token_logprobs": [entry and entry.value for entry in entries],
-                "top_logprobs": tops,
-            }
-        return found
 
-    def _chat(self, choice: Choice, delta: Delta) -> Json:
-        def scored(position: int, token: int, value: float) -> Json:
-            name, text = self._name(choice, position, token), self._text(choice, position, token)
-            return {"token": name, "logprob": value, "bytes": list(text.encode())}
-
-        content = [
-            {**scored(at, e.token, e.value), "top_logprobs": [scored(at, *pair) for pair in e.top]}
-            for at, e in enumerate(delta.logprobs, delta.position)
-        ]
-        logprobs = {"content": content} if self._body.logprobs else None
-        if self._body.stream:
+    def _chat_content(self, choice: ChoiceOutput, delta: ChoiceDelta) -> Json:
+        logprobs = self._chat_logprobs(choice, delta) if self._params.logprobs else None
+        if self._params.stream:
             return {"delta": {"content": delta.text}, "logprobs": logprobs}
         return {"message": {"role": "assistant", "content": delta.text}, "logprobs": logprobs}
 
-    def _ranked(self, choice: Choice, position: int, entry: Logprobs) -> Json:
-        top = enumerate(entry.top[: self._body.prompt_logprobs], 1)
+    def _chat_logprobs(self, choice: ChoiceOutput, delta: ChoiceDelta) -> Json:
+        def describe(position: int, token: int, value: float) -> Json:
+            return {
+                "token": self._token_name(choice, position, token),
+                "logprob": value,
+                "bytes": list(self._token_text(choice, position, token).encode()),
+            }
+
+        content = [
+            {
+                **describe(position, entry.token, entry.value),
+                "top_logprobs": [describe(position, token, value) for token, value in entry.top],
+            }
+            for position, entry in enumerate(delta.logprobs, delta.position)
+        ]
+        return {"content": content}
+
+    def _prompt_logprob_entry(
+        self, choice: ChoiceOutput, position: int, entry: TokenLogprobs
+    ) -> Json:
+        """Return the prompt's own token at a position, and the likeliest tokens, by token id."""
+        top = enumerate(entry.top[: self._params.prompt_logprobs], 1)
         return {
-            str(t): {
+            str(token): {
                 "logprob": value,
                 "rank": rank,
-                "decoded_token": self._text(choice, position, t),
+                "decoded_token": self._token_text(choice, position, token),
             }
-            for rank, (t, value) in [(entry.rank, (entry.token, entry.value)), *top]
+            for rank, (token, value) in [(entry.rank, (entry.token, entry.value)), *top]
         }
 
-    def _name(self, choice: Choice, position: int, token: int) -> str:
-        if self._body.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        return self._text(choice, position, token)
+    def _prompt_text(self, choice: ChoiceOutput) -> str:
+        if choice.prompt_text:
+            return choice.prompt_text
+        return self._tokenizer.decode(choice.sequence.prompt.tokens.tolist(), skip_special=False)
 
-    def _text(self, choice: Choice, position: int, token: int) -> str:
-        """What a token adds to those before it. A character counts for the token that ends it."""
-        before = choice.sequence.tokens[max(position - CONTEXT, 0) : position].tolist()
-        old, new = (
-            self._tokenizer.decode(tokens, skip_special=False).rstrip("\ufffd")
-            for tokens in (before, [*before, token])
-        )
-        return new[len(old) :]
+    def _token_name(self, choice: ChoiceOutput, position: int, token: int) -> str:
+        if self._params.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._token_text(choice, position, token)
+
+    def _token_text(self, choice: ChoiceOutput, position: int, token: int) -> str:
+        """Return the text that a token would add at this position of the sequence.
+
+        A character that spans several tokens belongs to the token that completes it.
+        """
+        context = choice.sequence.tokens[max(position - CONTEXT_TOKENS, 0) : position].tolist()
+        before = self._tokenizer.decode(context, skip_special=False).rstrip("\ufffd")
+        after = self._tokenizer.decode([*context, token], skip_special=False).rstrip("\ufffd")
+        return after[len(before) :]

@@ -1,4 +1,4 @@
-"""What an operator tells the worker."""
+"""The settings of `kvatlas worker`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +10,17 @@ from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.tokenization.template import ChatTemplate
 from kvatlas.web.admin_auth import AdminAuth
-from kvatlas.worker.memory import Sizes
+from kvatlas.worker.memory import CacheSizes
 
 
 class PoolerConfig(Struct, frozen=True, forbid_unknown_fields=True):
-    """vLLM's `--pooler-config`."""
+    """The value of `--pooler-config`, which has vLLM's fields."""
 
     pooling_type: str = "LAST"
     seq_pooling_type: str = "LAST"
     normalize: bool = True
     use_activation: bool = True
-    """vLLM's newer name for `normalize`."""
+    """This is vLLM's newer name for `normalize`."""
     enable_chunked_processing: bool = False
     max_embed_len: Annotated[int, Meta(ge=1)] | None = None
 
@@ -31,23 +31,30 @@ class PoolerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
+    """Everything that an operator can set on a worker. docs/worker.md describes the flags."""
+
     model: str
     host: str = "127.0.0.1"
     port: int = 0
     names: Sequence[str] = ()
+    """The names under which the model is served. The default is `model`."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     pooler: PoolerConfig = field(default_factory=PoolerConfig)
     max_model_len: int | None = None
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: CacheSizes = field(default_factory=CacheSizes)
     match_unit: int | None = None
     prefix_caching: bool = True
-    max_running: int = 16
-    budget: int = 512
+    max_num_seqs: int = 16
+    max_num_batched_tokens: int = 512
     loras: Mapping[str, str] = field(default_factory=dict)
-    """Where each adapter is, by its name."""
+    """The Hugging Face name or the folder of each LoRA adapter, by its served name."""
     chat_template: ChatTemplate | None = None
     events: EventsConfig = field(default_factory=EventsConfig)
     admin_auth: AdminAuth = field(default_factory=AdminAuth)
-    """For the routes that give out its events."""
+    """This protects the routes that hand out KV events."""
     trtllm_events: HashAlgorithm | None = None
-    """In place of vLLM's."""
+    """If this is set, the worker queues TensorRT-LLM's events with these hashes, and not vLLM's."""
+
+    @property
+    def has_events(self) -> bool:
+        return self.events.enabled or self.trtllm_events is not None

@@ -1,1 +1,1 @@
-"""Language models in NumPy, in float32, from Hugging Face checkpoints."""
+"""Loads language models from Hugging Face checkpoints, and runs them in NumPy in float32."""

@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, as far as it shapes the computation."""
+"""Reads the fields of a checkpoint's config.json that shape the computation."""
 
 import json
 import math
@@ -8,24 +8,29 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-SUPPORTED = ("llama", "qwen2", "qwen3", "granitemoehybrid")
+SUPPORTED_MODEL_TYPES = ("llama", "qwen2", "qwen3", "granitemoehybrid")
 
 _Size = Annotated[int, Meta(ge=1, lt=1 << 31)]
 _Positive = Annotated[float, Meta(gt=0)]
 
 
-class Mixer(Enum):
-    """How a layer looks at earlier tokens. Each kind is one group in the cache."""
+class LayerKind(Enum):
+    """The way in which a layer reads earlier tokens. Each kind is one group in the cache."""
 
     FULL = "full_attention"
     WINDOW = "sliding_attention"
     MAMBA = "linear_attention"
 
 
-_MIXERS = {mixer.value: mixer for mixer in Mixer} | {"attention": Mixer.FULL, "mamba": Mixer.MAMBA}
+_LAYER_KINDS = {kind.value: kind for kind in LayerKind} | {
+    "attention": LayerKind.FULL,
+    "mamba": LayerKind.MAMBA,
+}
 
 
-class Rope(Struct):
+class RopeConfig(Struct):
+    """The parameters of the rotary position embedding."""
+
     rope_type: str = "default"
     rope_theta: _Positive = 10_000.0
     factor: _Positive = 1.0
@@ -34,8 +39,11 @@ class Rope(Struct):
     original_max_position_embeddings: _Size = 8192
 
 
-class Config(Struct, kw_only=True):
-    """The names are Hugging Face's. `read_config` fills in defaults that depend on others."""
+class ModelConfig(Struct, kw_only=True):
+    """A model's configuration, under Hugging Face's names.
+
+    `read_config` fills in the defaults that depend on other fields.
+    """
 
     model_type: str
     architectures: list[str] = []
@@ -51,12 +59,12 @@ class Config(Struct, kw_only=True):
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] = []
-    rope: Rope | None = None
+    rope: RopeConfig | None = None
     layer_types: list[str] = []
     use_sliding_window: bool = False
     sliding_window: int = 4096
     max_window_layers: int = 28
-    # Granite's:
+    # The fields below come from Granite's checkpoints.
     num_local_experts: int = 8
     shared_intermediate_size: _Size = 1024
     embedding_multiplier: float = 1.0
@@ -75,8 +83,8 @@ class Config(Struct, kw_only=True):
         return self.model_type == "granitemoehybrid"
 
     @property
-    def mixers(self) -> list[Mixer]:
-        return [_MIXERS[name] for name in self.layer_types]
+    def layer_kinds(self) -> list[LayerKind]:
+        return [_LAYER_KINDS[name] for name in self.layer_types]
 
     @property
     def mamba_width(self) -> int:
@@ -88,15 +96,18 @@ class Config(Struct, kw_only=True):
 
 
 def parse_json(name: str, text: str) -> dict[str, Any]:
-    """An object without its nulls. transformers writes infinity bare, or as {"__float__": ...}."""
+    """Parse the JSON object in the file `name`, and drop its null fields.
 
-    def tidy(found: dict[str, Any]) -> Any:
-        if "__float__" in found:
-            return float(str(found["__float__"]))
-        return {key: value for key, value in found.items() if value is not None}
+    transformers writes infinity either as `Infinity` or as `{"__float__": ...}`, and both are read.
+    """
+
+    def clean_object(members: dict[str, Any]) -> Any:
+        if "__float__" in members:
+            return float(str(members["__float__"]))
+        return {key: value for key, value in members.items() if value is not None}
 
     try:
-        parsed = json.loads(text, object_hook=tidy)
+        parsed = json.loads(text, object_hook=clean_object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -104,30 +115,33 @@ def parse_json(name: str, text: str) -> dict[str, Any]:
     return parsed
 
 
-def read_config(fields: dict[str, Any]) -> Config:
-    """Raises ValueError for a model that would not be computed as it was trained."""
-    if (kind := fields.get("model_type")) not in SUPPORTED:
+def read_config(fields: dict[str, Any]) -> ModelConfig:
+    """Return the configuration, or raise ValueError for a model that would be computed wrongly."""
+    model_type = fields.get("model_type")
+    if model_type not in SUPPORTED_MODEL_TYPES:
         raise ValueError(
-            f"its architecture is {kind!r}; the worker runs Llama, Qwen2, Qwen3 and dense "
+            f"its architecture is {model_type!r}; the worker runs Llama, Qwen2, Qwen3 and dense "
             "GraniteMoeHybrid"
         )
     if "quantization_config" in fields:
         raise ValueError("quantized checkpoints are not supported")
     try:
-        config = msgspec.convert({**fields, "rope": _rope(fields)}, Config)
+        config = msgspec.convert({**fields, "rope": _rope_fields(fields)}, ModelConfig)
     except msgspec.ValidationError as error:
         raise ValueError(f"config.json: {error}") from None
     heads = config.num_attention_heads
     config.num_key_value_heads = config.num_key_value_heads or heads
-    config.head_dim = config.head_dim or (128 if kind == "qwen3" else config.hidden_size // heads)
+    if not config.head_dim:
+        config.head_dim = 128 if model_type == "qwen3" else config.hidden_size // heads
     if not config.is_granite:
         config.attention_multiplier = max(config.head_dim, 1) ** -0.5
-    config.layer_types = config.layer_types or _layer_types(config)
-    _check(config)
+    config.layer_types = config.layer_types or _default_layer_types(config)
+    _check_supported(config)
     return config
 
 
-def _rope(fields: dict[str, Any]) -> dict[str, Any] | None:
+def _rope_fields(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """Gather the RoPE parameters from the old or the new fields. Return None without RoPE."""
     if (
         fields["model_type"] == "granitemoehybrid"
         and fields.get("position_embedding_type") != "rope"
@@ -140,28 +154,31 @@ def _rope(fields: dict[str, Any]) -> dict[str, Any] | None:
     return {"rope_theta": theta, "rope_type": given.get("type", "default"), **given}
 
 
-def _layer_types(config: Config) -> list[str]:
+def _default_layer_types(config: ModelConfig) -> list[str]:
     layers = range(config.num_hidden_layers)
     if config.is_granite:
-        return [Mixer.MAMBA.value for _ in layers]
+        return [LayerKind.MAMBA.value for _ in layers]
     first = config.max_window_layers if config.use_sliding_window else len(layers)
-    return [(Mixer.WINDOW if layer >= first else Mixer.FULL).value for layer in layers]
+    return [(LayerKind.WINDOW if layer >= first else LayerKind.FULL).value for layer in layers]
 
 
-def _check(config: Config) -> None:
+def _check_supported(config: ModelConfig) -> None:
     if config.is_granite and config.num_local_experts:
         raise ValueError("it is a mixture of experts; only dense GraniteMoeHybrid is supported")
     if config.hidden_act != "silu":
         raise ValueError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
     if config.rope is not None and config.rope.rope_type not in ("default", "linear", "llama3"):
         raise ValueError(f"RoPE scaling of the type {config.rope.rope_type!r} is not supported")
-    if unknown := set(config.layer_types) - _MIXERS.keys():
+    if unknown := set(config.layer_types) - _LAYER_KINDS.keys():
         raise ValueError(f"layers of the type {min(unknown)!r} are not supported")
     if len(config.layer_types) != config.num_hidden_layers:
         raise ValueError("config.json: layer_types must have an entry for each layer")
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("config.json: num_key_value_heads must divide num_attention_heads")
-    if Mixer.MAMBA in config.mixers and (
+    if LayerKind.MAMBA in config.layer_kinds and (
         config.mamba_width % config.mamba_n_heads or config.mamba_n_heads % config.mamba_n_groups
     ):
-        raise ValueError("config.json: Mamba's groups must divide its heads, and those its width")
+        raise ValueError(
+            "config.json: mamba_n_groups must divide mamba_n_heads, "
+            "and mamba_n_heads must divide mamba_expand times hidden_size"
+        )

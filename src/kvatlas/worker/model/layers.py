@@ -1,4 +1,4 @@
-"""What all architectures are built from. Activations have a row for each token of a batch."""
+"""The layers that all architectures share. Activations have one row for each token of a batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,60 +7,66 @@ import numpy as np
 
 from kvatlas.worker.model.weights import Array, Weights
 
-Lora = Mapping[str, tuple[Array, Array]]
-"""By a projection's name, the two factors of its change. The second includes the scale."""
+LoraWeights = Mapping[str, tuple[Array, Array]]
+"""An adapter's matrices A and B, by the name of their projection. B includes the scale."""
 
-Adapted = Sequence[tuple[slice, Lora]]
-"""The rows of a batch that have an adapter."""
+LoraRows = Sequence[tuple[slice, LoraWeights]]
+"""The ranges of a batch's rows that use an adapter, each with its adapter."""
 
-# BLAS repacks the whole matrix for a product of matrices, which takes as long as so many vectors.
-_VECTORS = 3
+# For a product of two matrices, BLAS first repacks all the weights. That takes about as long as
+# this many products with a vector.
+_MAX_VECTOR_ROWS = 3
 
 
-class Part(NamedTuple):
+class Projection(NamedTuple):
+    """One of a merged layer's projections, and its columns in the layer's output."""
+
     name: str
     columns: slice
 
 
-class Linear:
-    """One or more projections of the same input, side by side."""
+class MergedLinear:
+    """Computes one or more projections of the same input in a single product."""
 
     def __init__(self, weights: Weights, inputs: int, outputs: Mapping[str, int]) -> None:
         matrices = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         self.matrix = np.concatenate(matrices) if len(matrices) > 1 else matrices[0]
-        self.parts: list[Part] = []
+        self.projections: list[Projection] = []
         self._bias: Array | None = None
         for name, size in outputs.items():
-            start = self.parts[-1].columns.stop if self.parts else 0
-            self.parts.append(Part(name, slice(start, start + size)))
+            start = self.projections[-1].columns.stop if self.projections else 0
+            self.projections.append(Projection(name, slice(start, start + size)))
             if f"{name}.bias" in weights:
                 if self._bias is None:
                     self._bias = np.zeros(len(self.matrix), np.float32)
                 self._bias[start : start + size] = weights.take(f"{name}.bias", size)
 
-    def __call__(self, x: Array, adapted: Adapted) -> Array:
+    def __call__(self, x: Array, lora_rows: LoraRows) -> Array:
         y = project(x, self.matrix)
         if self._bias is not None:
             y += self._bias
-        for rows, lora in adapted:
-            for name, columns in self.parts:
-                if (factors := lora.get(name)) is not None:
-                    y[rows, columns] += x[rows] @ factors[0].T @ factors[1].T
+        for rows, lora in lora_rows:
+            for name, columns in self.projections:
+                if name in lora:
+                    lora_a, lora_b = lora[name]
+                    y[rows, columns] += x[rows] @ lora_a.T @ lora_b.T
         return y
 
 
 def project(x: Array, matrix: Array) -> Array:
-    if len(x) <= _VECTORS:
+    """Return `x @ matrix.T`, computed row by row where that is faster."""
+    if len(x) <= _MAX_VECTOR_ROWS:
         columns: Array = np.matmul(matrix, x[:, :, None])
         return columns[:, :, 0]
     return x @ matrix.T
 
 
-class Norm:
-    """RMSNorm over the last axis."""
+class RmsNorm:
+    """Applies RMSNorm over the last axis."""
 
     def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        self._weight, self._eps = weights.take(f"{name}.weight", size), eps
+        self._weight = weights.take(f"{name}.weight", size)
+        self._eps = eps
 
     def __call__(self, x: Array) -> Array:
         squares = np.einsum("...i,...i->...", x, x)[..., None]
@@ -71,7 +77,7 @@ class Norm:
 
 def silu(x: Array) -> Array:
     y = np.negative(x)
-    with np.errstate(over="ignore"):  # x / inf is the right limit
+    with np.errstate(over="ignore"):  # An overflow gives x / inf, which is the right limit.
         np.exp(y, out=y)
     y += 1
     return np.divide(x, y, out=y)

@@ -1,7 +1,7 @@
-"""The built-in models: seeded random weights that are made in a moment.
+"""The built-in models, whose seeded random weights need no download.
 
-They know nothing, but they depend on every token before. The hybrid has large weights and a slow
-decay, so that a stale state shows hundreds of tokens later.
+Their output is meaningless, but it depends on every earlier token. The hybrid has large weights and
+a slow decay, so that a stale recurrent state still changes the logits hundreds of tokens later.
 """
 
 import string
@@ -37,18 +37,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "mamba_d_state": 16,
     },
 }
-GENERATION = {"max_new_tokens": 64}
-"""They never end a turn by themselves."""
+GENERATION_CONFIG = {"max_new_tokens": 64}
+"""The built-in models never end a turn by themselves, so this limits their chats."""
 
-_SPOKEN = list((string.ascii_lowercase + " ").encode())
-_INTO_STREAM = ("o_proj", "down_proj", "out_proj", "output_linear")
+_OUTPUT_TOKENS = list((string.ascii_lowercase + " ").encode())
+_RESIDUAL_PROJECTIONS = ("o_proj", "down_proj", "out_proj", "output_linear")
 
 
 class RandomWeights:
-    """Makes up each tensor that a network asks for.
+    """Generates each tensor that a model asks for, seeded by the tensor's name.
 
-    The residual stream's first dimension is held at 1. Through it, the head all but rules out
-    everything except letters and spaces, so that output is text and tokenizes back to itself.
+    The residual stream's first dimension is held at 1, and the LM head uses it to suppress all
+    tokens but letters and spaces. The output is therefore text that tokenizes back to itself.
     """
 
     def __contains__(self, name: str) -> bool:
@@ -62,14 +62,15 @@ class RandomWeights:
         if name.endswith("dt_bias"):
             return (uniform - 2).astype(np.float32)
         if len(shape) == 1:
-            return (uniform + (-0.5 if name.endswith("bias") else 0.5)).astype(np.float32)
-        spread = 1.0 if name.startswith("embed") else 1.5 / shape[-1] ** 0.5
-        values = (uniform.astype(np.float32) - 0.5) * (12**0.5 * spread)
+            offset = -0.5 if name.endswith("bias") else 0.5
+            return (uniform + offset).astype(np.float32)
+        deviation = 1.0 if name.startswith("embed") else 1.5 / shape[-1] ** 0.5
+        values = (uniform.astype(np.float32) - 0.5) * (12**0.5 * deviation)
         if name.startswith("embed"):
             values[:, 0] = 1
         elif name.startswith("lm_head"):
             values[:, 0] = -80
-            values[_SPOKEN, 0] = 0
-        elif name.removesuffix(".weight").endswith(_INTO_STREAM):
+            values[_OUTPUT_TOKENS, 0] = 0
+        elif name.removesuffix(".weight").endswith(_RESIDUAL_PROJECTIONS):
             values[0] = 0
         return values
