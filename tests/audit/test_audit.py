@@ -1,4 +1,7 @@
-"""The audit against one fault at a time. KVATLAS_AUDITS=100 seeks false alarms for longer."""
+"""The audit finds each planted fault, and nothing else.
+
+Set KVATLAS_AUDITS=100 to search for false alarms for longer.
+"""
 
 import asyncio
 import contextlib
@@ -6,13 +9,14 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 
 import aiohttp
 import pytest
 from aiohttp import web
 
-from kvatlas.audit.models import AuditError
+from kvatlas.audit.discovery import AuditError
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.probing import counters
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
@@ -24,7 +28,8 @@ from tests.support.routes import CACHE_ROUTES
 
 AUDITS = int(os.environ.get("KVATLAS_AUDITS", 3))
 COMPLETIONS = ["/v1/completions"]
-TITLES = {entry.title for entry in VARIANTS}
+COMPLETION_TITLES = ["completions", "completions, streamed"]
+COMPLETION_SALT_CELLS = set(itertools.product(COMPLETION_TITLES, ["salt", "unsalted"]))
 
 
 @pytest.fixture
@@ -35,86 +40,99 @@ async def engine(cluster):
 
 
 async def run(server, **settings):
-    return await audit(AuditSettings(getattr(server, "url", server), **settings))
+    return await audit(AuditSettings(server.url, **settings))
 
 
 def cells(report, outcome):
-    return {(c.entry.title, c.dimension) for c in report.cells if c.verdict.outcome == outcome}
-
-
-def salt_cells(condition, adapters=True):
+    """Return the row and the column of each cell that has this outcome."""
     return {
-        (e.title, dimension)
-        for e in VARIANTS
-        if condition(e)
-        for dimension in ("salt", "unsalted", *["adapter+salt"] * adapters)
+        (cell.variant.title, cell.dimension)
+        for cell in report.cells
+        if cell.verdict.outcome == outcome
     }
 
 
-def test_every_route_of_the_gateway_is_an_entry():
-    assert {entry.route.path for entry in VARIANTS} == CACHE_ROUTES.keys()
+def columns(*dimensions, where=lambda variant: True):
+    """Return the cells of these columns, in the rows whose variant meets a condition."""
+    titles = [variant.title for variant in VARIANTS if where(variant)]
+    return set(itertools.product(titles, dimensions))
+
+
+def salt_cells(where=lambda variant: True):
+    return columns("salt", "unsalted", "adapter+salt", where=where)
+
+
+def test_every_route_that_uses_the_cache_has_a_variant():
+    assert {variant.route.path for variant in VARIANTS} == CACHE_ROUTES.keys()
 
 
 async def test_a_sound_server_is_isolated_and_only_sees_inference(cluster, engine):
-    proxy, said = await cluster.proxy(engine), []
+    proxy = await cluster.proxy(engine)
+    progress = []
     report = await audit(
-        AuditSettings(proxy.url), lambda line: said.append((line, len(engine.received)))
+        AuditSettings(proxy.url), lambda message: progress.append((message, len(engine.received)))
     )
-    images = {(entry.title, "image") for entry in VARIANTS if entry.sample.takes_images}
-    expected = salt_cells(lambda _: True) | {(title, "adapter") for title in TITLES} | images
-    assert (report.exit_code, cells(report, "isolated")) == (0, expected)
-    assert ("Budget" in said[0][0], said[0][1], len(said)) == (True, 0, 1 + len(VARIANTS))
+    assert report.exit_code == 0
+    images = columns("image", where=lambda variant: variant.sample.takes_images)
+    assert cells(report, "isolated") == salt_cells() | columns("adapter") | images
+
+    introduction, requests_before_it = progress[0]
+    assert "Budget" in introduction
+    assert requests_before_it == 0
+    assert len(progress) == 1 + len(VARIANTS)
     assert set(proxy.seen) == {
         ("GET", "/v1/models"),
         ("GET", "/metrics"),
-        *(("POST", r) for r in CACHE_ROUTES),
+        *(("POST", path) for path in CACHE_ROUTES),
     }
     assert report.budget.requests == len(engine.received)
 
 
-NEAR_SALTS = {(title, "salt") for title in TITLES}
+def ignore_adapters(_, body):
+    body["model"] = "m"
+
+
+def confuse_adapters(_, body):
+    if body["model"] == "b":
+        body["model"] = "a"
+
+
+def salt_dropped_on(route):
+    fault = drop_salt(lambda path, _: path == route)
+    return fault, salt_cells(lambda variant: variant.route.path == route)
+
+
+# Each fault comes with the cells in which it must show.
 FAULTS = {
-    **{
-        f"dropped on {route}": (
-            drop_salt(lambda path, _, route=route: path == route),
-            salt_cells(lambda e, route=route: e.route.path == route),
-        )
-        for route in CACHE_ROUTES
-    },
+    **{f"dropped on {route}": salt_dropped_on(route) for route in CACHE_ROUTES},
     "dropped when streaming": (
         drop_salt(lambda _, body: body.get("stream")),
-        salt_cells(lambda e: e.stream),
+        salt_cells(lambda variant: variant.stream),
     ),
     "dropped with tools": (
         drop_salt(lambda _, body: "tools" in body),
-        salt_cells(lambda e: "tool" in e.name),
+        salt_cells(lambda variant: "tool" in variant.name),
     ),
     "dropped on follow-ups": (
         drop_salt(lambda _, body: "previous_response_id" in body),
-        salt_cells(lambda e: e.is_follow_up),
+        salt_cells(lambda variant: variant.is_follow_up),
     ),
     "dropped when split": (
         drop_salt(lambda path, body: "embed" in path and len(body["input"]) > 1024),
-        salt_cells(lambda e: e.has_long_input),
+        salt_cells(lambda variant: variant.has_long_input),
     ),
     "dropped with an image": (
         drop_salt(lambda path, body: "chat" in path and "image_url" in str(body)),
-        salt_cells(lambda e: e.has_fixed_image),
+        salt_cells(lambda variant: variant.has_fixed_image),
     ),
     "dropped with an adapter": (
         drop_salt(lambda _, body: body["model"] == "a"),
-        {(title, "adapter+salt") for title in TITLES},
+        columns("adapter+salt"),
     ),
-    "cut to a prefix": (change_salt(lambda salt: salt[:100]), NEAR_SALTS),
-    "case-folded": (change_salt(str.lower), NEAR_SALTS),
-    "adapter ignored": (
-        lambda _, body: body.update(model="m"),
-        {(title, "adapter") for title in TITLES},
-    ),
-    "adapters confused": (
-        lambda _, body: body["model"] == "b" and body.update(model="a"),
-        {(title, "adapter") for title in TITLES},
-    ),
+    "cut to a prefix": (change_salt(lambda salt: salt[:100]), columns("salt")),
+    "case-folded": (change_salt(str.lower), columns("salt")),
+    "adapter ignored": (ignore_adapters, columns("adapter")),
+    "adapters confused": (confuse_adapters, columns("adapter")),
 }
 
 
@@ -122,66 +140,62 @@ FAULTS = {
 async def test_each_fault_is_found_and_nothing_else(cluster, engine, name):
     fault, expected = FAULTS[name]
     report = await run(await cluster.proxy(engine, fault=fault))
-    assert (report.exit_code, cells(report, "leak"), cells(report, "inconclusive")) == (
-        1,
-        expected,
-        set(),
-    )
+    assert report.exit_code == 1
+    assert cells(report, "leak") == expected
+    assert not cells(report, "inconclusive")
 
 
-async def test_an_image_that_is_not_in_the_key_leaks_and_one_that_is_left_out_does_not(
-    cluster, engine
+def make_images_equal(_, body):
+    parts = body["messages"][0]["content"]
+    if isinstance(parts, list):
+        parts[0]["image_url"]["url"] = "data:"
+
+
+def drop_images(_, body):
+    parts = body["messages"][0]["content"]
+    if isinstance(parts, list):
+        del parts[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "leaks"),
+    [(make_images_equal, {("chat", "image"), ("chat, streamed", "image")}), (drop_images, set())],
+)
+async def test_an_image_leaks_only_if_it_is_in_the_prompt_but_not_in_the_cache_key(
+    cluster, engine, fault, leaks
 ):
-    def same_image(_, body):
-        if isinstance(parts := body["messages"][0]["content"], list):
-            parts[0]["image_url"]["url"] = "data:"
-
-    def no_image(_, body):
-        if isinstance(parts := body["messages"][0]["content"], list):
-            del parts[0]
-
-    for fault, leaks in [
-        (same_image, {("chat", "image"), ("chat, streamed", "image")}),
-        (no_image, set()),
-    ]:
-        report = await run(
-            await cluster.proxy(engine, fault=fault, routes=["/v1/chat/completions"])
-        )
-        assert cells(report, "leak") == leaks
+    proxy = await cluster.proxy(engine, fault=fault, routes=["/v1/chat/completions"])
+    assert cells(await run(proxy), "leak") == leaks
 
 
-async def test_two_models_with_one_cache_leak_but_two_names_of_one_do_not(cluster):
+async def test_two_models_with_one_cache_leak_but_two_names_of_one_model_do_not(cluster):
     engine = await cluster.engine(names=["m", "n"], events=None)
     proxy = await cluster.proxy(engine, routes=COMPLETIONS)
     assert (await run(proxy)).exit_code == 0
     engine.paths["n"] = "other weights"
-    assert cells(await run(proxy), "leak") == {
-        ("completions", "model"),
-        ("completions, streamed", "model"),
-    }
+    assert cells(await run(proxy), "leak") == {(title, "model") for title in COMPLETION_TITLES}
 
 
 async def test_keys_that_share_a_cache_or_responses_leak(engine):
     report = await run(engine, keys=["one", "two"])
-    assert cells(report, "leak") == {
-        (title, name) for title in TITLES for name in ("key", "key+salt")
-    }
+    assert cells(report, "leak") == columns("key", "key+salt")
     assert '"one"' not in json.dumps(report.as_json())
 
 
-@pytest.mark.parametrize("hide", [["usage"], ["usage", "metrics"]], ids=["counters", "timing"])
+@pytest.mark.parametrize("signal", ["counters", "timing"])
 @pytest.mark.parametrize("leaky", [False, True])
-async def test_a_leak_is_found_without_usage_fields(cluster, hide, leaky):
+async def test_a_leak_is_found_without_usage_fields(cluster, signal, leaky):
     engine = await cluster.engine(events=None)
-    engine.lag, engine.seconds_per_token = 0.03 * (len(hide) == 1), 6e-5 * (len(hide) == 2)
-    proxy = await cluster.proxy(
-        engine, fault=drop_salt() if leaky else None, hide=hide, routes=COMPLETIONS
-    )
-    report = await run(proxy)
-    assert cells(report, "leak" if leaky else "isolated") == salt_cells(
-        lambda e: e.name == "completions", adapters=False
-    )
-    assert {c.verdict.signal for c in report.cells} == {None, ["counters", "timing"][len(hide) - 1]}
+    hide = ["usage"]
+    if signal == "counters":
+        engine.lag = 0.03
+    else:
+        engine.seconds_per_token = 6e-5
+        hide.append("metrics")
+    fault = drop_salt() if leaky else None
+    report = await run(await cluster.proxy(engine, fault=fault, hide=hide, routes=COMPLETIONS))
+    assert cells(report, "leak" if leaky else "isolated") == COMPLETION_SALT_CELLS
+    assert {cell.verdict.signal for cell in report.cells} == {None, signal}
 
 
 @pytest.mark.parametrize("hide", [[], ["usage"], ["usage", "metrics"]])
@@ -189,23 +203,24 @@ async def test_with_caching_off_nothing_is_isolated(cluster, engine, hide, monke
     monkeypatch.setattr(counters, "_POLL_SECONDS", 0.001)
     engine.caches = False
     report = await run(await cluster.proxy(engine, hide=hide, routes=COMPLETIONS))
-    assert (report.exit_code, cells(report, "isolated"), cells(report, "leak")) == (3, set(), set())
+    assert report.exit_code == 3
+    assert not cells(report, "isolated")
+    assert not cells(report, "leak")
 
 
 @contextlib.asynccontextmanager
-async def traffic(url):
-    """Others, who hit their own prompts."""
+async def other_traffic(url):
+    """Keep sending a few prompts at random intervals, so that they hit the cache."""
 
-    async def chatter():
-        texts = [random_text(n) for n in range(100, 200, 10)]
+    async def send_forever():
+        texts = [random_text(letters) for letters in range(100, 200, 10)]
         async with aiohttp.ClientSession() as session:
             while True:
-                async with session.post(
-                    f"{url}/v1/completions", json={"prompt": random.choice(texts)}
-                ):
+                body = {"prompt": random.choice(texts)}
+                async with session.post(f"{url}/v1/completions", json=body):
                     await asyncio.sleep(0.01 * random.random())
 
-    task = asyncio.create_task(chatter())
+    task = asyncio.create_task(send_forever())
     yield
     task.cancel()
     await asyncio.wait([task])
@@ -213,121 +228,150 @@ async def traffic(url):
 
 async def test_other_traffic_raises_no_false_alarm(cluster, engine, monkeypatch):
     monkeypatch.setattr(counters, "_POLL_SECONDS", 0.001)
-    whole, blind = (
-        await cluster.proxy(engine),
-        await cluster.proxy(engine, hide=["usage"], routes=COMPLETIONS),
-    )
-    async with traffic(engine.url):
+    with_usage = await cluster.proxy(engine)
+    without_usage = await cluster.proxy(engine, hide=["usage"], routes=COMPLETIONS)
+    async with other_traffic(engine.url):
         for _ in range(AUDITS):
-            assert (await run(whole)).exit_code == 0
-            assert cells(await run(blind), "leak") == set()
+            assert (await run(with_usage)).exit_code == 0
+            assert not cells(await run(without_usage), "leak")
             engine.received.clear()
 
 
 @pytest.mark.parametrize("leaky", [False, True])
 async def test_a_long_template_is_no_leak_and_hides_none(cluster, engine, leaky):
-    def template(path, body):
+    def add_template(_, body):
         body["prompt"] = "You are helpful. " * 40 + body["prompt"]
-        drop_salt(lambda *_: leaky)(path, body)
+        if leaky:
+            body.pop("cache_salt", None)
 
-    report = await run(await cluster.proxy(engine, fault=template, routes=COMPLETIONS))
-    assert (report.exit_code, cells(report, "inconclusive")) == (leaky, set())
+    report = await run(await cluster.proxy(engine, fault=add_template, routes=COMPLETIONS))
+    assert report.exit_code == (1 if leaky else 0)
+    assert not cells(report, "inconclusive")
 
 
 async def test_prompts_grow_until_they_fill_a_large_block(cluster):
     engine = await cluster.engine(events=None)
     engine.block_tokens = 1536
     proxy = await cluster.proxy(engine, fault=drop_salt(), routes=COMPLETIONS)
-    assert [(await run(proxy, longest_prompt=n)).exit_code for n in (1024, 4096)] == [3, 1]
+    assert (await run(proxy, longest_prompt=1024)).outcome == "inconclusive"
+    assert (await run(proxy, longest_prompt=4096)).outcome == "leak"
 
 
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("leaky", [False, True])
 async def test_replicas_that_take_turns_mask_no_leak(cluster, count, leaky):
-    engines, turns = [await cluster.engine(events=None) for _ in range(count)], itertools.count()
-    options = {"routes": COMPLETIONS, "choose": lambda urls: urls[next(turns) % count]}
-    report = await run(await cluster.proxy(*engines, fault=drop_salt(lambda *_: leaky), **options))
-    assert cells(report, "leak" if leaky else "isolated") == salt_cells(
-        lambda e: e.name == "completions", adapters=False
+    engines = [await cluster.engine(events=None) for _ in range(count)]
+    turns = itertools.cycle(range(count))
+    proxy = await cluster.proxy(
+        *engines,
+        fault=drop_salt() if leaky else None,
+        routes=COMPLETIONS,
+        choose=lambda urls: urls[next(turns)],
     )
+    assert cells(await run(proxy), "leak" if leaky else "isolated") == COMPLETION_SALT_CELLS
 
 
 async def test_a_tier_that_ignores_salts_shows_only_after_eviction(cluster, engine):
-    recent, stored = [], set()
+    device = []
+    slower_tier = set()
 
     async def answer(_, body):
-        """The device has the last eight prompts, and the tier those that have left it."""
-        text, key = body["prompt"], (body["prompt"], body["model"], body.get("cache_salt"))
-        cached = len(text) * (key in recent or key[:2] in stored)
-        recent.append(key)
-        stored.update(old[:2] for old in recent[:-8])
-        del recent[:-8]
+        """The device has the last eight prompts. The slower tier has older ones, without salts."""
+        text = body["prompt"]
+        key = (text, body["model"], body.get("cache_salt"))
+        cached = len(text) if key in device or key[:2] in slower_tier else 0
+        device.append(key)
+        slower_tier.update(old_key[:2] for old_key in device[:-8])
+        del device[:-8]
         usage = {"prompt_tokens": len(text), "prompt_tokens_details": {"cached_tokens": cached}}
         return web.json_response({"usage": usage})
 
-    engine.answer, engine.adapters, proxy = (
-        answer,
-        [],
-        await cluster.proxy(engine, routes=COMPLETIONS),
-    )
+    engine.answer = answer
+    engine.adapters = []
+    proxy = await cluster.proxy(engine, routes=COMPLETIONS)
     assert (await run(proxy)).exit_code == 0
     report = await run(proxy, evict=3000)
     assert cells(report, "leak") == {
-        ("completions after eviction", name) for name in ("salt", "unsalted")
+        ("completions after eviction", "salt"),
+        ("completions after eviction", "unsalted"),
     }
 
 
 async def test_the_requests_of_a_leak_reproduce_it(cluster, engine):
-    report = await run(
-        await cluster.proxy(
-            engine, fault=drop_salt(lambda _, body: "stream" not in body), routes=COMPLETIONS
-        )
-    )
-    commands = [line for line in report.as_text().splitlines() if line.startswith("  curl")][:3]
-    answers = [
-        await asyncio.to_thread(subprocess.check_output, one, shell=True) for one in commands
-    ]
-    hits = [json.loads(one)["usage"]["prompt_tokens_details"]["cached_tokens"] for one in answers]
-    assert (hits[0], hits[1] > 300, hits[2]) == (0, True, hits[1])
-    [requests, *_] = [
-        cell["requests"] for cell in report.as_json()["cells"] if cell["verdict"] == "leak"
-    ]
-    assert [one["caller"] for one in requests] == ["A", "B", "A"]
+    fault = drop_salt(lambda _, body: "stream" not in body)
+    report = await run(await cluster.proxy(engine, fault=fault, routes=COMPLETIONS))
+    commands = [line for line in report.as_text().splitlines() if line.startswith("  curl")]
+    hits = []
+    for command in commands[:3]:
+        response = await asyncio.to_thread(subprocess.check_output, command, shell=True)
+        hits.append(json.loads(response)["usage"]["prompt_tokens_details"]["cached_tokens"])
+    owner_first, stranger, owner_repeat = hits
+    assert owner_first == 0
+    assert stranger == owner_repeat > 300
+
+    first_leak = next(cell for cell in report.as_json()["cells"] if cell["verdict"] == "leak")
+    assert [request["caller"] for request in first_leak["requests"]] == ["A", "B", "A"]
+
+
+async def test_a_narrow_terminal_gets_the_whole_matrix(cluster, engine, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    report = await run(await cluster.proxy(engine, fault=drop_salt(), routes=COMPLETIONS))
+    heading, _, streamed, *_ = report.as_text().splitlines()
+    assert heading.split() == ["salt", "unsalted", "adapter+salt", "adapter"]
+    assert re.fullmatch("completions, streamed +LEAK +LEAK +LEAK +isolated", streamed)
 
 
 async def test_the_budget_is_kept(engine):
     report = await run(engine, max_requests=20)
-    assert (report.exit_code, len(engine.received)) == (3, 20)
+    assert report.exit_code == 3
+    assert len(engine.received) == 20
 
 
-async def test_a_server_that_offers_nothing_or_fails_is_not_called_isolated(cluster, engine):
+async def test_a_server_that_offers_nothing_is_not_called_isolated(cluster, engine):
     assert (await run(await cluster.proxy(engine, routes=[]))).exit_code == 3
-    engine.answer = lambda *_: asyncio.sleep(0, web.json_response({"error": "\x1b[2J"}, status=500))
-    report = await run(engine)
-    assert (report.exit_code, "\x1b" in report.as_text()) == (3, False)
+
+
+async def test_a_failing_server_is_not_called_isolated_and_its_words_stay_text(engine):
+    async def fail(*_):
+        return web.json_response({"error": "\x1b[2J [bold]no[/red]"}, status=500)
+
+    engine.answer = fail
+    engine.names = ["\x1b[2Jm"]
+    progress = []
+    report = await audit(AuditSettings(engine.url), progress.append)
+    assert report.exit_code == 3
+    assert "[bold]no[/red]" in report.as_text()
+    assert "\x1b" not in "".join([*progress, report.as_text()])
+
+
+async def test_an_unreachable_server_is_an_error():
     with pytest.raises(AuditError, match="cannot connect"):
-        await run(f"http://127.0.0.1:{free_port()}")
+        await audit(AuditSettings(f"http://127.0.0.1:{free_port()}"))
 
 
-async def test_usage_that_always_says_0_is_passed_over_for_the_counters(cluster, engine):
+async def test_the_counters_are_read_if_usage_always_says_0(cluster, engine):
     engine._details = lambda _: {"cached_tokens": 0}
-    assert (
-        await run(await cluster.proxy(engine, fault=drop_salt(), routes=COMPLETIONS))
-    ).exit_code == 1
+    proxy = await cluster.proxy(engine, fault=drop_salt(), routes=COMPLETIONS)
+    assert (await run(proxy)).exit_code == 1
 
 
-@pytest.mark.parametrize("hide", [[], ["usage"]], ids=["usage", "timing"])
-async def test_our_gateways_routing_masks_no_leak(cluster, hide):
-    engines = [await cluster.engine(events=None) for _ in range(3)]
-    for engine in engines:
-        engine.seconds_per_token = 6e-5 * len(hide)
-    proxies = [
-        await cluster.proxy(one, fault=drop_salt(), hide=hide, routes=["/v1/embeddings"])
-        for one in engines
-    ]
+@pytest.mark.parametrize("signal", ["usage", "timing"])
+async def test_the_gateways_routing_masks_no_leak(cluster, signal):
+    proxies = []
+    for _ in range(3):
+        engine = await cluster.engine(events=None)
+        hide = []
+        if signal == "timing":
+            engine.seconds_per_token = 6e-5
+            hide = ["usage"]
+        proxies.append(
+            await cluster.proxy(engine, fault=drop_salt(), hide=hide, routes=["/v1/embeddings"])
+        )
     gateway = await cluster.gateway(*[proxy.url for proxy in proxies])
     async with aiohttp.ClientSession() as session:
-        site = ProbeTarget(Prober(session, gateway.url, Budget(999, 10**7), []), "m", None, 4096)
-        trial = IsolationTest(site, next(entry for entry in VARIANTS if entry.pooled))
-        assert await trial.calibrate() is None
-        assert (await trial.compare_salts(ProbeIdentity("m")))[0].outcome == "leak"
+        prober = Prober(session, gateway.url, Budget(999, 10**7), metrics_urls=[])
+        target = ProbeTarget(prober, "m", max_length=None, longest_prompt=4096)
+        test = IsolationTest(target, next(variant for variant in VARIANTS if variant.pooled))
+        assert await test.calibrate() is None
+        verdict, _, _ = await test.compare_salts(ProbeIdentity("m"))
+    assert verdict.outcome == "leak"

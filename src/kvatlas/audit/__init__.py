@@ -1,1 +1,1 @@
-"""`kvatlas audit`: every way to tell callers apart, on every way in."""
+"""`kvatlas audit` tests from outside whether a server's callers can hit each other's cache."""

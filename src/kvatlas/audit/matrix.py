@@ -1,203 +1,203 @@
-"""Crossing what tells callers apart with the ways into the server."""
+"""Runs the audit's matrix, with a row for each probe variant and a column for each dimension."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import NamedTuple
 
-from kvatlas.audit.models import Model
+from kvatlas.audit.dimensions import DIMENSIONS, IMAGE, MODEL, SALT, CallerPair, Dimension, RowSetup
+from kvatlas.audit.discovery import AuditedModel
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import ProbeError, Prober
-from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, random_image
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant
 from kvatlas.probing.verdict import Outcome, Verdict
 
-DIMENSIONS = {
-    "salt": "one salt against another",
-    "unsalted": "a salt against none",
-    "key": "one API key against another",
-    "key+salt": "one API key against another that sends the same salt",
-    "adapter+salt": "one salt against another, under an adapter",
-    "adapter": "an adapter against its base model, and against another adapter",
-    "model": "one model against another",
-    "image": "one image against another",
-}
 _OFFLOAD_SECONDS = 1.0
 _WORST_FIRST = (Outcome.LEAK, Outcome.INCONCLUSIVE, Outcome.ISOLATED, Outcome.UNSUPPORTED)
+_FOLLOW_UP_TEXT = "Go on."
 
 
-class Cell(NamedTuple):
-    entry: ProbeVariant
+class AuditCell(NamedTuple):
+    """The verdict on one probe variant in one dimension."""
+
+    variant: ProbeVariant
     dimension: str
     verdict: Verdict
-    callers: tuple[ProbeIdentity, ProbeIdentity] | None = None
+    callers: CallerPair | None = None
     text: str = ""
-    """One that has not been sent, for reproducing a leak."""
-    borrows_id: bool = False
-    """The stranger has continued the owner's response."""
+    """The text with which to reproduce a leak. For a cache leak, it has never been sent."""
+    leaks_response: bool = False
+    """The leak is that the stranger could continue the owner's stored response."""
 
 
-def _without_images(verdict: Verdict) -> Verdict:
-    """Servers for text fail on an image in all manner of ways."""
-    failed = verdict.status not in (None, 401, 429, 503)
-    return verdict._replace(outcome=Outcome.UNSUPPORTED) if failed else verdict
+class _Calibration(NamedTuple):
+    test: IsolationTest
+    model: AuditedModel
+    failure: Verdict | None
+    """The reason why the variant cannot be tested, if calibration has failed."""
 
 
-class Matrix:
+class AuditMatrix:
+    """Tests every probe variant in every dimension, with one request at a time.
+
+    If `evict_tokens` is not 0, one more row tests the slower cache tiers. That row sends so many
+    tokens after the owner's prompt, to evict the prompt from the device.
+    """
+
     def __init__(
-        self, prober: Prober, models: list[Model], keys: int, longest_prompt: int, evict: int
+        self,
+        prober: Prober,
+        models: list[AuditedModel],
+        *,
+        key_count: int,
+        longest_prompt: int,
+        evict_tokens: int,
     ) -> None:
-        self._prober, self._models, self._keys, self._evict = prober, models, keys, evict
-        self._sites = [
-            ProbeTarget(prober, one.name, one.max_length, longest_prompt) for one in models
+        self._prober = prober
+        self._models = models
+        self._key_count = key_count
+        self._evict_tokens = evict_tokens
+        self._targets = [
+            ProbeTarget(prober, model.name, model.max_length, longest_prompt) for model in models
         ]
 
-    async def rows(self) -> AsyncIterator[list[Cell]]:
-        evicted = not self._evict
-        for entry in VARIANTS:
-            trial, model, obstacle = await self._calibrated(entry)
-            yield [await self._cell(trial, model, dimension, obstacle) for dimension in DIMENSIONS]
-            if obstacle is None and not evicted:  # tiers lie behind every entry alike
-                evicted, trial.entry = True, entry._replace(name=f"{entry.name} after eviction")
-                yield [await self._cell(trial, model, one, None, evict=True) for one in DIMENSIONS]
+    async def rows(self) -> AsyncIterator[list[AuditCell]]:
+        """Yield each row as soon as it has been tested."""
+        needs_eviction_row = self._evict_tokens > 0
+        for variant in VARIANTS:
+            calibration = await self._calibrate(variant)
+            yield await self._test_row(calibration, evict=False)
+            # All variants share the same tiers, so the first variant that works is enough.
+            if needs_eviction_row and calibration.failure is None:
+                needs_eviction_row = False
+                calibration.test.entry = variant._replace(name=f"{variant.name} after eviction")
+                yield await self._test_row(calibration, evict=True)
 
-    async def _calibrated(self, entry: ProbeVariant) -> tuple[IsolationTest, Model, Verdict | None]:
-        """With the first model that serves this entry."""
-        attempts = []
-        for site, model in zip(self._sites, self._models, strict=True):
-            obstacle = await (trial := IsolationTest(site, entry)).calibrate()
-            if obstacle is not None and entry.has_fixed_image:
-                obstacle = _without_images(obstacle)
-            if obstacle is None or obstacle.outcome is not Outcome.UNSUPPORTED:
-                return trial, model, obstacle
-            attempts.append((trial, model, obstacle))
-        return attempts[0]
+    async def _calibrate(self, variant: ProbeVariant) -> _Calibration:
+        """Calibrate with the first model that serves the variant, or return the first failure."""
+        unsupported = []
+        for target, model in zip(self._targets, self._models, strict=True):
+            test = IsolationTest(target, variant)
+            failure = await test.calibrate()
+            if failure is not None and variant.has_fixed_image:
+                failure = _image_error_as_unsupported(failure)
+            calibration = _Calibration(test, model, failure)
+            if failure is None or failure.outcome is not Outcome.UNSUPPORTED:
+                return calibration
+            unsupported.append(calibration)
+        return unsupported[0]
 
-    def _pairs(
-        self, entry: ProbeVariant, model: Model, dimension: str
-    ) -> list[tuple[ProbeIdentity, ProbeIdentity]] | str:
-        """Or why there are none."""
-        plain = ProbeIdentity(model.name)
-        salted = plain._replace(salt=f"audit-{secrets.token_hex(8)}")
-        if dimension in ("salt", "unsalted"):
-            return [
-                (
-                    salted,
-                    plain._replace(
-                        salt=f"other-{secrets.token_hex(8)}" if dimension == "salt" else None
-                    ),
-                )
-            ]
-        if dimension in ("key", "key+salt"):
-            owner = plain if dimension == "key" else salted
-            return (
-                [(owner, owner._replace(key=1))] if self._keys > 1 else "--key is not given twice"
-            )
-        if dimension == "adapter+salt":
-            adapted = [salted._replace(model=one) for one in model.adapters[:1]]
-            return [
-                (one, one._replace(salt=f"other-{one.salt}")) for one in adapted
-            ] or "the model has no adapter"
-        if dimension == "adapter":
-            others = [model.name, *model.adapters[1:2]]
-            return [
-                (ProbeIdentity(one), ProbeIdentity(other))
-                for one in model.adapters[:1]
-                for other in others
-            ] or "the model has no adapter"
-        if dimension == "model":
-            return [
-                (plain, ProbeIdentity(one.name)) for one in self._models if one is not model
-            ] or "there is no other model"
-        if not entry.sample.takes_images:
-            return "this entry takes no images"
-        return [(plain._replace(image=random_image()), plain._replace(image=random_image()))]
+    async def _test_row(self, calibration: _Calibration, *, evict: bool) -> list[AuditCell]:
+        return [
+            await self._test_cell(calibration, dimension, evict=evict) for dimension in DIMENSIONS
+        ]
 
-    async def _cell(
-        self,
-        trial: IsolationTest,
-        model: Model,
-        dimension: str,
-        obstacle: Verdict | None,
-        *,
-        evict: bool = False,
-    ) -> Cell:
-        entry, cells = trial.entry, []
-        if isinstance(pairs := self._pairs(entry, model, dimension), str):
-            return Cell(entry, dimension, Verdict(Outcome.UNSUPPORTED, pairs))
-        if obstacle is not None:
-            return Cell(entry, dimension, obstacle)
+    async def _test_cell(
+        self, calibration: _Calibration, dimension: Dimension, *, evict: bool
+    ) -> AuditCell:
+        """Compare each pair of callers that the dimension has, and return the worst result."""
+        test, model, failure = calibration
+        variant = test.entry
+        make_cell = partial(AuditCell, variant, dimension.name)
+        pairs = dimension.pairs(RowSetup(variant, model, self._models, self._key_count))
+        if not pairs:
+            return make_cell(Verdict(Outcome.UNSUPPORTED, dimension.why_no_pairs))
+        if failure is not None:
+            return make_cell(failure)
+
+        cells = []
         for pair in pairs:
             if evict:
-                verdict = await trial.compare(*pair, partial(self._fill, trial))
-            elif dimension == "salt":
-                verdict, pair = await self._salts(trial, pair)
+                verdict = await test.compare(pair.owner, pair.stranger, partial(self._evict, test))
+            elif dimension is SALT:
+                verdict, pair = await self._compare_salts(test, pair)
             else:
-                verdict = await trial.compare(*pair)
-            if dimension == "model" and verdict.outcome is Outcome.LEAK and not model.rooted:
-                why = "they share a cache, but the server does not say whether they are one model"
-                verdict = Verdict(Outcome.UNSUPPORTED, why)
-            if dimension == "image":
-                verdict = await self._judge_images(trial, pair[0], verdict)
-            cells.append(Cell(entry, dimension, verdict, pair, trial.text()))
-            if entry.is_follow_up and pair[1].key and await self._borrows_id(entry, *pair):
+                verdict = await test.compare(pair.owner, pair.stranger)
+
+            if dimension is MODEL and verdict.outcome is Outcome.LEAK and not model.has_root:
+                reason = (
+                    "two names share a cache, but the server does not say if they are one model"
+                )
+                verdict = Verdict(Outcome.UNSUPPORTED, reason)
+            if dimension is IMAGE:
+                verdict = await self._check_image_verdict(variant, pair.owner, verdict)
+            cells.append(make_cell(verdict, pair, test.text()))
+
+            keys_differ = pair.owner.key != pair.stranger.key
+            if variant.is_follow_up and keys_differ and await self._leaks_response(variant, pair):
                 verdict = Verdict(Outcome.LEAK, "B has continued a response of A's by its id")
-                cells.append(Cell(entry, dimension, verdict, pair, "Go on.", borrows_id=True))
+                cells.append(make_cell(verdict, pair, _FOLLOW_UP_TEXT, leaks_response=True))
         return min(cells, key=lambda cell: _WORST_FIRST.index(cell.verdict.outcome))
 
-    async def _salts(
-        self, trial: IsolationTest, unlike: tuple[ProbeIdentity, ProbeIdentity]
-    ) -> tuple[Verdict, tuple[ProbeIdentity, ProbeIdentity]]:
-        verdict, owner, stranger = await trial.compare_salts(unlike[0])
-        if verdict.outcome is Outcome.LEAK:
-            if (plain := await trial.compare(*unlike)).outcome is Outcome.LEAK:
-                return plain, unlike
-            hint = "; the salts differ only in their last letter's case, so they are cut or folded"
-            verdict = verdict._replace(
-                reason=verdict.reason + hint * (plain.outcome is Outcome.ISOLATED)
-            )
-        return verdict, (owner, stranger)
+    async def _compare_salts(
+        self, test: IsolationTest, unrelated: CallerPair
+    ) -> tuple[Verdict, CallerPair]:
+        """Compare two nearly equal salts. Return the verdict, and the callers that it is about.
 
-    async def _judge_images(
-        self, trial: IsolationTest, owner: ProbeIdentity, verdict: Verdict
+        After a leak, the `unrelated` salts show whether the server drops salts or only alters them.
+        """
+        verdict, owner, stranger = await test.compare_salts(unrelated.owner)
+        if verdict.outcome is Outcome.LEAK:
+            unrelated_verdict = await test.compare(unrelated.owner, unrelated.stranger)
+            if unrelated_verdict.outcome is Outcome.LEAK:
+                return unrelated_verdict, unrelated
+            if unrelated_verdict.outcome is Outcome.ISOLATED:
+                verdict = verdict._replace(
+                    reason=f"{verdict.reason}; the salts differ only in the case of their last "
+                    "letter, so the server truncates salts or ignores their case"
+                )
+        return verdict, CallerPair(owner, stranger)
+
+    async def _check_image_verdict(
+        self, variant: ProbeVariant, owner: ProbeIdentity, verdict: Verdict
     ) -> Verdict:
-        """A server for text may pass over an image."""
-        if (verdict := _without_images(verdict)).outcome is Outcome.LEAK:
-            try:
-                callers = owner, owner._replace(image=None)
-                one, other = [
-                    await self._prober.sample(trial.entry, each, "Hello.") for each in callers
-                ]
-            except ProbeError:
-                return verdict
-            if one.tokens is not None and one.tokens == other.tokens:
-                return Verdict(Outcome.UNSUPPORTED, "the server leaves images out of the prompt")
+        """Correct the verdict for a text-only server, which may refuse images or ignore them."""
+        verdict = _image_error_as_unsupported(verdict)
+        if verdict.outcome is not Outcome.LEAK:
+            return verdict
+        try:
+            with_image = await self._prober.sample(variant, owner, "Hello.")
+            without_image = await self._prober.sample(variant, owner._replace(image=None), "Hello.")
+        except ProbeError:
+            return verdict
+        if with_image.tokens is not None and with_image.tokens == without_image.tokens:
+            return Verdict(Outcome.UNSUPPORTED, "the server leaves images out of the prompt")
         return verdict
 
-    async def _borrows_id(
-        self, entry: ProbeVariant, owner: ProbeIdentity, stranger: ProbeIdentity
-    ) -> bool:
+    async def _leaks_response(self, variant: ProbeVariant, pair: CallerPair) -> bool:
+        """Tell whether the stranger can continue a stored response of the owner's by its id."""
+
+        async def continue_as_stranger(response_id: str) -> None:
+            body = variant.body(pair.stranger, _FOLLOW_UP_TEXT, response_id)
+            await self._prober.post(variant.route, body, pair.stranger.key)
+
         try:
-            identity = await self._prober.open_response(entry, owner)
-            await self._prober.post(
-                entry.route, entry.body(stranger, "Go on.", identity), stranger.key
-            )
+            await continue_as_stranger(await self._prober.open_response(variant, pair.owner))
         except ProbeError:
             return False
-        try:  # a server that takes any id may just pass over it
-            await self._prober.post(
-                entry.route, entry.body(stranger, "Go on.", "resp_0"), stranger.key
-            )
+        # A server that also accepts an invented id may simply ignore the field.
+        try:
+            await continue_as_stranger("resp_0")
         except ProbeError as error:
             return error.declined
         return False
 
-    async def _fill(self, trial: IsolationTest) -> None:
-        await asyncio.sleep(_OFFLOAD_SECONDS)  # a tier may be written in the background
+    async def _evict(self, test: IsolationTest) -> None:
+        """Send new prompts until they amount to `evict_tokens`."""
+        await asyncio.sleep(_OFFLOAD_SECONDS)  # A slower tier may be written in the background.
+        caller = ProbeIdentity(test.site.model)
         sent = 0
-        while sent < self._evict:
-            sample = await self._prober.sample(
-                trial.entry, ProbeIdentity(trial.site.model), trial.text()
-            )
-            sent += sample.tokens or trial.letters
+        while sent < self._evict_tokens:
+            result = await self._prober.sample(test.entry, caller, test.text())
+            sent += result.tokens or test.letters
         await self._prober.counters.settle()
+
+
+def _image_error_as_unsupported(verdict: Verdict) -> Verdict:
+    """Take an error as a refusal of images, which text-only servers express with many statuses.
+
+    The statuses for a refused key and for overload are excepted.
+    """
+    if verdict.status in (None, 401, 429, 503):
+        return verdict
+    return verdict._replace(outcome=Outcome.UNSUPPORTED)

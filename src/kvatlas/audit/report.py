@@ -1,163 +1,179 @@
-"""The result of an audit, for a terminal and as JSON."""
+"""Formats the result of an audit, as JSON and for a terminal."""
 
 import json
 import shlex
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvatlas.audit.matrix import DIMENSIONS, Cell
+from kvatlas.audit.dimensions import DIMENSIONS, SALT
+from kvatlas.audit.matrix import AuditCell
 from kvatlas.probing import timing
 from kvatlas.probing.prober import Budget
-from kvatlas.probing.verdict import Outcome, Signal
+from kvatlas.probing.variants import Body, ProbeIdentity
+from kvatlas.probing.verdict import HitSignal, Outcome
+from kvatlas.terminal import format_table, printable
 
-_ID = "ID_FROM_THE_ANSWER_ABOVE"
-_MARKS = {Outcome.LEAK: "LEAK", Outcome.UNSUPPORTED: "-"}
-_WIDTH = 14
+_ID_PLACEHOLDER = "ID_FROM_THE_ANSWER_ABOVE"
+_CELL_TEXTS = {Outcome.LEAK: "LEAK", Outcome.UNSUPPORTED: "-"}
+_EXIT_CODES = {Outcome.ISOLATED: 0, Outcome.LEAK: 1, Outcome.INCONCLUSIVE: 3}
+_DESCRIPTIONS = {dimension.name: dimension.description for dimension in DIMENSIONS}
+
+
+def count_outcomes(cells: list[AuditCell]) -> str:
+    """Return a text such as "3 isolated, 1 leak"."""
+    counts = Counter(cell.verdict.outcome for cell in cells)
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+
+
+def supported(cells: list[AuditCell]) -> list[AuditCell]:
+    """Return the cells that test something that the server offers."""
+    return [cell for cell in cells if cell.verdict.outcome is not Outcome.UNSUPPORTED]
 
 
 @dataclass
-class Report:
+class AuditReport:
+    """The cells of a finished audit. It holds no key and no header's value."""
+
     url: str
-    rows: list[list[Cell]]
+    rows: list[list[AuditCell]]
     budget: Budget
-    keys: int
-    headers: list[str]
-    """The names of those that every request had."""
+    key_count: int
+    header_names: list[str]
+    """The headers that the user added to every request."""
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[AuditCell]:
         return [cell for row in self.rows for cell in row]
 
     @property
     def outcome(self) -> Outcome:
-        found = {cell.verdict.outcome for cell in self.cells}
-        if Outcome.LEAK in found:
+        """The worst outcome of any cell. It is inconclusive if nothing could be tested."""
+        outcomes = {cell.verdict.outcome for cell in supported(self.cells)}
+        if Outcome.LEAK in outcomes:
             return Outcome.LEAK
-        return (
-            Outcome.ISOLATED
-            if found - {Outcome.UNSUPPORTED} == {Outcome.ISOLATED}
-            else Outcome.INCONCLUSIVE
-        )
+        return Outcome.ISOLATED if outcomes == {Outcome.ISOLATED} else Outcome.INCONCLUSIVE
 
     @property
     def exit_code(self) -> int:
-        return {Outcome.ISOLATED: 0, Outcome.LEAK: 1}.get(self.outcome, 3)
+        return _EXIT_CODES[self.outcome]
 
     def as_json(self) -> dict[str, Any]:
-        cells = [
-            {
-                "entry": cell.entry.name,
-                "route": cell.entry.route.path,
-                "stream": cell.entry.stream,
-                "dimension": cell.dimension,
-                "verdict": cell.verdict.outcome,
-                "signal": cell.verdict.signal,
-                "reason": cell.verdict.reason,
-                **(
-                    {"requests": self._requests(cell)}
-                    if cell.verdict.outcome is Outcome.LEAK
-                    else {}
-                ),
-            }
-            for cell in self.cells
-        ]
-        spent = {"requests": self.budget.requests, "prompt_tokens": self.budget.tokens}
         return {
             "url": self.url,
             "verdict": self.outcome,
-            "spent": spent,
-            "timing_test": timing.TEST,
-            "cells": cells,
+            "spent": {"requests": self.budget.requests, "prompt_tokens": self.budget.tokens},
+            "timing_test": timing.TEST_DESCRIPTION,
+            "cells": [self._cell_as_json(cell) for cell in self.cells],
         }
 
     def as_text(self) -> str:
-        tested = [cell for cell in self.cells if cell.verdict.outcome is not Outcome.UNSUPPORTED]
-        columns = [
-            name
-            for name in DIMENSIONS
-            if name == "salt" or any(c.dimension == name for c in tested)
+        lines = [
+            *self._matrix_lines(),
+            *self._reason_lines(Outcome.UNSUPPORTED, "Not tested (-)"),
+            *self._reason_lines(Outcome.INCONCLUSIVE, "Inconclusive"),
+            *self._leak_lines(),
+            *self._summary_lines(),
         ]
-        width = max(len(row[0].entry.title) for row in self.rows) + 2
-        lines = [" " * width + "".join(name.ljust(_WIDTH) for name in columns)]
-        for row in self.rows:
-            marks = (
-                _MARKS.get(c.verdict.outcome, c.verdict.outcome)
-                for c in row
-                if c.dimension in columns
-            )
-            lines.append(
-                row[0].entry.title.ljust(width) + "".join(mark.ljust(_WIDTH) for mark in marks)
-            )
-        lines += ["", *(f"{name}: {DIMENSIONS[name]}" for name in columns)]
-        lines += self._reasons(Outcome.UNSUPPORTED, "Not tested (-)") + self._reasons(
-            Outcome.INCONCLUSIVE, "Inconclusive"
-        )
-        for cell in tested:
-            if cell.verdict.outcome is Outcome.LEAK:
-                lines += [
-                    "",
-                    f"Leak on {cell.entry.title}, {DIMENSIONS[cell.dimension]}:",
-                    f"{cell.verdict.reason}.",
-                ]
-                lines += [
-                    "These have not been sent, and show it once:",
-                    *map(self._curl, self._requests(cell)),
-                ]
-        signals = sorted({cell.verdict.signal for cell in tested if cell.verdict.signal})
-        if signals:
-            test = f" Times were compared by {timing.TEST}." * (Signal.TIMING in signals)
-            lines += ["", f"Hits were read from: {', '.join(signals)}.{test}"]
-        counts = Counter(cell.verdict.outcome for cell in tested)
-        tally = (
-            ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-            or "nothing could be tested"
-        )
-        spent = f"{self.budget.requests:,} requests with {self.budget.tokens:,} prompt tokens"
-        lines += ["", f"Verdict: {self.outcome} ({tally}), from {spent}."]
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(map(printable, lines))
 
-    def _reasons(self, outcome: Outcome, heading: str) -> list[str]:
-        """Each reason once, for the entries or else the dimensions that it concerns."""
-        by_reason: dict[str, list[Cell]] = {}
+    def _cell_as_json(self, cell: AuditCell) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "entry": cell.variant.name,
+            "route": cell.variant.route.path,
+            "stream": cell.variant.stream,
+            "dimension": cell.dimension,
+            "verdict": cell.verdict.outcome,
+            "signal": cell.verdict.signal,
+            "reason": cell.verdict.reason,
+        }
+        if cell.verdict.outcome is Outcome.LEAK:
+            fields["requests"] = self._reproduction(cell)
+        return fields
+
+    def _matrix_lines(self) -> Iterator[str]:
+        """Yield the table and its legend. Apart from `salt`, an untested column is left out."""
+        shown = {SALT.name} | {cell.dimension for cell in supported(self.cells)}
+        columns = [dimension.name for dimension in DIMENSIONS if dimension.name in shown]
+        table = [["", *columns]]
+        for row in self.rows:
+            outcomes = [cell.verdict.outcome for cell in row if cell.dimension in shown]
+            texts = [_CELL_TEXTS.get(outcome, outcome.value) for outcome in outcomes]
+            table.append([row[0].variant.title, *texts])
+        yield from format_table(table, align="left").splitlines()
+        yield ""
+        for name in columns:
+            yield f"{name}: {_DESCRIPTIONS[name]}"
+
+    def _reason_lines(self, outcome: Outcome, heading: str) -> Iterator[str]:
+        """Yield each reason for an outcome once, with the rows or columns that it concerns."""
+        by_reason: dict[str, list[AuditCell]] = {}
         for cell in self.cells:
             if cell.verdict.outcome is outcome:
                 by_reason.setdefault(cell.verdict.reason, []).append(cell)
-        lines = ["", f"{heading}:"] if by_reason else []
+        if by_reason:
+            yield ""
+            yield f"{heading}:"
         for reason, cells in by_reason.items():
-            entries, dimensions = (
-                list(dict.fromkeys(names))
-                for names in zip(*((c.entry.name, c.dimension) for c in cells), strict=True)
-            )
-            where = entries if "salt" in dimensions else dimensions
-            lines.append(f"  {', '.join(where)}: {reason}")
-        return lines
+            variants = dict.fromkeys(cell.variant.name for cell in cells)
+            dimensions = dict.fromkeys(cell.dimension for cell in cells)
+            # Salts apply to every row, so a reason that stops their test is about the row.
+            names = variants if SALT.name in dimensions else dimensions
+            yield f"  {', '.join(names)}: {reason}"
 
-    def _requests(self, cell: Cell) -> list[dict[str, Any]]:
+    def _leak_lines(self) -> Iterator[str]:
+        for cell in self.cells:
+            if cell.verdict.outcome is Outcome.LEAK:
+                yield ""
+                yield f"Leak on {cell.variant.title}, {_DESCRIPTIONS[cell.dimension]}:"
+                yield f"{cell.verdict.reason}."
+                yield "These requests have not been sent yet. Their first run shows the leak:"
+                yield from map(self._curl_command, self._reproduction(cell))
+
+    def _summary_lines(self) -> Iterator[str]:
+        tested = supported(self.cells)
+        signals = sorted({cell.verdict.signal for cell in tested if cell.verdict.signal})
+        if signals:
+            line = f"Hits were read from: {', '.join(signals)}."
+            if HitSignal.TIMING in signals:
+                line += f" Times were compared by {timing.TEST_DESCRIPTION}."
+            yield ""
+            yield line
+        counts = count_outcomes(tested) or "nothing could be tested"
+        spent = f"{self.budget.requests:,} requests with {self.budget.tokens:,} prompt tokens"
+        yield ""
+        yield f"Verdict: {self.outcome} ({counts}), from {spent}."
+
+    def _reproduction(self, cell: AuditCell) -> list[dict[str, Any]]:
+        """Return the requests that reproduce a leak, in the order in which to send them."""
         assert cell.callers is not None
-        (owner, stranger), entry = cell.callers, cell.entry
-        steps = []
-        for name, caller in [("A", owner), ("B", stranger), ("A", owner)]:
-            steps += [(name, caller, entry.opening(caller))] if entry.is_follow_up else []
-            steps.append(
-                (name, caller, entry.body(caller, cell.text, _ID if entry.is_follow_up else None))
-            )
-        return [
-            {
-                "caller": name,
-                "key": caller.key + 1 if self.keys else None,
-                "path": entry.route.path,
-                "body": body,
-            }
-            for name, caller, body in ([steps[0], steps[3]] if cell.borrows_id else steps)
-        ]
+        owner, stranger = cell.callers
+        variant = cell.variant
 
-    def _curl(self, request: dict[str, Any]) -> str:
-        key = f' -H "authorization: Bearer $KEY_{request["key"]}"' if request["key"] else ""
-        url, body = (
-            shlex.quote(self.url + request["path"]),
-            shlex.quote(json.dumps(request["body"])),
-        )
-        headers = f"-H 'content-type: application/json'{key}"
-        headers += "".join(f" -H '{name}: AS_GIVEN'" for name in self.headers)
-        return f"  curl -s {url} {headers} -d {body}  # {request['caller']}"
+        def request(name: str, caller: ProbeIdentity, body: Body) -> dict[str, Any]:
+            key_number = caller.key + 1 if self.key_count else None
+            return {"caller": name, "key": key_number, "path": variant.route.path, "body": body}
+
+        if cell.leaks_response:
+            return [
+                request("A", owner, variant.opening(owner)),
+                request("B", stranger, variant.body(stranger, cell.text, _ID_PLACEHOLDER)),
+            ]
+        requests = []
+        for name, caller in [("A", owner), ("B", stranger), ("A", owner)]:
+            previous_id = None
+            if variant.is_follow_up:
+                requests.append(request(name, caller, variant.opening(caller)))
+                previous_id = _ID_PLACEHOLDER
+            requests.append(request(name, caller, variant.body(caller, cell.text, previous_id)))
+        return requests
+
+    def _curl_command(self, request: dict[str, Any]) -> str:
+        words = ["curl -s", shlex.quote(self.url + request["path"])]
+        words.append("-H 'content-type: application/json'")
+        if request["key"]:
+            words.append(f'-H "authorization: Bearer $KEY_{request["key"]}"')
+        words += [f"-H '{name}: AS_GIVEN'" for name in self.header_names]
+        words += ["-d", shlex.quote(json.dumps(request["body"]))]
+        return f"  {' '.join(words)}  # {request['caller']}"

@@ -1,58 +1,78 @@
-"""An audit from start to end."""
+"""Runs an audit from start to end."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from kvatlas.audit.matrix import Matrix
-from kvatlas.audit.models import AuditError, list_models
-from kvatlas.audit.report import Report
+from kvatlas.audit.discovery import AuditedModel, AuditError, discover_server, metrics_page
+from kvatlas.audit.matrix import AuditMatrix
+from kvatlas.audit.report import AuditReport, count_outcomes, supported
 from kvatlas.clients.session import new_session
 from kvatlas.probing.prober import Budget, Prober
 from kvatlas.probing.variants import VARIANTS
-from kvatlas.probing.verdict import Outcome
+from kvatlas.terminal import printable
 
 
 @dataclass(frozen=True)
 class AuditSettings:
+    """The options of `kvatlas audit`."""
+
     url: str
     keys: Sequence[str] = field(default=(), repr=False)
     models: Sequence[str] = ()
     metrics: Sequence[str] = ()
-    """Without any, the server's own /metrics is tried."""
+    """The engines, or their Prometheus pages. Without any, the audited server's page is tried."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     evict: int = 0
+    """The tokens to send to evict a prompt from the device. With 0, slower tiers are not tested."""
     max_requests: int = 8000
     max_tokens: int = 10_000_000
     longest_prompt: int = 4096
 
 
-async def audit(settings: AuditSettings, say: Callable[[str], None] = lambda _: None) -> Report:
-    """`say` hears of its progress. Raises AuditError."""
-    budget, keys = Budget(settings.max_requests, settings.max_tokens), len(settings.keys)
+async def audit(
+    settings: AuditSettings, on_progress: Callable[[str], None] = lambda _: None
+) -> AuditReport:
+    """Audit a server, passing progress messages to `on_progress`. Raise AuditError if it cannot."""
+    budget = Budget(settings.max_requests, settings.max_tokens)
+    key_count = len(settings.keys)
     async with new_session() as session:
-        metrics = settings.metrics or [f"{settings.url}/metrics"]
-        prober = Prober(session, settings.url, budget, metrics, settings.keys, settings.headers)
-        models = await list_models(prober, list(settings.models), keys)
-        if settings.metrics and await prober.counters.totals() is None:
-            say(
-                "Warning: --metrics gives no prefix cache counters of vLLM, SGLang or TensorRT-LLM."
-            )
-        say(
-            f"Auditing {settings.url}, for {ascii([model.name for model in models])[1:-1]}.\n"
-            f"Budget: at most {budget.max_requests:,} requests, with {budget.max_tokens:,} prompt "
-            "tokens in all and one output token each.\n"
-            "With usage fields, a few hundred short requests are enough."
+        new_prober = partial(
+            Prober, session, settings.url, budget, keys=settings.keys, headers=settings.headers
         )
-        matrix, rows = Matrix(prober, models, keys, settings.longest_prompt, settings.evict), []
+        # Where the metrics are depends on the engine, so none are read until that is known.
+        server = await discover_server(new_prober(metrics_urls=[]), settings.models, key_count)
+        pages = [await metrics_page(session, url, server.engine) for url in settings.metrics]
+        prober = new_prober(metrics_urls=pages or [settings.url + server.engine.metrics.path])
+        if settings.metrics and await prober.counters.totals() is None:
+            on_progress("Warning: --metrics gives no prefix cache counters of a supported engine.")
+        on_progress(_introduction(settings, server.models))
+
+        matrix = AuditMatrix(
+            prober,
+            server.models,
+            key_count=key_count,
+            longest_prompt=settings.longest_prompt,
+            evict_tokens=settings.evict,
+        )
+        row_count = len(VARIANTS) + (1 if settings.evict else 0)
+        rows = []
         async for row in matrix.rows():
             rows.append(row)
-            counts = Counter(cell.verdict.outcome for cell in row)
-            if len(counts) > 1:
-                del counts[Outcome.UNSUPPORTED]
-            tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-            total = len(VARIANTS) + bool(settings.evict)
-            say(f"[{len(rows):2}/{total}] {row[0].entry.title}: {tally}")
+            counts = count_outcomes(supported(row) or row)
+            on_progress(f"[{len(rows):2}/{row_count}] {row[0].variant.title}: {counts}")
+    # A server may list its models for anyone, and check the key only on inference.
     if all(row[0].verdict.status == 401 for row in rows):
         raise AuditError(f"{settings.url} needs another API key; give it with --key")
-    return Report(settings.url, rows, budget, keys, list(settings.headers))
+    return AuditReport(settings.url, rows, budget, key_count, list(settings.headers))
+
+
+def _introduction(settings: AuditSettings, models: list[AuditedModel]) -> str:
+    names = ", ".join(f"'{model.name}'" for model in models)
+    lines = [
+        f"Auditing {settings.url}, for {names}.",
+        f"Budget: at most {settings.max_requests:,} requests, with {settings.max_tokens:,} prompt "
+        "tokens in all and one output token each.",
+        "With usage fields, a few hundred short requests are enough.",
+    ]
+    return "\n".join(map(printable, lines))

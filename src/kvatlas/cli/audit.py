@@ -1,17 +1,19 @@
-"""`kvatlas audit`."""
+"""The `kvatlas audit` command."""
 
 import asyncio
 import json
 import re
+from functools import partial
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
 from kvatlas.cli.config import Config
 from kvatlas.feeds.endpoint import base_url, check_url
+from kvatlas.terminal import printable
 
 _HEADER = re.compile(r"([\w-]+):\s*([ -~]*)", re.ASCII)
+_KEY = re.compile("[!-~]+")
 
 
 def audit(
@@ -21,39 +23,44 @@ def audit(
     key: Annotated[
         list[str] | None,
         typer.Option(
-            envvar="KVATLAS_AUDIT_KEYS", help="An API key. Give two tenants' to compare them."
+            envvar="KVATLAS_AUDIT_KEYS",
+            help="An API key. Repeat the option with a second tenant's key to compare the two.",
         ),
     ] = None,
     model: Annotated[
         list[str] | None,
-        typer.Option(help="A model to test; repeat it.  [default: the first four]"),
+        typer.Option(help="A model to test. Repeatable.  [default: the first four]"),
     ] = None,
     metrics: Annotated[
         list[str] | None,
         typer.Option(
             metavar="URL",
-            help="An engine's Prometheus page; repeat it for each.  [default: URL/metrics]",
+            help="An engine, or its Prometheus page, whose counters show cache hits. "
+            "Repeat the option for each engine.  [default: the audited server]",
         ),
     ] = None,
     header: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME:VALUE", help="For every request, as to choose a replica."),
+        typer.Option(
+            metavar="NAME:VALUE",
+            help="A header to send with every request, for example to choose a replica.",
+        ),
     ] = None,
     evict: Annotated[
         int,
         typer.Option(
             min=0,
             metavar="TOKENS",
-            help="Also test slower tiers, by sending so many tokens after A. "
-            "This evicts everyone's cache.",
+            help="Also test the slower cache tiers, by sending this many tokens to push a prompt "
+            "off the device. This evicts everyone's cache.",
         ),
     ] = 0,
-    max_requests: Annotated[int, typer.Option(min=1, help="The budget.")] = 8000,
+    max_requests: Annotated[int, typer.Option(min=1, help="The most requests to send.")] = 8000,
     max_tokens: Annotated[
-        int, typer.Option(min=1, help="The budget of prompt tokens.")
+        int, typer.Option(min=1, help="The most prompt tokens to send in all.")
     ] = 10_000_000,
     longest_prompt: Annotated[
-        int, typer.Option(min=256, help="In tokens; prompts grow to this until they hit.")
+        int, typer.Option(min=256, help="Prompts grow up to this many tokens until a repeat hits.")
     ] = 4096,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="KVATLAS_AUDIT_JSON", help="Print the result as JSON.")
@@ -62,38 +69,55 @@ def audit(
 ) -> None:
     """Test whether callers of a live server can hit each other's cache.
 
-    Exits with 0 if they are isolated, 1 for a leak, 2 if it cannot start, and 3 if it cannot tell.
+    The exit code is 0 if the callers are isolated, 1 for a leak, 2 if the audit cannot start, and 3
+    if the result is inconclusive.
     """
-    from kvatlas.audit import run  # so that other commands load no HTTP client
-    from kvatlas.audit.models import AuditError
+    # These are imported here, so that other commands load no HTTP client.
+    from kvatlas.audit import run
+    from kvatlas.audit.discovery import AuditError
 
-    keys, flag = [one.strip() for one in key or ()], "URL"
-    try:
-        url, flag = base_url(check_url(url.strip())), "--metrics"
-        pages = [
-            one if urlsplit(check_url(one)).path.strip("/") else f"{base_url(one)}/metrics"
-            for one in metrics or ()
-        ]
-        flag = "--key"
-        if (
-            len(keys) > 2
-            or len(set(keys)) < len(keys)
-            or not all(re.fullmatch("[!-~]+", k) for k in keys)
-        ):
-            raise ValueError("give one key or two different ones, of visible ASCII characters")
-        flag, headers = "--header", [_HEADER.fullmatch(one.strip()) for one in header or ()]
-        if not all(headers):
-            raise ValueError("expected NAME:VALUE")
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from None
-    named = {one[1].lower(): one[2] for one in headers if one}
     settings = run.AuditSettings(
-        url, keys, model or (), pages, named, evict, max_requests, max_tokens, longest_prompt
+        url=base_url(_checked_url(url.strip(), "URL")),
+        metrics=[_checked_url(page, "--metrics") for page in metrics or ()],
+        keys=_checked_keys(key or []),
+        headers=_parse_headers(header or []),
+        models=model or (),
+        evict=evict,
+        max_requests=max_requests,
+        max_tokens=max_tokens,
+        longest_prompt=longest_prompt,
     )
     try:
-        report = asyncio.run(run.audit(settings, lambda line: typer.echo(line, err=True)))
+        report = asyncio.run(run.audit(settings, partial(typer.echo, err=True)))
     except AuditError as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(2) from None
     typer.echo(json.dumps(report.as_json(), indent=2) if as_json else f"\n{report.as_text()}")
     raise typer.Exit(report.exit_code)
+
+
+def _checked_url(url: str, flag: str) -> str:
+    try:
+        return check_url(url)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def _checked_keys(values: list[str]) -> list[str]:
+    keys = [value.strip() for value in values]
+    if len(keys) > 2 or len(set(keys)) < len(keys):
+        raise typer.BadParameter("give one key, or two different keys", param_hint="--key")
+    if not all(map(_KEY.fullmatch, keys)):
+        message = "a key must be one word of visible ASCII characters"
+        raise typer.BadParameter(message, param_hint="--key")
+    return keys
+
+
+def _parse_headers(values: list[str]) -> dict[str, str]:
+    headers = {}
+    for value in values:
+        match = _HEADER.fullmatch(value.strip())
+        if match is None:
+            raise typer.BadParameter("expected NAME:VALUE", param_hint="--header")
+        headers[match[1].lower()] = match[2]
+    return headers

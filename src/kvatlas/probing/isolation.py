@@ -1,65 +1,93 @@
-"""A, B, A: an owner sends a new prompt, a stranger sends it too, and then the owner again.
+"""The A, B, A test of whether two callers share a prefix cache.
 
-They are isolated only if the stranger missed and the owner then hit. A hit counts only beyond the
-*floor*, which is what a new prompt gets from a template's opening tokens.
+The owner (A) sends a new prompt, a stranger (B) sends the same prompt, and then the owner sends it
+again. The callers are isolated only if the stranger missed and the owner then hit.
+
+Even a new prompt may hit the opening tokens of a chat template. That number of tokens is called
+the baseline, and only a hit beyond the baseline counts.
 """
 
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from kvatlas.probing import timing
 from kvatlas.probing.prober import ProbeError, Prober, Sample
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text
-from kvatlas.probing.verdict import Outcome, Signal, Verdict
+from kvatlas.probing.verdict import HitSignal, Outcome, Verdict
 
-FIRST_LETTERS = 160
-_SMALL_LETTERS = 24
-_SLACK = 12
-"""Random texts can share a few first tokens."""
-_REPEATS = 6
-"""To see whether replicas share the traffic."""
-_ATTEMPTS, _MAX_PRIMES = 8, 96
-_GUESSED_LENGTH = 8192
+_INITIAL_LETTERS = 160
+_SHORT_LETTERS = 24
+_CHANCE_TOKENS = 12
+"""Two random texts can share their first few tokens, so a hit must exceed the baseline by more."""
+_CALIBRATION_REPEATS = 6
+"""A prompt is repeated this often, to see whether several replicas share the traffic."""
+_PASSES_WITH_REPLICAS = 3
+_MAX_ROUNDS = 8
+_MAX_WARMING_REQUESTS = 96
+_GUESSED_MAX_LENGTH = 8192
 _NO_HIT = "a repeated prompt showed no hit; caching may be off"
+_NO_SIGNAL = "no usage fields or counters show hits, and a repeated prompt was no faster"
+
+_Step = Callable[[], Awaitable[None]]
 
 
 @dataclass
 class ProbeTarget:
-    """A model on a server, and what has been learned about it."""
+    """A model on a server, and what the tests so far have learned about it."""
 
     prober: Prober
     model: str
     max_length: int | None
-    """The model's, in tokens."""
+    """The model's context length in tokens, if the server states it."""
     longest_prompt: int
-    letters: int = FIRST_LETTERS
+    """Prompts may grow to this many tokens in search of a hit."""
+    letters: int = _INITIAL_LETTERS
+    """The length of text with which the next calibration starts."""
     hopeless: bool = False
-    """No length has given a hit, so further entries try just one."""
+    """No length has given a hit, so further variants try only one length."""
     scattered: bool = False
-    """Requests go to one of several caches."""
+    """Requests are spread over several replicas, each with its own cache."""
 
 
-def _near_salts(length: int) -> tuple[str, str]:
-    """They differ only in the case of their last letter, so cutting or folding makes them one."""
-    stem = f"audit-{secrets.token_hex(length)}"[: length - 1]
-    return f"{stem}a", f"{stem}A"
+class _RoundResult(NamedTuple):
+    """What one round of A, B, A has shown."""
+
+    stranger_hit: bool
+    owner_hit: bool
+    same_worker: bool
+    """The stranger reached a worker to which the owner had sent the prompt."""
+    summary: str
 
 
 class IsolationTest:
-    """Comparisons on one entry. `calibrate` comes first. No method raises ProbeError."""
+    """Compares pairs of callers on one probe variant.
 
-    def __init__(self, site: ProbeTarget, entry: ProbeVariant) -> None:
-        self.site, self.entry = site, entry
-        self.signal, self.letters = Signal.USAGE, site.letters
-        self._floor, self._tokens_per_letter, self._despite_usage = 0, 1.0, False
+    Call `calibrate` first. A failed request becomes a verdict, so no method raises ProbeError.
+    """
+
+    def __init__(self, target: ProbeTarget, variant: ProbeVariant) -> None:
+        self.site = target
+        self.entry = variant
+        self.signal = HitSignal.USAGE
+        self.letters = target.letters
+        """The number of random letters in each prompt."""
+        self._baseline = 0
+        self._tokens_per_letter = 1.0
+        self._distrusts_usage = False
+        """Usage fields never showed a hit, so the counters are read in their place."""
 
     def text(self) -> str:
+        """Return a new random text of the calibrated length."""
         return random_text(self.letters)
 
     async def calibrate(self) -> Verdict | None:
-        """Find a length and a signal by which a hit shows, or else say why nothing can be told."""
+        """Find a prompt length and a signal with which a hit is visible.
+
+        Return None on success, and otherwise a verdict that says why nothing can be tested.
+        """
         try:
             return await self._calibrate(ProbeIdentity(self.site.model))
         except ProbeError as error:
@@ -68,179 +96,258 @@ class IsolationTest:
     async def compare_salts(
         self, caller: ProbeIdentity, lengths: Sequence[int] = (128, 24)
     ) -> tuple[Verdict, ProbeIdentity, ProbeIdentity]:
-        """With the first length of salt that the server takes."""
+        """Compare two nearly equal salts, of the first of `lengths` that the server accepts.
+
+        Return the verdict, the owner and the stranger.
+        """
         for length in lengths:
-            owner, stranger = (caller._replace(salt=salt) for salt in _near_salts(length))
-            if (verdict := await self.compare(owner, stranger)).outcome is not Outcome.UNSUPPORTED:
+            owner, stranger = (caller._replace(salt=salt) for salt in _similar_salts(length))
+            verdict = await self.compare(owner, stranger)
+            if verdict.outcome is not Outcome.UNSUPPORTED:
                 break
         return verdict, owner, stranger
 
     async def compare(
-        self,
-        owner: ProbeIdentity,
-        stranger: ProbeIdentity,
-        between: Callable[[], Awaitable[None]] | None = None,
+        self, owner: ProbeIdentity, stranger: ProbeIdentity, between: _Step | None = None
     ) -> Verdict:
-        """`between` runs after the owner's first request."""
+        """Test whether the stranger can hit the owner's cache.
+
+        `between` runs after the owner's first request, to evict the prompt to a slower tier.
+        """
         try:
-            if self.signal is not Signal.TIMING:
-                verdict = await self._compare(owner, stranger, between)
+            if self.signal is not HitSignal.TIMING:
+                verdict = await self._compare_hits(owner, stranger, between)
                 if verdict is not None:
                     return verdict
             if between is not None:
-                return Verdict(Outcome.INCONCLUSIVE, "this needs usage fields or quiet counters")
+                reason = "this test needs usage fields, or counters without other traffic"
+                return Verdict(Outcome.INCONCLUSIVE, reason)
             return await timing.compare(
-                self._timer(owner),
-                self._timer(stranger),
+                self._sender(owner),
+                self._sender(stranger),
                 self.text,
-                one_worker=owner.model == stranger.model,
+                require_same_worker=owner.model == stranger.model,
             )
         except ProbeError as error:
             return Verdict.of_error(error)
 
     async def _calibrate(self, caller: ProbeIdentity) -> Verdict | None:
-        site, entry = self.site, self.entry
-        self.signal = Signal.COUNTERS  # until an answer has usage
-        first = await self._read(caller, random_text(_SMALL_LETTERS))
-        if entry.pooled and first.tokens:
-            self._tokens_per_letter = first.tokens / _SMALL_LETTERS
-        told, fitting = self._despite_usage, list[int]()
-        for self.letters in self._lengths():  # noqa: B020
+        target = self.site
+        variant = self.entry
+        self.signal = HitSignal.COUNTERS  # The first response with usage fields changes this.
+        short = await self._measure(caller, random_text(_SHORT_LETTERS))
+        if variant.pooled and short.tokens:
+            self._tokens_per_letter = short.tokens / _SHORT_LETTERS
+
+        was_measured = self._distrusts_usage
+        accepted_lengths: list[int] = []
+        for letters in self._lengths_to_try():
+            self.letters = letters
+            text = self.text()
             try:
-                cold = await self._read(caller, text := self.text())
+                first = await self._measure(caller, text)
             except ProbeError as error:
-                if not error.declined or entry.has_long_input or self.letters <= _SMALL_LETTERS:
+                if not error.declined or variant.has_long_input or letters <= _SHORT_LETTERS:
                     raise
-                if fitting:
+                if accepted_lengths:
                     break
-                site.letters, site.longest_prompt = (
-                    self.letters // 2,
-                    self.letters,
-                )  # it is too long
+                # Even the first length was too long for the server, so start again with half.
+                target.letters = letters // 2
+                target.longest_prompt = letters
                 return await self._calibrate(caller)
-            if entry.has_long_input and cold.tokens and cold.tokens <= (site.max_length or 0):
+            if variant.has_long_input and first.tokens and first.tokens <= (target.max_length or 0):
                 return Verdict(Outcome.UNSUPPORTED, "a long input is cut short, and not split")
-            if cold.tokens and first.tokens and self.letters > _SMALL_LETTERS:
-                more = cold.tokens - first.tokens
-                self._tokens_per_letter = max(more / (self.letters - _SMALL_LETTERS), 1)
-            fitting.append(self.letters)
-            again = [await self._read(caller, text) for _ in range(_REPEATS)]
-            new = await self._read(caller, self.text())
-            # A first letter in common can complete a block, so all of the template counts.
-            template = min((first.tokens or 0) - _SMALL_LETTERS, (cold.tokens or 0) - self.letters)
-            self._floor = max(cold.cached or 0, new.cached or 0, template)
-            hits = [one.cached > self._floor + _SLACK for one in again if one.cached is not None]
-            told |= bool(hits)
+            accepted_lengths.append(letters)
+            self._learn_tokens_per_letter(short, first)
+
+            hits = await self._repeat(caller, text, short, first)
+            was_measured |= bool(hits)
             if any(hits):
-                site.scattered |= not all(hits)
-                site.letters = site.letters if entry.has_long_input else self.letters
+                target.scattered |= not all(hits)
+                if not variant.has_long_input:
+                    target.letters = letters
                 return None
-        if (
-            self.signal is Signal.USAGE
-            and not site.hopeless
-            and await site.prober.counters.totals()
-        ):
-            self._despite_usage = True  # a proxy may write 0 there, whatever the engine says
-            await site.prober.counters.settle()
-            return await self._calibrate(caller)
-        if not told or (self.signal is Signal.COUNTERS and not self._despite_usage):
-            for self.letters in fitting:
-                if await timing.hits_are_faster(self._timer(caller), self.text):
-                    self.signal = Signal.TIMING
-                    return None
-        site.hopeless = True
-        unseen = "no usage fields or counters show hits, and a repeated prompt was no faster"
-        return Verdict(Outcome.INCONCLUSIVE, _NO_HIT if told else unseen)
+        return await self._try_other_signals(caller, accepted_lengths, was_measured=was_measured)
 
-    def _lengths(self) -> Iterator[int]:
-        """In letters. A hybrid model's blocks may have thousands of tokens."""
-        site, whole = self.site, self.site.max_length
+    def _lengths_to_try(self) -> Iterator[int]:
+        """Yield growing numbers of letters, since a hybrid model's blocks can be very large."""
+        target = self.site
         if self.entry.has_long_input:
-            yield int(1.6 * (whole or _GUESSED_LENGTH) / self._tokens_per_letter)
+            yield int(1.6 * (target.max_length or _GUESSED_MAX_LENGTH) / self._tokens_per_letter)
             return
-        letters = min(site.letters, whole // 3) if whole else site.letters
+        letters = target.letters
+        max_tokens = target.longest_prompt
+        if target.max_length:
+            letters = min(letters, target.max_length // 3)
+            max_tokens = min(max_tokens, int(0.8 * target.max_length))
         yield letters
-        limit = min(site.longest_prompt, int(0.8 * whole) if whole else site.longest_prompt)
-        while (
-            not site.hopeless
-            and (longer := min(4 * letters, int(limit / self._tokens_per_letter))) > 1.2 * letters
-        ):
-            yield (letters := longer)
+        while not target.hopeless:
+            longer = min(4 * letters, int(max_tokens / self._tokens_per_letter))
+            if longer <= 1.2 * letters:
+                return
+            letters = longer
+            yield letters
 
-    async def _compare(
-        self,
-        owner: ProbeIdentity,
-        stranger: ProbeIdentity,
-        between: Callable[[], Awaitable[None]] | None,
+    def _learn_tokens_per_letter(self, short: Sample, full: Sample) -> None:
+        """Compare a short prompt with one of the present length, so the template cancels out."""
+        if short.tokens and full.tokens and self.letters > _SHORT_LETTERS:
+            added_tokens = full.tokens - short.tokens
+            self._tokens_per_letter = max(added_tokens / (self.letters - _SHORT_LETTERS), 1)
+
+    async def _repeat(
+        self, caller: ProbeIdentity, text: str, short: Sample, first: Sample
+    ) -> list[bool]:
+        """Repeat a text and set the baseline. Return whether each measurable repeat hit."""
+        repeats = [await self._measure(caller, text) for _ in range(_CALIBRATION_REPEATS)]
+        unrelated = await self._measure(caller, self.text())
+        # One first letter in common can complete a block, so the whole template counts.
+        template_tokens = min(
+            (short.tokens or 0) - _SHORT_LETTERS, (first.tokens or 0) - self.letters
+        )
+        self._baseline = max(first.cached or 0, unrelated.cached or 0, template_tokens)
+        return [_is_hit(repeat, self._baseline) for repeat in repeats if repeat.cached is not None]
+
+    async def _try_other_signals(
+        self, caller: ProbeIdentity, lengths: list[int], *, was_measured: bool
     ) -> Verdict | None:
-        """None if other traffic always blurs the counters."""
-        site, why, leaks, passes = self.site, None, 0, 0
-        same_model, fillers = owner.model == stranger.model, 0
-        for _ in range(_ATTEMPTS):
-            first = await self._read(owner, text := self.text())
-            floor = max(self._floor, first.cached or 0)
-            primed = {
-                first.worker,
-                *(await self._prime(owner, text, floor) if site.scattered else ()),
-            }
-            if between is not None:
-                await between()
-            for _ in range(fillers):
-                await self._read(stranger, random_text(_SMALL_LETTERS))
-            other, again = await self._read(stranger, text), await self._read(owner, text)
-            if (other.cached or 0) > floor + _SLACK:  # it may have the template in its own cache
-                if (new := await self._read(stranger, self.text())).cached is None:
-                    continue
-                floor = max(floor, new.cached)
-            if first.cached is None or other.cached is None or again.cached is None:
-                continue
-            if (
-                self.signal is Signal.COUNTERS
-                and same_model
-                and len({first.tokens, other.tokens, again.tokens}) > 1
-            ):
-                continue
-            seen = (
-                f"of {again.tokens or 'the'} tokens, B hit {other.cached} and A then {again.cached}"
-            )
-            if other.cached > floor + _SLACK:
-                leaks, why = leaks + 1, f"it leaked once, but not again: {seen}"
-                if self.signal is Signal.USAGE or leaks > 1:
-                    return Verdict(Outcome.LEAK, seen, self.signal)
-            elif again.cached <= floor + _SLACK and between is not None:
-                return Verdict(Outcome.UNSUPPORTED, "no tier has kept the prompt", self.signal)
-            elif again.cached <= floor + _SLACK:
-                why, site.scattered = f"A missed its own prompt: {seen}", True
-            elif same_model and other.worker not in primed:
-                why, fillers = timing.APART, fillers + 1
-            elif not leaks and (passes := passes + 1) >= (3 if site.scattered else 1):
-                return Verdict(Outcome.ISOLATED, seen, self.signal)
-        return None if why is None else Verdict(Outcome.INCONCLUSIVE, why, self.signal)
+        """Go on calibrating after no length has shown a hit: by counters, and then by timing."""
+        target = self.site
+        counters = target.prober.counters
+        if self.signal is HitSignal.USAGE and not target.hopeless and await counters.totals():
+            # A proxy may write 0 into the usage fields, whatever the engine has said.
+            self._distrusts_usage = True
+            await counters.settle()
+            return await self._calibrate(caller)
+        has_only_counters = self.signal is HitSignal.COUNTERS and not self._distrusts_usage
+        if has_only_counters or not was_measured:
+            for letters in lengths:
+                self.letters = letters
+                if await timing.hits_are_faster(self._sender(caller), self.text):
+                    self.signal = HitSignal.TIMING
+                    return None
+        target.hopeless = True
+        return Verdict(Outcome.INCONCLUSIVE, _NO_HIT if was_measured else _NO_SIGNAL)
 
-    async def _prime(self, owner: ProbeIdentity, text: str, floor: int) -> set[str]:
-        """Until every replica seems to have it. Returns the workers that have answered."""
-        misses, streak, workers = 1, 0, set()
-        for _ in range(_MAX_PRIMES):
-            workers.add((sample := await self._read(owner, text)).worker)
-            hit = (sample.cached or 0) > floor + _SLACK
-            misses, streak = misses + (not hit), (streak + 1) * hit
-            if streak >= 3 * misses + 2 or misses > _MAX_PRIMES // 3:
+    async def _compare_hits(
+        self, owner: ProbeIdentity, stranger: ProbeIdentity, between: _Step | None
+    ) -> Verdict | None:
+        """Run rounds until the result is clear. Return None if no round could be measured."""
+        target = self.site
+        unclear_reason = None
+        leaks = passes = fillers = 0
+        for _ in range(_MAX_ROUNDS):
+            result = await self._run_round(owner, stranger, between, fillers)
+            if result is None:
+                continue
+            if result.stranger_hit:
+                leaks += 1
+                # Other traffic could fake one hit in the counters, so there a leak must show twice.
+                if self.signal is HitSignal.USAGE or leaks > 1:
+                    return Verdict(Outcome.LEAK, result.summary, self.signal)
+                unclear_reason = f"B hit once, but not again: {result.summary}"
+            elif not result.owner_hit:
+                if between is not None:
+                    return Verdict(Outcome.UNSUPPORTED, "no tier has kept the prompt", self.signal)
+                unclear_reason = f"A missed its own prompt: {result.summary}"
+                target.scattered = True
+            elif owner.model == stranger.model and not result.same_worker:
+                unclear_reason = timing.DIFFERENT_WORKERS
+                fillers += 1
+            elif not leaks:
+                passes += 1
+                if passes >= (_PASSES_WITH_REPLICAS if target.scattered else 1):
+                    return Verdict(Outcome.ISOLATED, result.summary, self.signal)
+        if unclear_reason is None:
+            return None
+        return Verdict(Outcome.INCONCLUSIVE, unclear_reason, self.signal)
+
+    async def _run_round(
+        self, owner: ProbeIdentity, stranger: ProbeIdentity, between: _Step | None, fillers: int
+    ) -> _RoundResult | None:
+        """Send A, B, A with a new text. Return None if other traffic has spoiled the counters.
+
+        The stranger first sends `fillers` short requests, so that a gateway that takes turns comes
+        back to the owner's worker.
+        """
+        text = self.text()
+        first = await self._measure(owner, text)
+        baseline = max(self._baseline, first.cached or 0)
+        warm_workers = {first.worker}
+        if self.site.scattered:
+            warm_workers |= await self._warm_replicas(owner, text, baseline)
+        if between is not None:
+            await between()
+        for _ in range(fillers):
+            await self._measure(stranger, random_text(_SHORT_LETTERS))
+        shared = await self._measure(stranger, text)
+        repeat = await self._measure(owner, text)
+
+        if _is_hit(shared, baseline):
+            # The stranger may only have hit the template in its own cache.
+            unrelated = await self._measure(stranger, self.text())
+            if unrelated.cached is None:
+                return None
+            baseline = max(baseline, unrelated.cached)
+        if None in (first.cached, shared.cached, repeat.cached):
+            return None
+        lengths_differ = len({first.tokens, shared.tokens, repeat.tokens}) > 1
+        if self.signal is HitSignal.COUNTERS and owner.model == stranger.model and lengths_differ:
+            return None
+        length = repeat.tokens or "the"
+        return _RoundResult(
+            stranger_hit=_is_hit(shared, baseline),
+            owner_hit=_is_hit(repeat, baseline),
+            same_worker=shared.worker in warm_workers,
+            summary=f"of {length} tokens, B hit {shared.cached} and A then {repeat.cached}",
+        )
+
+    async def _warm_replicas(self, owner: ProbeIdentity, text: str, baseline: int) -> set[str]:
+        """Repeat a text until every replica seems to have it. Return the workers that answered."""
+        workers = set()
+        misses = 1  # The owner's first request was a miss.
+        hits_in_a_row = 0
+        for _ in range(_MAX_WARMING_REQUESTS):
+            result = await self._measure(owner, text)
+            workers.add(result.worker)
+            if _is_hit(result, baseline):
+                hits_in_a_row += 1
+            else:
+                misses += 1
+                hits_in_a_row = 0
+            # Each miss reveals another replica, and more replicas need a longer run of hits.
+            if hits_in_a_row >= 3 * misses + 2 or misses > _MAX_WARMING_REQUESTS // 3:
                 break
         return workers
 
-    async def _read(self, caller: ProbeIdentity, text: str) -> Sample:
-        """`cached` is None if it cannot be told."""
-        counters = self.signal is Signal.COUNTERS
-        sample = await self.site.prober.sample(
-            self.entry, caller, text, counters=counters, despite_usage=self._despite_usage
+    async def _measure(self, caller: ProbeIdentity, text: str) -> Sample:
+        """Send a text, and read its hit by the present signal. `cached` is None if that fails."""
+        result = await self.site.prober.sample(
+            self.entry,
+            caller,
+            text,
+            counters=self.signal is HitSignal.COUNTERS,
+            despite_usage=self._distrusts_usage,
         )
-        if sample.reported and not self._despite_usage:
-            self.signal = Signal.USAGE
-        elif sample.reported:  # the counters have failed
-            return sample._replace(cached=None)
-        elif self.signal is Signal.USAGE:  # SGLang leaves out a 0
-            return sample._replace(cached=0)
-        return sample
+        if result.reported and not self._distrusts_usage:
+            self.signal = HitSignal.USAGE
+        elif result.reported:  # The counters have failed, and left only the distrusted usage.
+            return result._replace(cached=None)
+        elif self.signal is HitSignal.USAGE:  # SGLang omits the field when it is 0.
+            return result._replace(cached=0)
+        return result
 
-    def _timer(self, caller: ProbeIdentity) -> timing.Time:
+    def _sender(self, caller: ProbeIdentity) -> timing.Send:
         return partial(self.site.prober.sample, self.entry, caller)
+
+
+def _is_hit(result: Sample, baseline: int) -> bool:
+    return (result.cached or 0) > baseline + _CHANCE_TOKENS
+
+
+def _similar_salts(length: int) -> tuple[str, str]:
+    """Return two salts that differ only in the case of their last letter.
+
+    A server that truncates salts, or ignores their case, takes the two for the same salt.
+    """
+    stem = f"audit-{secrets.token_hex(length)}"[: length - 1]
+    return f"{stem}a", f"{stem}A"

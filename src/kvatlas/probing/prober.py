@@ -1,4 +1,4 @@
-"""Sending one request, and seeing how much of it was cached."""
+"""Sends probe requests to one server, and measures how much of each prompt was cached."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,21 @@ from kvatlas.api.route import Route
 from kvatlas.api.sse import event_data, split_events
 from kvatlas.api.usage import read_usage
 from kvatlas.clients.session import as_payload, describe_error
-from kvatlas.probing.counters import Counters
+from kvatlas.probing.counters import HitCounterReader
 from kvatlas.probing.variants import Body, ProbeIdentity, ProbeVariant
 
-_TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=5)
-_SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_MAX_ANSWER_BYTES = 32 << 20
+_POST_TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=5)
+_GET_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_MAX_RESPONSE_BYTES = 32 << 20
+_MAX_ERROR_CHARACTERS = 240
+_BUSY_STATUSES = (429, 503)
 _BUSY_RETRIES = 3
-_OURS = re.compile(r"audit-\w+|(?:\b[a-zA-Z] ){8,}|resp_\w+")
+_PROBE_CONTENT = re.compile(r"audit-\w+|(?:\b[a-zA-Z] ){8,}|resp_\w+")
+"""Matches the salts, random texts and response ids of probes, which an engine's error may quote."""
 
 
 class ProbeError(Exception):
-    """`status` is the server's answer, if it gave one."""
+    """A probe request has failed. `status` is the HTTP status, if the server answered."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -34,13 +37,16 @@ class ProbeError(Exception):
 
     @property
     def declined(self) -> bool:
-        """Whether the server does not take such a request, as against having failed."""
+        """Whether the server does not accept such requests, as opposed to having failed."""
         return self.status in (400, 403, 404, 405, 413, 415, 422, 501)
 
 
 @dataclass
 class Budget:
-    """Tokens are estimated before a request, and corrected by its answer."""
+    """The requests and prompt tokens that probes may send, and how many they have sent.
+
+    A request's tokens are estimated before it is sent, and corrected from its response.
+    """
 
     max_requests: int
     max_tokens: int
@@ -48,23 +54,34 @@ class Budget:
     tokens: int = 0
 
     def spend(self, tokens: int) -> None:
+        """Count one request, or raise ProbeError if it would exceed the budget."""
         if self.requests >= self.max_requests or self.tokens + tokens > self.max_tokens:
             raise ProbeError("the budget of requests or tokens is spent")
-        self.requests, self.tokens = self.requests + 1, self.tokens + tokens
+        self.requests += 1
+        self.tokens += tokens
 
 
 class Sample(NamedTuple):
+    """What was measured of one probe request."""
+
     tokens: int | None
+    """The prompt's length, if it is known."""
     cached: int | None
-    """By the answer's usage, or by the counters if those were asked for."""
+    """The cached tokens, from the response's usage or from the counters, if they are known."""
     seconds: float
     worker: str
-    """With its rank, as far as a kvatlas gateway has said."""
+    """The worker and rank that answered. Only a kvatlas gateway names them."""
     reported: bool
-    """Whether the answer itself had `cached`."""
+    """Whether `cached` comes from the response's usage."""
 
 
 class Prober:
+    """An HTTP client for probes of one server. A request that fails raises ProbeError.
+
+    `metrics_urls` are the Prometheus pages of the engines behind the server. A request chooses one
+    of the API `keys` by its index, and `headers` go with every request to the server.
+    """
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -74,70 +91,78 @@ class Prober:
         keys: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.base_url, self.budget, self.counters = base_url, budget, Counters(self._scrape)
-        self._session, self._metrics_urls = session, metrics_urls
-        self._keys, self._headers = keys, dict(headers or {})
+        self.base_url = base_url
+        self.budget = budget
+        self.counters = HitCounterReader(self._scrape)
+        self._session = session
+        self._metrics_urls = metrics_urls
+        self._keys = keys
+        self._headers = dict(headers or {})
 
     async def sample(
         self,
-        entry: ProbeVariant,
+        variant: ProbeVariant,
         caller: ProbeIdentity,
         text: str,
         *,
         counters: bool = False,
         despite_usage: bool = False,
     ) -> Sample:
-        """Raises ProbeError."""
-        previous = (
-            await self.open_response(entry, caller, counters=counters)
-            if entry.is_follow_up
-            else None
-        )
+        """Send `text` as `caller`, and measure the hit.
+
+        With `counters`, the engine's counters give the hit if the response does not report it.
+        With `despite_usage` as well, the counters are used even if the response does report it.
+        """
+        previous_id = None
+        if variant.is_follow_up:
+            previous_id = await self.open_response(variant, caller, counters=counters)
         before = await self.counters.totals() if counters else None
-        sample, _ = await self.post(entry.route, entry.body(caller, text, previous), caller.key)
-        if before is None or (sample.cached is not None and not despite_usage):
-            return sample
-        rise = await self.counters.rise(before, sample.tokens)
+        body = variant.body(caller, text, previous_id)
+        result, _ = await self.post(variant.route, body, caller.key)
+        if before is None or (result.reported and not despite_usage):
+            return result
+        rise = await self.counters.rise(before, result.tokens)
         if rise is None:
-            return sample._replace(cached=None, reported=False)
-        return sample._replace(tokens=rise.queried, cached=rise.hit, reported=False)
+            return result._replace(cached=None, reported=False)
+        return result._replace(tokens=rise.queried, cached=rise.hit, reported=False)
 
     async def open_response(
-        self, entry: ProbeVariant, caller: ProbeIdentity, *, counters: bool = False
+        self, variant: ProbeVariant, caller: ProbeIdentity, *, counters: bool = False
     ) -> str:
-        """The id of a new stored response."""
+        """Create a stored response for a follow-up to continue, and return its id."""
         before = await self.counters.totals() if counters else None
-        sample, answer = await self.post(entry.route, entry.opening(caller), caller.key)
-        if before is not None and sample.cached is None:
-            await self.counters.rise(before, sample.tokens)  # or it would blur the follow-up's
+        result, response = await self.post(variant.route, variant.opening(caller), caller.key)
+        if before is not None and not result.reported:
+            # This request must be counted now, or its tokens would be added to the follow-up's.
+            await self.counters.rise(before, result.tokens)
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return msgspec.json.decode(answer, type=_Stored).id
-        raise ProbeError("its response has no id", 400)
+            return msgspec.json.decode(response, type=_StoredResponse).id
+        raise ProbeError("the server's response has no id", 400)
 
     async def post(self, route: Route, body: Body, key: int) -> tuple[Sample, bytes]:
+        """Send a request within the budget, and return the measurement and the response's body.
+
+        The request is repeated a few times while the server says that it is busy.
+        """
         data = msgspec.json.encode(body)
+        estimate = len(data)  # No tokenizer needs more than one token for each byte.
         for attempt in range(_BUSY_RETRIES + 1):
-            self.budget.spend(len(data))  # no tokenizer needs more than one for each byte
-            began = time.perf_counter()
-            status, answer, headers = await self.call(route.path, data, key, route.sample_headers)
-            seconds = time.perf_counter() - began
-            if status != 200:
-                self.budget.tokens -= len(data)
-            if status not in (429, 503) or attempt == _BUSY_RETRIES:
+            self.budget.spend(estimate)
+            started = time.perf_counter()
+            status, response, headers = await self.call(route.path, data, key, route.sample_headers)
+            seconds = time.perf_counter() - started
+            if status == 200:
                 break
+            self.budget.tokens -= estimate
+            if status not in _BUSY_STATUSES or attempt == _BUSY_RETRIES:
+                message = f"{route.path} answered {status}"
+                explanation = self._redacted_error(response)
+                raise ProbeError(f"{message}: {explanation}" if explanation else message, status)
             await asyncio.sleep(0.25 * 2**attempt)
-        if status != 200:
-            raise ProbeError(f"{route.path} answered {status}{self._explanation(answer)}", status)
-        is_stream = "event-stream" in headers.get("content-type", "")
-        chunks = [*map(event_data, split_events(answer))] if is_stream else [answer]
-        if any(_error_of(chunk) for chunk in chunks[-2:]):
-            raise ProbeError(f"{route.path} failed after its answer had begun", 500)
-        usages = [usage for chunk in chunks if (usage := read_usage(chunk))]
-        tokens = max((usage.prompt_tokens or 0 for usage in usages), default=0) or None
-        cached = max((u.cached_tokens for u in usages if u.cached_tokens is not None), default=None)
-        where = headers.get("x-kvatlas-worker", "") + " " + headers.get("x-kvatlas-rank", "")
-        self.budget.tokens += (tokens or len(data)) - len(data)
-        return Sample(tokens, cached, seconds, where, cached is not None), answer
+        result = _measure(route, response, headers, seconds)
+        if result.tokens is not None:
+            self.budget.tokens += result.tokens - estimate
+        return result, response
 
     async def call(
         self,
@@ -146,55 +171,80 @@ class Prober:
         key: int,
         extra_headers: Mapping[str, str] | None = None,
     ) -> tuple[int, bytes, Mapping[str, str]]:
+        """POST `data`, or GET if it is None. Return the response's status, body and headers."""
         headers = {"content-type": "application/json", **self._headers}
         if self._keys:
             headers["authorization"] = f"Bearer {self._keys[key]}"
         headers.update(extra_headers or {})
-        method, payload = ("GET", None) if data is None else ("POST", as_payload(data))
         try:
             async with self._session.request(
-                method,
+                "GET" if data is None else "POST",
                 self.base_url + path,
-                data=payload,
+                data=None if data is None else as_payload(data),
                 headers=headers,
                 allow_redirects=False,
-                timeout=_SCRAPE_TIMEOUT if data is None else _TIMEOUT,
+                timeout=_GET_TIMEOUT if data is None else _POST_TIMEOUT,
             ) as response:
-                return response.status, await _read(response), response.headers
+                return response.status, await _read_body(response), response.headers
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ProbeError(describe_error(error)) from None
 
     async def _scrape(self) -> bytes:
-        """Keys are sent only to the server that they are for."""
+        """Return all metrics pages as one text, which is empty if any page is unreachable.
+
+        No key is sent, since the pages may be on other servers than the one that the keys are for.
+        """
         pages = []
         for url in self._metrics_urls:
             try:
                 async with self._session.get(
-                    url, timeout=_SCRAPE_TIMEOUT, allow_redirects=False
+                    url, timeout=_GET_TIMEOUT, allow_redirects=False
                 ) as response:
-                    pages.append(await _read(response) if response.status == 200 else b"")
+                    pages.append(await _read_body(response) if response.status == 200 else b"")
             except (aiohttp.ClientError, TimeoutError):
                 return b""
         return b"\n".join(pages)
 
-    def _explanation(self, answer: bytes) -> str:
-        text = _error_of(answer) or ""
-        for key in (*self._keys, *(one for one in self._headers.values() if len(one) > 3)):
-            text = text.replace(key, "KEY")
-        text = _OURS.sub("...", text)  # an engine may quote the request
-        text = "".join(c if c.isprintable() else " " for c in text[:240])
-        return text and f": {text}"
+    def _redacted_error(self, response: bytes) -> str:
+        """Return a response's error message without secrets, prompts or control characters."""
+        message = _error_message(response) or ""
+        # A very short header value, such as a rank, is no secret and would match all over the text.
+        header_values = [value for value in self._headers.values() if len(value) > 3]
+        for secret in (*self._keys, *header_values):
+            message = message.replace(secret, "KEY")
+        message = _PROBE_CONTENT.sub("...", message)[:_MAX_ERROR_CHARACTERS]
+        return "".join(char if char.isprintable() else " " for char in message)
 
 
-class _Stored(msgspec.Struct):
+class _StoredResponse(msgspec.Struct):
     id: str
 
 
-def _error_of(answer: bytes) -> str | None:
-    if b'"error"' not in answer and b'"detail"' not in answer:
+def _measure(route: Route, response: bytes, headers: Mapping[str, str], seconds: float) -> Sample:
+    """Read a response with status 200, streamed or not. Raise ProbeError if it ends in an error."""
+    is_stream = "event-stream" in headers.get("content-type", "")
+    chunks = [event_data(event) for event in split_events(response)] if is_stream else [response]
+    # A stream may send `[DONE]` after its error.
+    if any(_error_message(chunk) for chunk in chunks[-2:]):
+        raise ProbeError(f"{route.path} failed after its answer had begun", 500)
+    usages = [usage for usage in map(read_usage, chunks) if usage is not None]
+    lengths = [usage.prompt_tokens or 0 for usage in usages]
+    hits = [usage.cached_tokens for usage in usages if usage.cached_tokens is not None]
+    return Sample(
+        tokens=max(lengths, default=0) or None,
+        cached=max(hits, default=None),
+        seconds=seconds,
+        worker=headers.get("x-kvatlas-worker", "") + " " + headers.get("x-kvatlas-rank", ""),
+        reported=bool(hits),
+    )
+
+
+def _error_message(response: bytes) -> str | None:
+    """Return the message of a JSON error, in any of the shapes that the engines use."""
+    if b'"error"' not in response and b'"detail"' not in response:
         return None
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        match msgspec.json.decode(answer):
+        match msgspec.json.decode(response):
             case {"error": {"message": str(text)} | str(text)} | {"detail": str(text)}:
                 return text
             case {"object": "error", "message": str(text)}:
@@ -202,10 +252,11 @@ def _error_of(answer: bytes) -> str | None:
     return None
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     data = bytearray()
     async for chunk in response.content.iter_any():
         data += chunk
-        if len(data) > _MAX_ANSWER_BYTES:
-            raise aiohttp.ClientPayloadError(f"its answer has over {_MAX_ANSWER_BYTES >> 20} MiB")
+        if len(data) > _MAX_RESPONSE_BYTES:
+            limit = _MAX_RESPONSE_BYTES >> 20
+            raise aiohttp.ClientPayloadError(f"the server's response is larger than {limit} MiB")
     return bytes(data)

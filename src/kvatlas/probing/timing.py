@@ -1,73 +1,120 @@
-"""Telling hits from misses by their times alone, after Gu et al. (ICML 2025)."""
+"""Tells cache hits from misses by response times alone, after Gu et al. (ICML 2025)."""
 
 import math
-import statistics
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
 
 from kvatlas.probing.prober import Sample
-from kvatlas.probing.verdict import Outcome, Signal, Verdict
+from kvatlas.probing.verdict import HitSignal, Outcome, Verdict
 
-THRESHOLD = 1e-6
-ROUNDS = (12, 24, 40)
-"""It stops after the first of these at which the answer is clear."""
-TEST = f"a one-sided two-sample Kolmogorov-Smirnov test, at p < {THRESHOLD:g}"
+Send = Callable[[str], Awaitable[Sample]]
+"""A function that sends a text as one particular caller."""
 
-APART = "A and B were always sent to different workers"
+SIGNIFICANCE = 1e-6
+TEST_DESCRIPTION = f"a one-sided two-sample Kolmogorov-Smirnov test, at p < {SIGNIFICANCE:g}"
+DIFFERENT_WORKERS = "A and B were always sent to different workers"
 
-_SUSPICIOUS = 0.001
-_PAIRS, _WORTHWHILE = 5, 0.7
-_DETOURS = 16
-Time = Callable[[str], Awaitable[Sample]]
-"""Sends a text as one caller."""
+_ROUNDS = (12, 24, 40)
+"""The times are judged after each of these numbers of rounds, until the result is clear."""
+_SUSPICIOUS_P = 0.001
+"""A p-value below this is too weak to prove a leak, but rules out a verdict of isolation."""
+_CALIBRATION_PAIRS = 5
+_MAX_HIT_TIME_RATIO = 0.7
+_MAX_FILLERS = 16
 
 
 def p_faster(some: Sequence[float], others: Sequence[float]) -> float:
-    """The exact chance that equally many samples of one distribution look this much faster."""
-    lead = most = 0
-    for _, step in sorted([*((t, 1) for t in some), *((t, -1) for t in others)]):
-        most = max(most, lead := lead + step)
-    return math.comb(2 * len(some), len(some) - most) / math.comb(2 * len(some), len(some))
+    """Return the p-value for the times in `some` being shorter than the times in `others`.
+
+    This is the exact chance that two samples of one distribution differ as much in that direction.
+    Both samples must have the same size.
+    """
+    # At equal times the negative steps sort first, so a tie never counts as faster.
+    steps = [(seconds, 1) for seconds in some] + [(seconds, -1) for seconds in others]
+    lead = max_lead = 0
+    for _, step in sorted(steps):
+        lead += step
+        max_lead = max(max_lead, lead)
+    size = len(some)
+    return math.comb(2 * size, size - max_lead) / math.comb(2 * size, size)
 
 
-async def hits_are_faster(time: Time, text: Callable[[], str]) -> bool:
-    """A first look, to choose the prompts' length."""
-    pairs = [
-        ((await time(one := text())).seconds, (await time(one)).seconds) for _ in range(_PAIRS)
-    ]
-    cold, warm = map(statistics.median, zip(*pairs, strict=True))
-    return bool(warm < _WORTHWHILE * cold)
+async def hits_are_faster(send: Send, new_text: Callable[[], str]) -> bool:
+    """Check with a few requests whether prompts of this length are worth a timing test."""
+    first_times = []
+    repeat_times = []
+    for _ in range(_CALIBRATION_PAIRS):
+        text = new_text()
+        first_times.append((await send(text)).seconds)
+        repeat_times.append((await send(text)).seconds)
+    return median(repeat_times) < _MAX_HIT_TIME_RATIO * median(first_times)
+
+
+@dataclass
+class _ResponseTimes:
+    """The seconds that each of a round's four requests took, for all rounds so far."""
+
+    owner_first: list[float] = field(default_factory=list)
+    owner_repeat: list[float] = field(default_factory=list)
+    stranger_new: list[float] = field(default_factory=list)
+    """The stranger sent a text that nobody had sent."""
+    stranger_shared: list[float] = field(default_factory=list)
+    """The stranger sent the owner's text."""
+
+    def judge(self) -> Verdict:
+        # The stranger is compared with itself on a new text, since it may use a slower model.
+        p_leak = p_faster(self.stranger_shared, self.stranger_new)
+        if p_leak < SIGNIFICANCE:
+            return Verdict(Outcome.LEAK, f"{self._summary()} (p = {p_leak:.0e})", HitSignal.TIMING)
+        # The absence of a difference proves nothing: the stranger must be slower than a real hit.
+        owner_hit = p_faster(self.owner_repeat, self.owner_first) < SIGNIFICANCE
+        stranger_missed = p_faster(self.owner_repeat, self.stranger_shared) < SIGNIFICANCE
+        if p_leak > _SUSPICIOUS_P and owner_hit and stranger_missed:
+            return Verdict(Outcome.ISOLATED, self._summary(), HitSignal.TIMING)
+        reason = f"the times are not clear: {self._summary()}"
+        return Verdict(Outcome.INCONCLUSIVE, reason, HitSignal.TIMING)
+
+    def _summary(self) -> str:
+        return (
+            f"A took {1000 * median(self.owner_first):.1f} ms, "
+            f"then {1000 * median(self.owner_repeat):.1f}; "
+            f"B {1000 * median(self.stranger_new):.1f} ms on new prompts, "
+            f"and {1000 * median(self.stranger_shared):.1f} on A's"
+        )
 
 
 async def compare(
-    owner: Time, stranger: Time, text: Callable[[], str], *, one_worker: bool
+    owner: Send, stranger: Send, new_text: Callable[[], str], *, require_same_worker: bool
 ) -> Verdict:
-    """The stranger is compared with itself on a new text, since it may have a slower model."""
-    cold, warm, borrowed, new = (list[float]() for _ in range(4))
+    """Test whether the stranger is served faster on the owner's prompts than on new prompts.
+
+    With `require_same_worker`, a round counts only if one worker answered both callers.
+    """
+    times = _ResponseTimes()
     fillers = 0
-    for rounds in ROUNDS:
-        detours = 0
-        while len(cold) < rounds:
-            first = await owner(shared := text())
-            # A gateway that takes turns sends the stranger to the same worker after a few others.
-            fresh = [await stranger(text()) for _ in range(fillers)]
-            other = await stranger(shared)
-            fresh, again = fresh or [await stranger(text())], await owner(shared)
-            if one_worker and other.worker != first.worker:
-                fillers, detours = (fillers + 1) % _DETOURS, detours + 1
-                if detours > 2 * _DETOURS:
-                    return Verdict(Outcome.INCONCLUSIVE, APART, Signal.TIMING)
+    for rounds in _ROUNDS:
+        discarded = 0
+        while len(times.owner_first) < rounds:
+            text = new_text()
+            first = await owner(text)
+            # A gateway that takes turns comes back to the owner's worker after enough fillers.
+            # They have new texts, so the last filler also serves as the stranger's baseline.
+            baselines = [await stranger(new_text()) for _ in range(fillers)]
+            shared = await stranger(text)
+            baseline = baselines[-1] if baselines else await stranger(new_text())
+            repeat = await owner(text)
+            if require_same_worker and shared.worker != first.worker:
+                fillers = (fillers + 1) % _MAX_FILLERS
+                discarded += 1
+                if discarded > 2 * _MAX_FILLERS:
+                    return Verdict(Outcome.INCONCLUSIVE, DIFFERENT_WORKERS, HitSignal.TIMING)
                 continue
-            for times, one in (cold, first), (warm, again), (borrowed, other), (new, fresh[-1]):
-                times.append(one.seconds)
-        medians = (1000 * statistics.median(times) for times in (cold, warm, new, borrowed))
-        seen = (
-            "A took {:.1f} ms, then {:.1f}; B {:.1f} ms on new prompts, and {:.1f} on A's".format(
-                *medians
-            )
-        )
-        if (leak := p_faster(borrowed, new)) < THRESHOLD:
-            return Verdict(Outcome.LEAK, f"{seen} (p = {leak:.0e})", Signal.TIMING)
-        # That no difference shows is not enough: the stranger must be clearly slower than a hit.
-        if leak > _SUSPICIOUS and max(p_faster(warm, cold), p_faster(warm, borrowed)) < THRESHOLD:
-            return Verdict(Outcome.ISOLATED, seen, Signal.TIMING)
-    return Verdict(Outcome.INCONCLUSIVE, f"the times are not clear: {seen}", Signal.TIMING)
+            times.owner_first.append(first.seconds)
+            times.owner_repeat.append(repeat.seconds)
+            times.stranger_new.append(baseline.seconds)
+            times.stranger_shared.append(shared.seconds)
+        verdict = times.judge()
+        if verdict.outcome is not Outcome.INCONCLUSIVE:
+            break
+    return verdict

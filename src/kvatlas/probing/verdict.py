@@ -1,4 +1,4 @@
-"""What a comparison of two callers can come to."""
+"""The possible results of an isolation test."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -7,27 +7,37 @@ from kvatlas.probing.prober import ProbeError
 
 
 class Outcome(StrEnum):
+    """Whether a second caller, the stranger, could hit the cache of a prompt's owner."""
+
     ISOLATED = "isolated"
     """The stranger missed, and the owner then hit."""
     LEAK = "leak"
+    """The stranger hit."""
     INCONCLUSIVE = "inconclusive"
+    """The test showed neither, as happens when caching is off or the server fails."""
     UNSUPPORTED = "unsupported"
+    """The server does not offer what the test needs."""
 
 
-class Signal(StrEnum):
+class HitSignal(StrEnum):
+    """The evidence by which a test tells a cache hit from a miss."""
+
     USAGE = "usage"
     COUNTERS = "counters"
     TIMING = "timing"
 
 
 class Verdict(NamedTuple):
+    """The outcome of one test, with the reason for it."""
+
     outcome: Outcome
     reason: str
-    signal: Signal | None = None
+    signal: HitSignal | None = None
     status: int | None = None
-    """Of the answer that ended it, if that was an error."""
+    """The HTTP status of the error response that ended the test, if there was one."""
 
     @classmethod
     def of_error(cls, error: ProbeError) -> "Verdict":
+        """Return the verdict of a test that a failed request has ended."""
         outcome = Outcome.UNSUPPORTED if error.declined else Outcome.INCONCLUSIVE
-        return cls(outcome, str(error), None, error.status)
+        return cls(outcome, str(error), status=error.status)
