@@ -1,5 +1,7 @@
+import io
 import json
 import re
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -7,8 +9,9 @@ from typer.testing import CliRunner
 
 from kvatlas.cli import app
 from kvatlas.routing.router import POLICIES
+from kvatlas.simulate.progress import SweepProgress
 
-LONE = '{"timestamp": 0, "input_length": 100, "output_length": 1, "hash_ids": [1]}'
+ONE_REQUEST = '{"timestamp": 0, "input_length": 100, "output_length": 1, "hash_ids": [1]}'
 
 
 def invoke(*args):
@@ -32,15 +35,16 @@ def test_a_sweep_runs_every_combination_and_shows_what_isolation_costs():
     points = json.loads(invoke("chat", *options, "--json").stdout)["points"]
     settings = [(point["fleet"]["cache_tokens"], point["fleet"]["tenants"]) for point in points]
     assert settings == [(100_000, 1), (100_000, 50), (None, 1), (None, 50)]
-    shared, apart = (point["policies"]["lmetric"]["hit_rate"] for point in points[:2])
-    assert apart <= points[1]["ceiling"] < shared
+    shared, isolated = (point["policies"]["lmetric"]["hit_rate"] for point in points[:2])
+    assert isolated <= points[1]["ceiling"] < shared
     text = invoke("chat", *options).stdout
     assert "simulated" in text
-    assert re.search(rf"lmetric +100,000 +50 +{apart:.1%}", text)
+    assert re.search(rf"lmetric +100,000 +50 +{isolated:.1%}", text)
 
 
 def test_the_report_stands_alone_and_keeps_a_name_as_text(tmp_path):
-    (trace := tmp_path / "<script>a&b.jsonl").write_text(LONE)
+    trace = tmp_path / "<script>a&b.jsonl"
+    trace.write_text(ONE_REQUEST)
     assert invoke(trace, "--workers", "1,2", "--html", tmp_path / "out.html").exit_code == 0
     page = (tmp_path / "out.html").read_text("utf-8")
     assert "&lt;script&gt;a&amp;b.jsonl" in page
@@ -48,6 +52,40 @@ def test_the_report_stands_alone_and_keeps_a_name_as_text(tmp_path):
     charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
     assert len(charts) == 2 + 2 * 4
     assert [line.findtext("title") for line in charts[1].iter("polyline")] == [*POLICIES][::-1]
+
+
+def test_the_table_and_the_report_say_what_is_invented_and_reimplemented(tmp_path):
+    report = tmp_path / "out.html"
+    result = invoke("chat", "--requests=5", "--html", report)
+    for text in (result.stdout, report.read_text("utf-8")):
+        assert "invented" in text
+        assert "our reimplementations" in text
+
+
+def test_a_narrow_terminal_gets_the_whole_table_and_a_name_stays_text(tmp_path, monkeypatch):
+    trace = tmp_path / "[red]a\x1b[2J.jsonl"
+    trace.write_text(ONE_REQUEST)
+    wide = invoke(trace)
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    narrow = invoke(trace)
+    assert narrow.stdout == wide.stdout
+    assert re.search(r"(?m)^Policy +Hit rate .* Utilization$", narrow.stdout)
+    assert r"[red]a\x1b[2J.jsonl" in narrow.stdout
+    assert narrow.stderr.startswith("Run 1 of 7, kvatlas: 0%\n")
+
+
+@pytest.mark.parametrize(("terminal", "is_redrawn"), [("xterm", True), ("dumb", False)])
+def test_progress_is_redrawn_only_on_a_terminal_that_can_do_so(monkeypatch, terminal, is_redrawn):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", stderr)
+    monkeypatch.setenv("TERM", terminal)
+    with SweepProgress(runs=2, requests_per_run=1) as progress:
+        progress.advance("kvatlas")
+        progress.advance("lmetric")
+    assert "Run 2 of 2, lmetric: 0%" in stderr.getvalue()
+    assert ("\x1b" in stderr.getvalue()) is is_redrawn
 
 
 @pytest.mark.parametrize(
@@ -68,7 +106,8 @@ def test_the_report_stands_alone_and_keeps_a_name_as_text(tmp_path):
     ],
 )
 def test_bad_options_are_refused_with_the_cause(tmp_path, options, message):
-    (trace := tmp_path / "trace").write_text(LONE)
+    trace = tmp_path / "trace"
+    trace.write_text(ONE_REQUEST)
     result = invoke(trace, *options.split())
     assert result.exit_code in (1, 2)
     assert message in result.stderr

@@ -1,4 +1,4 @@
-"""The same requests through the simulator, and through the gateway to worker processes."""
+"""The simulator agrees with a gateway and real worker processes that get the same requests."""
 
 import contextlib
 import random
@@ -16,7 +16,10 @@ PAGES = 256
 
 
 def conversations(count):
-    rng, chats, requests = random.Random(0), {}, []
+    """Return the turns of ten chats. From its third turn on, a chat edits its last message."""
+    rng = random.Random(0)
+    chats = {}
+    requests = []
     for number in range(count):
         chat = chats.setdefault(rng.randrange(10), [])
         if len(chat) == 2:
@@ -28,18 +31,21 @@ def conversations(count):
 
 
 async def test_the_simulated_hit_rate_is_that_of_real_workers(cluster):
-    requests, hits = conversations(60), 0
+    requests = conversations(60)
+    hits = 0
     worker = f"worker --model tiny --served-model-name m --num-gpu-blocks-override {PAGES}".split()
     with contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(kvatlas_process(*worker))[1][0] for _ in range(2)]
+        urls = []
+        for _ in range(2):
+            _, [url], _ = stack.enter_context(kvatlas_process(*worker))
+            urls.append(url)
         gateway = await cluster.gateway(*urls)
         for request in requests:
             tokens = [segment for segment in request.segments for _ in range(SEGMENT)]
             hits += (await gateway.ask(prompt=tokens, max_tokens=2, ignore_eos=True)).cached
     real = hits / sum(request.input_length for request in requests)
-    simulated = simulate(
-        requests, FleetConfig(2, 16 * PAGES), EngineConfig(), DEFAULT_POLICY
-    ).hit_rate
+    fleet = FleetConfig(workers=2, cache_tokens=16 * PAGES)
+    simulated = simulate(requests, fleet, EngineConfig(), DEFAULT_POLICY).hit_rate
     print(f"simulated {simulated:.1%}, real {real:.1%}")
     assert simulated == pytest.approx(real, abs=0.02)
     assert 0.2 < real < ceiling(requests, [0] * len(requests), 16) - 0.05, "evictions must matter"

@@ -45,7 +45,7 @@ def test_variants_read_like_the_clean_file(read, content):
     assert read(content) == [TraceRequest(0, 600, 5, [0, 1]), TraceRequest(1.5, 512, 0, [0])]
 
 
-def test_a_slice_is_of_the_earliest_requests(read):
+def test_a_count_keeps_the_earliest_requests(read):
     assert read("\n".join(reversed(LINES)), 1) == [TraceRequest(0, 600, 5, [0, 1])]
 
 

@@ -1,12 +1,11 @@
-"""`kvatlas simulate`."""
+"""The `kvatlas simulate` command."""
 
 import itertools
 import json
 import math
 import re
-import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,84 +15,110 @@ from kvatlas.cli.common import fail, split_commas
 from kvatlas.cli.config import Config
 from kvatlas.routing.router import POLICIES
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
+from kvatlas.simulate.trace import MAX_REQUESTS, TraceError, TraceRequest, read_trace
+from kvatlas.simulate.workloads import WORKLOADS, generate
+from kvatlas.terminal import printable
+
+MAX_WORKERS = 1024
+MAX_FLEETS = 200
 
 _T = TypeVar("_T")
-MAX_WORKERS, MAX_FLEETS = 1024, 200
 _COUNT = re.compile(r"(\d[\d_]{0,20}(?:\.\d+)?(?:e\d\d?)?) ?([kmg]?)", re.ASCII)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
 
-def _swept(text: str) -> Any:
-    return typer.Option(metavar="LIST", help=text)
+def _list_option(description: str) -> Any:
+    return typer.Option(metavar="LIST", help=description)
 
 
-def _cost(text: str, low: float = 1, high: float = 1e15) -> Any:
+def _cost_option(description: str, low: float = 1, high: float = 1e15) -> Any:
     def check(value: float) -> float:
-        if not low <= value <= high:  # unlike Typer's own range, this refuses NaN
-            raise typer.BadParameter(f"it must be from {low:g} to {high:g}")
+        if not low <= value <= high:  # Unlike Typer's own range check, this refuses NaN.
+            raise typer.BadParameter(f"the value must be from {low:g} to {high:g}")
         return value
 
-    return typer.Option(callback=check, help=text)
+    return typer.Option(callback=check, help=description)
 
 
 def simulate(
     trace: Annotated[
         str,
-        typer.Argument(metavar="TRACE", help="A Mooncake JSONL file, or chat, agent or documents."),
+        typer.Argument(
+            metavar="TRACE",
+            help="A JSONL file in Mooncake's format, or a built-in workload: "
+            "chat, agent or documents.",
+        ),
     ],
-    workers: Annotated[str, _swept("The fleet's size.")] = "8",
-    cache_tokens: Annotated[str, _swept("Each worker's cache: 300k, 2M or unlimited.")] = "1M",
-    host_tokens: Annotated[str, _swept("Each worker's host tier.")] = "0",
-    layout: Annotated[str, _swept("The model's layers: full, window or mamba.")] = "full",
-    rate: Annotated[str | None, _swept("Requests per second.  [default: the trace's]")] = None,
-    tenants: Annotated[str, _swept("Among how many salts the sessions are dealt.")] = "1",
+    workers: Annotated[str, _list_option("The number of workers.")] = "8",
+    cache_tokens: Annotated[
+        str, _list_option("The tokens in each worker's cache, such as 300k, 2M or unlimited.")
+    ] = "1M",
+    host_tokens: Annotated[str, _list_option("The tokens in each worker's host tier.")] = "0",
+    layout: Annotated[str, _list_option("The model's layers: full, window or mamba.")] = "full",
+    rate: Annotated[
+        str | None, _list_option("The requests per second.  [default: the trace's own rate]")
+    ] = None,
+    tenants: Annotated[
+        str, _list_option("The number of tenants over which the sessions are spread.")
+    ] = "1",
     policy: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"{', '.join(POLICIES)}; repeat it.  [default: all]"),
+        typer.Option(
+            metavar="NAME",
+            help=f"A routing policy: {', '.join(POLICIES)}. Repeatable.  [default: all]",
+        ),
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, max=1_000_000, help="Take only the first so many.")
+        int | None,
+        typer.Option(
+            min=1, max=MAX_REQUESTS, help="Replay only this many of the earliest requests."
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of a built-in workload.")] = 0,
+    seed: Annotated[int, typer.Option(help="The random seed of a built-in workload.")] = 0,
     block_size: Annotated[
-        int, typer.Option(min=1, max=1 << 16, help="Tokens in a page.")
+        int, typer.Option(min=1, max=1 << 16, help="The tokens in a cache block.")
     ] = EngineConfig.block_size,
     max_num_batched_tokens: Annotated[
-        int, typer.Option(min=16, help="Tokens in a step.")
+        int, typer.Option(min=16, help="The most tokens in one step.")
     ] = EngineConfig.batch_tokens,
     max_num_seqs: Annotated[
-        int, typer.Option(min=1, help="Sequences in a step.")
+        int, typer.Option(min=1, help="The most sequences in one step.")
     ] = EngineConfig.batch_requests,
     window: Annotated[
-        int, typer.Option(min=2, max=1 << 24, help="Of the window layout, in tokens.")
+        int, typer.Option(min=2, max=1 << 24, help="The window layout's sliding window, in tokens.")
     ] = EngineConfig.window,
     tokens_per_state: Annotated[
-        int, typer.Option(min=1, help="The mamba layout has a slot for each so many of its tokens.")
+        int,
+        typer.Option(min=1, help="The mamba layout has one state slot for this many cache tokens."),
     ] = EngineConfig.tokens_per_state,
     step_seconds: Annotated[
-        float, _cost("What any step costs.", 1e-6, 3600)
+        float, _cost_option("The fixed cost of a step, in seconds.", low=1e-6, high=3600)
     ] = EngineConfig.step_seconds,
     prefill_rate: Annotated[
-        float, _cost("Tokens per second, at a prompt's start.")
+        float, _cost_option("The tokens prefilled per second, at the start of a prompt.")
     ] = EngineConfig.prefill_rate,
     attention_tokens: Annotated[
-        float, _cost("The position at which prefill has slowed to half.")
+        float, _cost_option("The position in a prompt at which prefill runs at half that rate.")
     ] = EngineConfig.attention_tokens,
     read_rate: Annotated[
-        float, _cost("Context tokens that decoding reads per second.")
+        float, _cost_option("The context tokens that decoding reads per second.")
     ] = EngineConfig.read_rate,
     host_rate: Annotated[
-        float, _cost("Tokens loaded from the host per second.")
+        float, _cost_option("The tokens loaded from the host tier per second.")
     ] = EngineConfig.host_rate,
     event_lag: Annotated[
-        float, _cost("Seconds until the index hears of a change.", 0, 3600)
+        float,
+        _cost_option("The seconds that a KV event takes to reach the index.", low=0, high=3600),
     ] = EngineConfig.event_lag,
     as_json: Annotated[
         bool,
         typer.Option("--json", envvar="KVATLAS_SIMULATE_JSON", help="Print the result as JSON."),
     ] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write a report.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", dir_okay=False, help="Also write a report with charts to this file."
+        ),
     ] = None,
     config: Config = None,
 ) -> None:
@@ -101,24 +126,20 @@ def simulate(
 
     A LIST is one value, or several with commas between them. Every combination is run.
     """
-    # Imported here, so that other commands do not load NumPy and Jinja.
+    # These are imported here, so that other commands do not load NumPy, Jinja and Rich.
     from kvatlas.simulate import report, table
-    from kvatlas.simulate.sweep import sweep
-    from kvatlas.simulate.trace import TraceError, read_trace
-    from kvatlas.simulate.workloads import WORKLOADS, generate
+    from kvatlas.simulate.progress import SweepProgress
+    from kvatlas.simulate.sweep import run_sweep
 
-    axes: list[list[Any]] = [
-        _values(workers, "--workers", lambda text: _count(text, 1, MAX_WORKERS)),
-        _values(cache_tokens, "--cache-tokens", lambda text: _size(text, 1)),
-        _values(host_tokens, "--host-tokens", lambda text: _size(text, 0)),
-        _values(layout, "--layout", lambda text: ModelLayout(_one_of(text, [*ModelLayout]))),
-        [None] if rate is None else _values(rate, "--rate", _rate),
-        _values(tenants, "--tenants", lambda text: _count(text, 1, 10**9)),
-    ]
-    if (count := math.prod(map(len, axes))) > MAX_FLEETS:
-        raise typer.BadParameter(f"the lists make {count} fleets, and the limit is {MAX_FLEETS}")
-    fleets = [*itertools.starmap(FleetConfig, itertools.product(*axes))]
-    policies = _values(",".join(policy or POLICIES), "--policy", lambda n: _one_of(n, [*POLICIES]))
+    fleets = _every_fleet(
+        workers=_parse_list(workers, "--workers", partial(_parse_count, low=1, high=MAX_WORKERS)),
+        cache_tokens=_parse_list(cache_tokens, "--cache-tokens", partial(_parse_size, low=1)),
+        host_tokens=_parse_list(host_tokens, "--host-tokens", partial(_parse_size, low=0)),
+        layout=_parse_list(layout, "--layout", _parse_layout),
+        rate=[None] if rate is None else _parse_list(rate, "--rate", _parse_rate),
+        tenants=_parse_list(tenants, "--tenants", partial(_parse_count, low=1, high=10**9)),
+    )
+    policies = _parse_list(",".join(policy or POLICIES), "--policy", _parse_policy)
     engine = EngineConfig(
         block_size=block_size,
         batch_tokens=max_num_batched_tokens,
@@ -132,19 +153,17 @@ def simulate(
         host_rate=host_rate,
         event_lag=event_lag,
     )
-    if html is not None and not html.parent.is_dir():  # found out now, not after a long sweep
+    # A missing folder is reported now, and not after a long sweep.
+    if html is not None and not html.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {html.parent}", param_hint="--html")
     try:
-        if trace.lower() in WORKLOADS and not Path(trace).is_file():
-            name, replayed = f"{trace.lower()} (built in)", generate(trace.lower(), requests, seed)
-        else:
-            name, replayed = Path(trace).name, read_trace(Path(trace), requests)
-        with _Progress(len(fleets) * len(policies), len(replayed)) as progress:
-            result = sweep(name, replayed, fleets, engine, policies, progress.advance)
+        name, trace_requests = _load_trace(trace, requests, seed)
+        with SweepProgress(len(fleets) * len(policies), len(trace_requests)) as progress:
+            result = run_sweep(name, trace_requests, fleets, engine, policies, progress.advance)
     except TraceError as error:
-        fail(TraceError(f"{trace}: {error}"))
+        fail(TraceError(printable(f"{trace}: {error}")))
     except MemoryError:
-        fail(MemoryError("out of memory; take fewer --requests, --workers or --cache-tokens"))
+        fail(MemoryError("out of memory; lower --requests, --workers or --cache-tokens"))
     typer.echo(json.dumps(result.as_json(), indent=2) if as_json else table.as_text(result))
     if html is not None:
         try:
@@ -153,57 +172,69 @@ def simulate(
             fail(OSError(f"cannot write {html}: {error.strerror}"))
 
 
-class _Progress:
-    """On a terminal, one line that is rewritten. In a log, a line for each run, or each while."""
-
-    def __init__(self, runs: int, requests: int) -> None:
-        self._runs, self._requests, self._done = runs, requests, 0
-        self._live, self._due = sys.stderr.isatty(), 0.0
-
-    def advance(self, policy: str) -> None:
-        run, request = divmod(self._done, self._requests)
-        self._done += 1
-        if not request or time.monotonic() >= self._due:
-            self._due = time.monotonic() + (0.2 if self._live else 5)
-            line = f"Run {run + 1} of {self._runs}, {policy}: {request / self._requests:.0%}"
-            typer.echo(f"\r{line}\x1b[K" if self._live else line, err=True, nl=not self._live)
-
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            typer.echo("\r\x1b[K", err=True, nl=False)
+def _load_trace(trace: str, count: int | None, seed: int) -> tuple[str, list[TraceRequest]]:
+    """Return a trace's name and requests. A file takes precedence over a built-in workload."""
+    path = Path(trace)
+    workload = trace.lower()
+    if workload in WORKLOADS and not path.is_file():
+        return f"{workload} (built in)", generate(workload, count, seed)
+    return path.name, read_trace(path, count)
 
 
-def _values(text: str, flag: str, parse: Callable[[str], _T]) -> list[_T]:
+def _every_fleet(**settings: list[Any]) -> list[FleetConfig]:
+    """Return a fleet for each combination of the values that the settings have."""
+    count = math.prod(map(len, settings.values()))
+    if count > MAX_FLEETS:
+        raise typer.BadParameter(f"the lists make {count} fleets, and the limit is {MAX_FLEETS}")
+    combinations = itertools.product(*settings.values())
+    return [FleetConfig(**dict(zip(settings, values, strict=True))) for values in combinations]
+
+
+def _parse_list(text: str, flag: str, parse: Callable[[str], _T]) -> list[_T]:
+    """Parse the comma-separated values of an option, and drop any repeats."""
     try:
         if re.search(r"\d,0\d\d\b", text):
-            raise ValueError("commas part the values of a sweep; write a million as 1000000 or 1M")
-        return [*dict.fromkeys(map(parse, split_commas(text.lower()) or [""]))]
+            raise ValueError("commas separate a sweep's values; write a million as 1000000 or 1M")
+        # An empty list is parsed as one empty value, so that `parse` says what it expects.
+        items = split_commas(text.lower()) or [""]
+        return list(dict.fromkeys(map(parse, items)))
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
-def _one_of(text: str, names: list[str]) -> str:
-    if text not in names:
-        raise ValueError(f"expected one of {', '.join(names)}, not {text!r}")
+def _parse_choice(text: str, choices: list[str]) -> str:
+    if text not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}")
     return text
 
 
-def _count(text: str, low: int, high: int) -> int:
-    found = _COUNT.fullmatch(text)
-    value = round(float(found[1]) * _UNITS[found[2]], 3) if found else -1.0
-    if not (value.is_integer() and low <= value <= high):
-        raise ValueError(f"expected a whole number from {low:,} to {high:,}, not {text!r}")
-    return int(value)
+def _parse_layout(text: str) -> ModelLayout:
+    return ModelLayout(_parse_choice(text, list(ModelLayout)))
 
 
-def _size(text: str, low: int) -> int | None:
-    return None if text in ("unlimited", "inf") else _count(text, low, 10**20)
+def _parse_policy(text: str) -> str:
+    return _parse_choice(text, list(POLICIES))
 
 
-def _rate(text: str) -> float:
-    if not 1e-6 <= (rate := float(text)) <= 1e9:
+def _parse_count(text: str, low: int, high: int) -> int:
+    """Parse a whole number that may be written as 300k, 1.5m or 1e6."""
+    match = _COUNT.fullmatch(text)
+    if match is not None:
+        value = round(float(match[1]) * _UNITS[match[2]], 3)
+        if value.is_integer() and low <= value <= high:
+            return int(value)
+    raise ValueError(f"expected a whole number from {low:,} to {high:,}, not {text!r}")
+
+
+def _parse_size(text: str, low: int) -> int | None:
+    """Parse a number of tokens. None stands for unlimited."""
+    if text in ("unlimited", "inf"):
+        return None
+    return _parse_count(text, low, 10**20)
+
+
+def _parse_rate(text: str) -> float:
+    rate = float(text)
+    if not 1e-6 <= rate <= 1e9:
         raise ValueError(f"expected from 0.000001 to 1,000,000,000 requests a second, not {text!r}")
     return rate

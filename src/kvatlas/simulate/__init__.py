@@ -1,1 +1,1 @@
-"""`kvatlas simulate`: our own cache, scheduler, index and router, on a simulated clock."""
+"""`kvatlas simulate` runs the real cache, scheduler, index and router on a simulated clock."""

@@ -1,78 +1,105 @@
-"""Charts as inline SVG, which needs no script and prints."""
+"""Draws charts as inline SVG, which needs no script and can be printed.
+
+Each series has its name as its CSS class, and the page's style sheet gives it a colour.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
-Format = Callable[[float], str]
+FormatValue = Callable[[float], str]
 
-_WIDTH, _HEIGHT = 480, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 84, 416, 12, 216
+_WIDTH = 480
+_HEIGHT = 260
+_BAR_ROW_HEIGHT = 28
+# These are the edges of the plot area.
+_LEFT = 84
+_RIGHT = 416
+_TOP = 12
+_BOTTOM = 216
 
 
-def bars(values: Mapping[str, float], show: Format, limit: float | None = None) -> str:
-    """One for each policy. A dashed line marks the `limit`."""
-    scale = (_RIGHT - _LEFT) / (max(*values.values(), limit or 0) or 1)
-    parts, height = [], 28 * len(values) + 24
+def bar_chart(
+    values: Mapping[str, float], format_value: FormatValue, ceiling: float | None = None
+) -> str:
+    """Draw a horizontal bar for each named value, and a dashed line at the `ceiling`."""
+    largest = max(*values.values(), ceiling or 0)
+    scale = (_RIGHT - _LEFT) / (largest or 1)
+    height = _BAR_ROW_HEIGHT * len(values) + 24
+    parts = []
     for row, (name, value) in enumerate(values.items()):
-        y, width = 28 * row + 4, value * scale
+        y = _BAR_ROW_HEIGHT * row + 4
+        width = value * scale
         parts += [
             _text(_LEFT - 8, y + 14, name, "end"),
             f'<rect class="{escape(name)}" x="{_LEFT}" y="{y}" width="{width:.1f}" height="20"/>',
-            _text(_WIDTH - 4, y + 14, show(value), "end"),
+            _text(_WIDTH - 4, y + 14, format_value(value), "end"),
         ]
-    if limit is not None:
-        x = _LEFT + limit * scale
+    if ceiling is not None:
+        x = _LEFT + ceiling * scale
         parts.append(f'<path class="limit" d="M{x:.1f} 0V{height - 20}"/>')
-        parts.append(_text(x, height - 6, f"ceiling {show(limit)}"))
+        parts.append(_text(x, height - 6, f"ceiling {format_value(ceiling)}"))
     return _svg(parts, height)
 
 
-def lines(
+def line_chart(
     series: Mapping[str, Sequence[float]],
-    places: Sequence[float],
-    labels: Mapping[float, str],
-    x_title: str,
-    show: Format,
+    positions: Sequence[float],
     *,
+    x_labels: Mapping[float, str],
+    x_title: str,
+    format_value: FormatValue,
     logarithmic: bool,
 ) -> str:
-    """Each series has a value at each of `places`, which run from 0 to 1."""
-    values = [value for one in series.values() for value in one]
-    ticks = _decades(min(values), max(values)) if logarithmic else _steps(max(values))
-    warp = math.log if logarithmic else float
-    low, high = warp(ticks[0]), warp(ticks[-1])
+    """Draw a line for each series, which has one value for each of the `positions`.
 
-    def x(place: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * place, 1)
+    Positions, including the keys of `x_labels`, run from 0 at the left edge to 1 at the right.
+    """
+    all_values = [value for values in series.values() for value in values]
+    if logarithmic:
+        ticks = _logarithmic_ticks(min(all_values), max(all_values))
+    else:
+        ticks = _linear_ticks(max(all_values))
+    transform = math.log if logarithmic else float
+    low = transform(ticks[0])
+    high = transform(ticks[-1])
+
+    def x(position: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * position, 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (warp(value) - low) / (high - low), 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (transform(value) - low) / (high - low), 1)
 
     parts = [_text(x(0.5), _HEIGHT - 6, x_title)]
-    parts += [_text(x(place), _BOTTOM + 18, label) for place, label in labels.items()]
+    parts += [_text(x(position), _BOTTOM + 18, label) for position, label in x_labels.items()]
     for tick in ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
-        parts.append(_text(_LEFT - 8, y(tick) + 4, show(tick), "end"))
-    for name, one in reversed([*series.items()]):  # the first is drawn on top
-        points = " ".join(f"{x(p)},{y(v)}" for p, v in zip(places, one, strict=True))
+        parts.append(_text(_LEFT - 8, y(tick) + 4, format_value(tick), "end"))
+    # The first series is drawn last, so that it lies on top.
+    for name, values in reversed(list(series.items())):
+        pairs = zip(positions, values, strict=True)
+        points = " ".join(f"{x(position)},{y(value)}" for position, value in pairs)
         title = f"<title>{escape(name)}</title>"
         parts.append(f'<polyline class="{escape(name)}" points="{points}">{title}</polyline>')
     return _svg(parts, _HEIGHT)
 
 
-def _decades(low: float, high: float) -> list[float]:
-    """Round values that span both, closer together if they are near."""
+def _logarithmic_ticks(low: float, high: float) -> list[float]:
+    """Return powers of ten from below `low` to above `high`. A short range also gets 2s and 5s."""
     powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
-    rounds = [n * 10.0**p for p in powers for n in ((1, 2, 5) if high < 100 * low else (1,))]
-    first, last = max(r for r in rounds if r < low), min(r for r in rounds if r > high)
-    return [one for one in rounds if first <= one <= last]
+    factors = (1, 2, 5) if high < 100 * low else (1,)
+    ticks = [factor * 10.0**power for power in powers for factor in factors]
+    first = max(tick for tick in ticks if tick < low)
+    last = min(tick for tick in ticks if tick > high)
+    return [tick for tick in ticks if first <= tick <= last]
 
 
-def _steps(high: float) -> list[float]:
-    """From 0, in at most five round steps."""
-    step = min(one for one in _decades(high or 1, high or 1) if one >= high) / 5
-    return [n * step for n in range(max(math.ceil(high / step), 1) + 1)]
+def _linear_ticks(high: float) -> list[float]:
+    """Return round values that go from 0 to at least `high`, in at most five equal steps."""
+    round_values = _logarithmic_ticks(high or 1, high or 1)
+    step = min(value for value in round_values if value >= high) / 5
+    step_count = max(math.ceil(high / step), 1)
+    return [number * step for number in range(step_count + 1)]
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:

@@ -1,4 +1,4 @@
-"""A sweep as one HTML page that loads nothing else."""
+"""Renders a sweep as one HTML page that loads nothing else."""
 
 import math
 from collections.abc import Iterator
@@ -11,96 +11,112 @@ import jinja2
 from kvatlas.simulate import charts, table
 from kvatlas.simulate.run import PERCENTILES
 from kvatlas.simulate.settings import FleetConfig
-from kvatlas.simulate.sweep import Point, Sweep
+from kvatlas.simulate.sweep import Sweep, SweepPoint
 
-_MOST_LABELS = 5
+_MAX_AXIS_LABELS = 5
+_LABELLED_PERCENTILES = (1, 50, 90, 99, 99.9)
 
 
-class _Section(NamedTuple):
+class _ChartSection(NamedTuple):
     title: str
     charts: dict[str, str]
-    """SVG, by its caption."""
+    """The SVG of each chart, by its caption."""
 
 
 def as_html(sweep: Sweep) -> str:
     source = files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
+    varied = sweep.varied_settings
     return template.render(
         trace=sweep.trace,
+        caveats=table.CAVEATS,
         summary=table.summary(sweep),
         rows=table.rows(sweep),
         legend=table.LEGEND,
         warnings=table.warnings(sweep),
-        policies=[*sweep.points[0].policies],
-        trends=[section for name in sweep.varied for section in _trends(sweep, name)],
-        points=[_point(point, sweep.varied) for point in sweep.points],
+        policies=list(sweep.points[0].policies),
+        trends=[section for setting in varied for section in _trend_sections(sweep, setting)],
+        points=[_point_section(point, varied) for point in sweep.points],
     )
 
 
-def _percent(share: float) -> str:
-    return f"{share:.1%}"
+def _point_section(point: SweepPoint, varied: list[str]) -> _ChartSection:
+    """Return the charts that compare the policies on one fleet."""
 
+    def by_policy(figure: str) -> dict[str, Any]:
+        return {policy: getattr(result, figure) for policy, result in point.policies.items()}
 
-def _point(point: Point, varied: list[str]) -> _Section:
-    def each(figure: str) -> dict[str, Any]:
-        return {name: getattr(outcome, figure) for name, outcome in point.policies.items()}
-
-    def place(percentile: float) -> float:
-        """The tail gets as much room as the rest."""
-        return math.log(1 - percentile / 100) / math.log(1 - PERCENTILES[-1] / 100)
-
-    tail = charts.lines(
-        each("ttft_percentiles"),
-        [*map(place, PERCENTILES)],
-        {place(p): f"p{p}" for p in (1, 50, 90, 99, 99.9)},
-        "Percentile",
-        table.duration,
+    percentiles = charts.line_chart(
+        by_policy("ttft_percentiles"),
+        [_percentile_position(percentile) for percentile in PERCENTILES],
+        x_labels={_percentile_position(value): f"p{value}" for value in _LABELLED_PERCENTILES},
+        x_title="Percentile",
+        format_value=table.format_duration,
         logarithmic=True,
     )
-    return _Section(
-        table.describe(point.fleet, varied).capitalize() or "Policies",
+    hit_rates = charts.bar_chart(by_policy("hit_rate"), _format_percent, point.ceiling)
+    mean_times = charts.bar_chart(by_policy("ttft_mean"), table.format_duration)
+    return _ChartSection(
+        table.describe_fleet(point.fleet, varied).capitalize() or "Policies",
         {
-            "Hit rate": charts.bars(each("hit_rate"), _percent, point.ceiling),
-            "Mean time to the first token": charts.bars(each("ttft_mean"), table.duration),
-            "Time to the first token": tail,
-            "Load skew": charts.bars(each("load_skew"), "{:.2f}".format),
+            "Hit rate": hit_rates,
+            "Mean time to the first token": mean_times,
+            "Time to the first token": percentiles,
+            "Load skew": charts.bar_chart(by_policy("load_skew"), "{:.2f}".format),
         },
     )
 
 
-def _trends(sweep: Sweep, name: str) -> Iterator[_Section]:
-    """Along one setting, for each combination of the others."""
-    groups: dict[FleetConfig, list[Point]] = {}
+def _percentile_position(percentile: float) -> float:
+    """Place a percentile on an axis that gives p90 to p99 as much room as p0 to p90."""
+    return math.log(1 - percentile / 100) / math.log(1 - PERCENTILES[-1] / 100)
+
+
+def _trend_sections(sweep: Sweep, setting: str) -> Iterator[_ChartSection]:
+    """Yield the charts along one setting, for each combination of the other settings."""
+    # Fleets that differ only in this setting become equal once it has its default value.
+    default = {setting: getattr(FleetConfig, setting)}
+    groups: dict[FleetConfig, list[SweepPoint]] = {}
     for point in sweep.points:
-        groups.setdefault(replace(point.fleet, **{name: getattr(FleetConfig, name)}), []).append(
-            point
-        )
+        groups.setdefault(replace(point.fleet, **default), []).append(point)
+
+    other_settings = [other for other in sweep.varied_settings if other != setting]
     for fleet, points in groups.items():
-        others = table.describe(fleet, (other for other in sweep.varied if other != name))
-        title = f"By {table.TITLES[name].lower()}" + (others and f", with {others}")
-        yield _Section(
+        title = f"By {table.SETTING_TITLES[setting].lower()}"
+        if other_settings:
+            title += f", with {table.describe_fleet(fleet, other_settings)}"
+        yield _ChartSection(
             title,
             {
-                "Hit rate": _trend(points, name, "hit_rate"),
-                "Mean time to the first token": _trend(points, name, "ttft_mean"),
+                "Hit rate": _trend_chart(points, setting, "hit_rate"),
+                "Mean time to the first token": _trend_chart(points, setting, "ttft_mean"),
             },
         )
 
 
-def _trend(points: list[Point], name: str, figure: str) -> str:
-    places = [number / (len(points) - 1) for number in range(len(points))]
-    labels = [(at, table.setting(p.fleet, name)) for at, p in zip(places, points, strict=True)]
+def _trend_chart(points: list[SweepPoint], setting: str, figure: str) -> str:
+    positions = [number / (len(points) - 1) for number in range(len(points))]
+    labels = [
+        (position, table.format_setting(point.fleet, setting))
+        for position, point in zip(positions, points, strict=True)
+    ]
+    label_stride = math.ceil(len(labels) / _MAX_AXIS_LABELS)
     series = {
         policy: [getattr(point.policies[policy], figure) for point in points]
         for policy in points[0].policies
     }
-    if is_share := figure == "hit_rate":
+    is_hit_rate = figure == "hit_rate"
+    if is_hit_rate:
         series["ceiling"] = [point.ceiling for point in points]
-    return charts.lines(
+    return charts.line_chart(
         series,
-        places,
-        dict(labels[:: math.ceil(len(labels) / _MOST_LABELS)]),
-        table.TITLES[name],
-        _percent if is_share else table.duration,
-        logarithmic=not is_share,
+        positions,
+        x_labels=dict(labels[::label_stride]),
+        x_title=table.SETTING_TITLES[setting],
+        format_value=_format_percent if is_hit_rate else table.format_duration,
+        logarithmic=not is_hit_rate,
     )
+
+
+def _format_percent(share: float) -> str:
+    return f"{share:.1%}"

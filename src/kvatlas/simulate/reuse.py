@@ -1,50 +1,70 @@
-"""What a trace's requests have in common, whatever fleet serves them."""
+"""Finds the prefixes that a trace's requests share, whatever fleet serves them."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kvatlas.simulate.settings import SEGMENT
 from kvatlas.simulate.trace import TraceRequest
 
 
-class _Prefixes(dict[tuple[int, int], int]):
-    """Numbers every distinct prefix, since a trace's ids need not depend on those before them."""
+class _PrefixIds:
+    """Numbers every distinct prefix, since a trace's hash ids need not depend on earlier ones."""
 
-    def of(self, request: TraceRequest, root: int = -1) -> Iterator[int]:
+    def __init__(self) -> None:
+        self._ids: dict[tuple[int, int], int] = {}
+
+    def of(self, request: TraceRequest, tenant: int = 0) -> list[int]:
+        """Return the id of the prefix that ends with each segment. Tenants share no ids."""
+        prefix_ids = []
+        prefix_id = -1 - tenant
         for segment in request.segments:
-            yield (root := self.setdefault((root, segment), len(self)))
+            prefix_id = self._ids.setdefault((prefix_id, segment), len(self._ids))
+            prefix_ids.append(prefix_id)
+        return prefix_ids
 
 
 def assign_tenants(requests: Sequence[TraceRequest], count: int) -> list[int]:
-    """A tenant for each request, drawn once for each session.
+    """Return one of `count` tenants for each request, drawn at random once for each session.
 
-    Where the trace names none, a request continues the longest earlier one whose whole segments it
-    begins with, unless another has done so: a system prompt does not make its users one session.
+    A request without a session id continues the longest earlier prompt whose whole segments it
+    begins with. Each prompt can be continued only once, so that a shared system prompt does not
+    turn all its users into one session.
     """
     if count == 1:
         return [0] * len(requests)
-    rng, prefixes, tenants = random.Random(0), _Prefixes(), []
-    named: dict[int | str, int] = {}
-    ends: dict[int, int] = {}
+    rng = random.Random(0)
+    prefixes = _PrefixIds()
+    by_session: dict[int | str, int] = {}
+    by_last_prefix: dict[int, int] = {}
+    tenants = []
     for request in requests:
         tenant = rng.randrange(count)
         if request.session is not None:
-            tenant = named.setdefault(request.session, tenant)
-        elif whole := [*prefixes.of(request)][: request.input_length // SEGMENT]:
-            earlier = next((prefix for prefix in reversed(whole) if prefix in ends), -1)
-            tenant = ends[whole[-1]] = ends.pop(earlier, tenant)
+            tenant = by_session.setdefault(request.session, tenant)
+        elif request.input_length >= SEGMENT:
+            whole_prefixes = prefixes.of(request)[: request.input_length // SEGMENT]
+            for prefix in reversed(whole_prefixes):
+                if prefix in by_last_prefix:
+                    tenant = by_last_prefix.pop(prefix)
+                    break
+            by_last_prefix[whole_prefixes[-1]] = tenant
         tenants.append(tenant)
     return tenants
 
 
 def ceiling(requests: Sequence[TraceRequest], tenants: Sequence[int], block_size: int) -> float:
-    """The hit rate of one cache that keeps every prompt."""
-    prefixes, hits = _Prefixes(), 0
-    seen: dict[int, int] = {}
+    """Return the hit rate of one cache that keeps every prompt, and keeps the tenants apart."""
+    prefixes = _PrefixIds()
+    # A prompt may end inside its last segment, so each prefix has a length that is cached.
+    cached_lengths: dict[int, int] = {}
+    hit_tokens = 0
     for request, tenant in zip(requests, tenants, strict=True):
-        length, shared = request.input_length, 0
-        for number, prefix in enumerate(prefixes.of(request, -1 - tenant), 1):
-            end, before = min(number * SEGMENT, length), seen.get(prefix, 0)
-            shared, seen[prefix] = max(shared, min(end, before)), max(end, before)
-        hits += min(shared, length - 1) // block_size * block_size
-    return hits / sum(request.input_length for request in requests)
+        shared = 0
+        for number, prefix in enumerate(prefixes.of(request, tenant), 1):
+            end = min(number * SEGMENT, request.input_length)
+            cached = cached_lengths.get(prefix, 0)
+            shared = max(shared, min(end, cached))
+            cached_lengths[prefix] = max(end, cached)
+        # An engine reuses only whole blocks, and always computes the last token.
+        hit_tokens += min(shared, request.input_length - 1) // block_size * block_size
+    return hit_tokens / sum(request.input_length for request in requests)

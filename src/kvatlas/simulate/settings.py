@@ -1,14 +1,15 @@
-"""What is simulated: a fleet, its engines, and what their work costs."""
+"""The settings of a simulation: the fleet, its engines, and the cost of their work."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 SEGMENT = 512
-"""Tokens for each hash id of a trace."""
+"""The number of tokens in a segment, which is the part of a prompt that one hash id stands for."""
 
 
 class ModelLayout(StrEnum):
-    """What a model has beside its full attention."""
+    """The kind of layers that a model has in addition to full attention. `FULL` has no others."""
 
     FULL = "full"
     WINDOW = "window"
@@ -17,51 +18,64 @@ class ModelLayout(StrEnum):
 
 @dataclass(frozen=True)
 class FleetConfig:
-    """What a sweep can vary."""
+    """The settings that a sweep can vary."""
 
     workers: int = 8
     cache_tokens: int | None = 1_000_000
-    """Of each worker. None is unlimited."""
+    """The size of each worker's device cache. None means unlimited."""
     host_tokens: int | None = 0
+    """The size of each worker's host tier. None means unlimited."""
     layout: ModelLayout = ModelLayout.FULL
     rate: float | None = None
-    """Requests per second, if not the trace's own."""
+    """The requests per second. None keeps the trace's own rate."""
     tenants: int = 1
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The times are invented, and roughly those of a dense 30B model on two H100s."""
+    """The limits and costs of each simulated engine.
+
+    The default costs are invented, with a dense 30B model on two H100s in mind.
+    """
 
     block_size: int = 16
     batch_tokens: int = 8192
     batch_requests: int = 256
     window: int = 4096
+    """The sliding window of the `window` layout, in tokens."""
     tokens_per_state: int = 4096
-    """A `mamba` worker has a slot for each so many tokens of a tier."""
+    """In the `mamba` layout, a tier has one state slot for this many of its tokens."""
     step_seconds: float = 0.01
+    """The fixed cost of a step."""
     prefill_rate: float = 10_000
-    """Tokens per second, at the start of a prompt."""
+    """The tokens that are prefilled in a second, at the start of a prompt."""
     attention_tokens: float = 50_000
-    """At this position a prompt's token costs twice as much."""
+    """The position in a prompt at which a token costs twice as much as the first."""
     read_rate: float = 25_000_000
-    """Tokens of context that decoding reads in a second."""
+    """The tokens of context that decoding reads in a second."""
     host_rate: float = 200_000
-    """Tokens that come back from the host in a second."""
+    """The tokens that are loaded from the host tier in a second."""
     event_lag: float = 0.02
+    """The seconds that a KV event takes to reach the index."""
 
     def fitted(self, layout: ModelLayout) -> "EngineConfig":
-        """A hybrid's blocks are whole segments.
+        """Return these settings, with a hybrid model's block size rounded up to whole segments.
 
-        It keeps a state or a window at a prompt's last boundary. A trace shows the next turn to
-        share only whole segments, so with a finer boundary it would never reach that.
+        A hybrid model keeps a state or a window at a prompt's last block boundary. In a trace, the
+        next turn shares only whole segments, so it would never reach a finer boundary.
         """
-        size = 1 if layout is ModelLayout.FULL else SEGMENT
-        return replace(self, block_size=-(-self.block_size // size) * size)
+        if layout is ModelLayout.FULL:
+            return self
+        return replace(self, block_size=math.ceil(self.block_size / SEGMENT) * SEGMENT)
 
     def prefill_seconds(self, start: int, end: int) -> float:
-        return (end - start) * (1 + (start + end) / 2 / self.attention_tokens) / self.prefill_rate
+        """Return the time that prefilling a prompt from `start` to `end` adds to a step."""
+        mean_position = (start + end) / 2
+        return (end - start) * (1 + mean_position / self.attention_tokens) / self.prefill_rate
 
     def decode_seconds(self, sequences: int, context: int) -> float:
-        """What one token for each adds to a step. `context` is the sum of their lengths."""
+        """Return the time that decoding one token for each sequence adds to a step.
+
+        `context` is the sum of the sequences' lengths.
+        """
         return sequences / self.prefill_rate + context / self.read_rate

@@ -1,4 +1,4 @@
-"""Every policy on every fleet, and the results as values."""
+"""Runs a sweep, which simulates one trace under every policy on every fleet."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -12,38 +12,52 @@ from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
+    """The results of all policies on one fleet."""
+
     fleet: FleetConfig
     ceiling: float
-    """With its tenants kept apart."""
+    """The highest possible hit rate, with this fleet's tenants kept apart."""
     policies: dict[str, SimulationResult]
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The results of a sweep. The field names are those of the JSON output."""
+
     trace: str
     requests: int
     input_tokens: int
     rate: float | None
-    """The trace's own."""
+    """The trace's own requests per second, or None if all requests arrive at once."""
     ceiling: float
+    """The highest possible hit rate, with a single tenant."""
     engine: EngineConfig
-    points: list[Point]
+    points: list[SweepPoint]
 
     @property
-    def varied(self) -> list[str]:
-        """The fields in which its fleets differ."""
-        names = (field.name for field in fields(FleetConfig))
-        return [n for n in names if len({getattr(point.fleet, n) for point in self.points}) > 1]
+    def varied_settings(self) -> list[str]:
+        """The names of the FleetConfig fields in which the sweep's fleets differ."""
+        return [
+            field.name
+            for field in fields(FleetConfig)
+            if len({getattr(point.fleet, field.name) for point in self.points}) > 1
+        ]
 
     def as_json(self) -> dict[str, Any]:
-        """The first point is also at the top level, which is all that a single run needs."""
+        """Return the JSON output. The first point is repeated at the top, for a single fleet."""
         data = asdict(self)
-        first = {name: data["points"][0][name] for name in ("fleet", "policies")}
-        return {"simulated": True, **first, **data, "percentiles": PERCENTILES}
+        first_point = data["points"][0]
+        return {
+            "simulated": True,
+            "fleet": first_point["fleet"],
+            "policies": first_point["policies"],
+            **data,
+            "percentiles": PERCENTILES,
+        }
 
 
-def sweep(
+def run_sweep(
     trace: str,
     requests: list[TraceRequest],
     fleets: Sequence[FleetConfig],
@@ -51,23 +65,32 @@ def sweep(
     policies: Sequence[str],
     on_request: Callable[[str], None] = lambda _: None,
 ) -> Sweep:
-    """`on_request` is told the policy, for each request of each run."""
-    if (rate := mean_rate(requests)) is None and any(fleet.rate for fleet in fleets):
-        raise TraceError("its requests all have one timestamp, so --rate has nothing to stretch")
+    """Simulate the requests of the trace named `trace`, or raise TraceError if they do not suit.
+
+    `on_request` is called with the policy's name whenever a request of any run has ended.
+    """
+    rate = mean_rate(requests)
+    if rate is None and any(fleet.rate for fleet in fleets):
+        raise TraceError("all requests have one timestamp, so --rate has nothing to stretch")
 
     @cache
     def ceiling_with(tenants: int, block_size: int) -> float:
         return ceiling(requests, assign_tenants(requests, tenants), block_size)
 
-    points = [
-        Point(
-            fleet,
-            ceiling_with(fleet.tenants, engine.fitted(fleet.layout).block_size),
-            {p: simulate(requests, fleet, engine, p, partial(on_request, p)) for p in policies},
-        )
-        for fleet in fleets
-    ]
-    tokens = sum(request.input_length for request in requests)
+    points = []
+    for fleet in fleets:
+        fleet_ceiling = ceiling_with(fleet.tenants, engine.fitted(fleet.layout).block_size)
+        results = {
+            policy: simulate(requests, fleet, engine, policy, partial(on_request, policy))
+            for policy in policies
+        }
+        points.append(SweepPoint(fleet, fleet_ceiling, results))
     return Sweep(
-        trace, len(requests), tokens, rate, ceiling_with(1, engine.block_size), engine, points
+        trace=trace,
+        requests=len(requests),
+        input_tokens=sum(request.input_length for request in requests),
+        rate=rate,
+        ceiling=ceiling_with(1, engine.block_size),
+        engine=engine,
+        points=points,
     )

@@ -1,14 +1,14 @@
-"""A sweep in words and figures, for the terminal and for the HTML report."""
+"""Formats a sweep as a table with notes, for the terminal and for the HTML report."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import fields
 
 from kvatlas.simulate.run import SimulationResult
 from kvatlas.simulate.settings import FleetConfig
-from kvatlas.simulate.sweep import Point, Sweep
+from kvatlas.simulate.sweep import Sweep, SweepPoint
+from kvatlas.terminal import format_table, printable
 
-TITLES = {
+SETTING_TITLES = {
     "workers": "Workers",
     "cache_tokens": "Cache tokens",
     "host_tokens": "Host tokens",
@@ -16,98 +16,118 @@ TITLES = {
     "rate": "Requests/s",
     "tenants": "Tenants",
 }
-_FIGURES = [
-    *("Hit rate", "Ceiling", "TTFT mean", "p50", "p90", "p99"),
-    *("TPOT", "Skew", "Utilization"),
-]
+CAVEATS = (
+    "All figures are simulated. The times come from the costs below, whose defaults are invented.",
+    "The policies named after other routers are our reimplementations of their rules.",
+)
 LEGEND = (
-    "TTFT: time to the first token. TPOT: mean time per output token. "
-    "Skew: the busiest worker's work over the mean."
+    "TTFT is the time to the first token. TPOT is the mean time per output token. "
+    "Skew is the busiest worker's work divided by the mean."
+)
+_FIGURE_TITLES = (
+    "Hit rate",
+    "Ceiling",
+    "TTFT mean",
+    "p50",
+    "p90",
+    "p99",
+    "TPOT",
+    "Skew",
+    "Utilization",
 )
 
 
-def duration(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
+    """Return a time with three significant digits, or more from 1,000 seconds on."""
     if seconds is None:
         return "-"
     if seconds < 0.9995:
         return f"{1000 * seconds:.3g} ms"
-    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+    if seconds < 999.5:
+        return f"{seconds:.3g} s"
+    return f"{seconds:,.0f} s"
 
 
-def setting(fleet: FleetConfig, name: str) -> str:
-    value = getattr(fleet, name)
+def format_setting(fleet: FleetConfig, setting: str) -> str:
+    value = getattr(fleet, setting)
+    if setting == "rate":
+        return "as recorded" if value is None else f"{value:g}"
     if value is None:
-        return "as recorded" if name == "rate" else "unlimited"
-    return f"{value:,}" if isinstance(value, int) else f"{value:g}" if name == "rate" else value
+        return "unlimited"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def describe(fleet: FleetConfig, names: Iterable[str]) -> str:
-    return "; ".join(f"{TITLES[name].lower()} {setting(fleet, name)}" for name in names)
+def describe_fleet(fleet: FleetConfig, settings: Iterable[str]) -> str:
+    """Return a text such as "workers 8; tenants 1"."""
+    return "; ".join(
+        f"{SETTING_TITLES[setting].lower()} {format_setting(fleet, setting)}"
+        for setting in settings
+    )
 
 
 def summary(sweep: Sweep) -> list[str]:
-    engine, fixed = (
-        sweep.engine,
-        [f.name for f in fields(FleetConfig) if f.name not in sweep.varied],
-    )
-    pace = f"at {sweep.rate:.3g} a second" if sweep.rate else "all at once"
-    return [
-        f"Trace: {sweep.trace}; {sweep.requests:,} requests {pace}; {sweep.input_tokens:,} prompt "
-        f"tokens; ceiling {sweep.ceiling:.1%}.",
-        *([f"Fleet: {describe(sweep.points[0].fleet, fixed)}."] if fixed else []),
-        f"Costs: step {duration(engine.step_seconds)}; prefill {engine.prefill_rate:,.0f} tokens/s"
-        f", halved at position {engine.attention_tokens:,.0f}; decode reads "
-        f"{engine.read_rate:,.0f} tokens/s; host {engine.host_rate:,.0f} tokens/s; "
-        f"event lag {duration(engine.event_lag)}.",
+    """Return lines about what all runs have in common: the trace, fixed settings and costs."""
+    arrivals = f"at {sweep.rate:.3g} a second" if sweep.rate else "all at once"
+    lines = [
+        f"Trace: {printable(sweep.trace)}; {sweep.requests:,} requests {arrivals}; "
+        f"{sweep.input_tokens:,} prompt tokens; ceiling {sweep.ceiling:.1%}."
     ]
+    fixed = [field.name for field in fields(FleetConfig) if field.name not in sweep.varied_settings]
+    if fixed:
+        lines.append(f"Fleet: {describe_fleet(sweep.points[0].fleet, fixed)}.")
+    engine = sweep.engine
+    lines.append(
+        f"Costs: step {format_duration(engine.step_seconds)}; "
+        f"prefill {engine.prefill_rate:,.0f} tokens/s, "
+        f"halved at position {engine.attention_tokens:,.0f}; "
+        f"decode reads {engine.read_rate:,.0f} tokens/s; "
+        f"host {engine.host_rate:,.0f} tokens/s; "
+        f"event lag {format_duration(engine.event_lag)}."
+    )
+    return lines
 
 
 def warnings(sweep: Sweep) -> list[str]:
-    outcomes = [outcome for point in sweep.points for outcome in point.policies.values()]
-    found = []
-    if refused := max(outcome.refused for outcome in outcomes):
-        found.append(
+    """Return a line for each reason why this sweep's figures could mislead."""
+    results = [result for point in sweep.points for result in point.policies.values()]
+    lines = []
+    refused = max(result.refused for result in results)
+    if refused:
+        lines.append(
             f"Requests that did not fit in a worker's cache are left out: up to {refused}."
         )
-    if any((outcome.utilization or 0) > 1 for outcome in outcomes):
-        found.append(
+    if any((result.utilization or 0) > 1 for result in results):
+        lines.append(
             "Above 100% utilization the queues only grow, and times depend on the trace's length."
         )
-    return found
+    return lines
 
 
 def rows(sweep: Sweep) -> list[list[str]]:
-    """The first has the titles."""
-    varied = sweep.varied
-    return [
-        ["Policy", *(TITLES[name] for name in varied), *_FIGURES],
-        *(
-            [policy, *(setting(point.fleet, name) for name in varied), *_figures(point, outcome)]
-            for point in sweep.points
-            for policy, outcome in point.policies.items()
-        ),
-    ]
+    """Return a row of titles, and then a row for each policy on each fleet."""
+    varied = sweep.varied_settings
+    table = [["Policy", *(SETTING_TITLES[setting] for setting in varied), *_FIGURE_TITLES]]
+    for point in sweep.points:
+        settings = [format_setting(point.fleet, setting) for setting in varied]
+        for policy, result in point.policies.items():
+            table.append([policy, *settings, *_figures(point, result)])
+    return table
 
 
 def as_text(sweep: Sweep) -> str:
-    table = rows(sweep)
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = [
-        "  ".join(
-            [name.ljust(first), *itertools.starmap(str.rjust, zip(cells, widths, strict=True))]
-        )
-        for name, *cells in table
-    ]
-    heading = "All figures are simulated."
-    return "\n".join([heading, *summary(sweep), "", *lines, "", LEGEND, *warnings(sweep)])
+    table = format_table(rows(sweep))
+    return "\n".join([*CAVEATS, *summary(sweep), "", table, "", LEGEND, *warnings(sweep)])
 
 
-def _figures(point: Point, outcome: SimulationResult) -> list[str]:
-    times = outcome.ttft_mean, outcome.ttft_p50, outcome.ttft_p90, outcome.ttft_p99
+def _figures(point: SweepPoint, result: SimulationResult) -> list[str]:
     return [
-        f"{outcome.hit_rate:.1%}",
+        f"{result.hit_rate:.1%}",
         f"{point.ceiling:.1%}",
-        *map(duration, (*times, outcome.tpot_mean)),
-        f"{outcome.load_skew:.2f}",
-        "-" if outcome.utilization is None else f"{outcome.utilization:.0%}",
+        format_duration(result.ttft_mean),
+        format_duration(result.ttft_p50),
+        format_duration(result.ttft_p90),
+        format_duration(result.ttft_p99),
+        format_duration(result.tpot_mean),
+        f"{result.load_skew:.2f}",
+        "-" if result.utilization is None else f"{result.utilization:.0%}",
     ]
