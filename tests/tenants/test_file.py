@@ -6,10 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
-from kvatlas.tenants.config import Tenant, key_digest
+from kvatlas.tenants.config import Tenant, TenantConfig, key_digest
 from kvatlas.tenants.file import TenantFile, editing, read
 
-# As version 1 was first written. It must open, with the same salts, in every later release.
+# A file of version 1 must open, and give the same salts, in every later release.
 VERSION_1 = f"""{{"version": 1, "secret": "{"ab" * 32}", "tenants": {{
   "alice": {{"keys": ["{key_digest("k")}"], "id": "1",
     "models": ["m"], "adapters": [], "max_in_flight": 2}}}}}}
@@ -22,33 +22,37 @@ def path(tmp_path):
     return tmp_path / "new" / "tenants.json"
 
 
-def tenants(path, *arguments):
+def run_tenants(path, *arguments):
     return CliRunner().invoke(app, ["tenants", *arguments, "--file", str(path)])
 
 
 def test_add_prints_only_a_key_and_stores_only_its_hash(path):
-    first, second = (tenants(path, "add", "alice", *flags) for flags in (["--model", "m"], []))
+    first = run_tenants(path, "add", "alice", "--model", "m")
+    second = run_tenants(path, "add", "alice")
     keys = [result.stdout.removesuffix("\n") for result in (first, second)]
     assert [read(path).owner(key) for key in [*keys, "kva_0", ""]] == ["alice", "alice", None, None]
-    assert (stat.S_IMODE(path.stat().st_mode), read(path).tenants["alice"].models) == (0o600, ["m"])
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert read(path).tenants["alice"].models == ["m"]
     assert not any(key in path.read_text() for key in keys)
-    assert [one.name for one in path.parent.iterdir()] == [path.name]
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_keys_and_tenants_can_be_listed_and_removed(path):
-    old, new = (tenants(path, "add", "alice").stdout.strip() for _ in range(2))
-    listed, salt = tenants(path, "list").stdout, read(path).derive("alice", "salt", None)
-    assert tenants(path, "remove", "alice", "--key", listed.split()[2]).exit_code == 0
+    old, new = (run_tenants(path, "add", "alice").stdout.strip() for _ in range(2))
+    listed = run_tenants(path, "list").stdout
+    salt = read(path).derive("alice", "salt", None)
+    assert run_tenants(path, "remove", "alice", "--key", listed.split()[2]).exit_code == 0
     assert (read(path).owner(old), read(path).owner(new)) == (None, "alice")
-    tenants(path, "remove", "alice")
-    assert "no tenant" in tenants(path, "remove", "alice").stderr
-    tenants(path, "add", "alice")
+    run_tenants(path, "remove", "alice")
+    assert "no tenant" in run_tenants(path, "remove", "alice").stderr
+    run_tenants(path, "add", "alice")
     assert read(path).derive("alice", "salt", None) != salt
 
 
 def test_rotation_changes_the_salts_and_keeps_the_keys(path):
-    key, before = tenants(path, "add", "alice").stdout.strip(), read(path)
-    tenants(path, "rotate")
+    key = run_tenants(path, "add", "alice").stdout.strip()
+    before = read(path)
+    run_tenants(path, "rotate")
     assert read(path).owner(key) == "alice"
     assert read(path).derive("alice", "salt", None) != before.derive("alice", "salt", None)
 
@@ -74,14 +78,16 @@ def test_edits_at_the_same_time_lose_nothing(path):
     ids=["clean", "BOM and CRLF", "UTF-16", "upper case"],
 )
 def test_version_1_opens_with_the_same_salts(tmp_path, data):
-    (path := tmp_path / "tenants").write_bytes(data)
+    path = tmp_path / "tenants"
+    path.write_bytes(data)
     config = read(path)
-    assert (config.owner("k"), config.tenants["alice"].max_in_flight) == ("alice", 2)
+    assert config.owner("k") == "alice"
+    assert config.tenants["alice"].max_in_flight == 2
     assert config.derive("alice", "salt", None) == SALT
 
 
 @pytest.mark.parametrize(
-    ("change", "says"),
+    ("change", "message"),
     [
         (lambda text: text[:-3], "line 3"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer kvatlas"),
@@ -104,18 +110,44 @@ def test_version_1_opens_with_the_same_salts(tmp_path, data):
         (lambda text: text.replace("alice", "a\\nb"), "name"),
     ],
 )
-def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, says):
-    (path := tmp_path / "tenants").write_text(VERSION_1)
+def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, message):
+    path = tmp_path / "tenants"
+    path.write_text(VERSION_1)
     watched = TenantFile(path)
-    path.write_text(bad := change(VERSION_1))
+    bad = change(VERSION_1)
+    path.write_text(bad)
     watched.refresh()
-    assert (watched.config.owner("k"), says in caplog.text, "abab" in caplog.text) == (
-        "alice",
-        True,
-        False,
-    )
-    result = tenants(path, "add", "carol")
-    assert (result.exit_code, result.stdout, path.read_text()) == (1, "", bad)
+    assert watched.config.owner("k") == "alice"
+    assert message in watched.problem
+    assert message in caplog.text
+    assert "abab" not in caplog.text
+
+    result = run_tenants(path, "add", "carol")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert path.read_text() == bad
+
     path.write_text(json.dumps({**json.loads(VERSION_1), "tenants": {}}))
     watched.refresh()
-    assert (watched.config.owner("k"), watched.problem) == (None, None)
+    assert watched.config.owner("k") is None
+    assert watched.problem is None
+
+
+@pytest.mark.parametrize("version", ['"1"', '"2"', "0", "1.5", "null", "[1]"])
+def test_a_malformed_version_is_not_blamed_on_a_newer_kvatlas(version):
+    text = VERSION_1.replace('"version": 1', f'"version": {version}')
+    with pytest.raises(ValueError, match=r"^version must be the number 1, without quotes$"):
+        TenantConfig.parse(text.encode())
+
+
+def test_a_missing_file_is_logged_once_each_time_that_it_goes_missing(tmp_path, caplog):
+    path = tmp_path / "tenants"
+    path.write_text(VERSION_1)
+    watched = TenantFile(path)
+    for times_missing in (1, 2):
+        path.unlink()
+        watched.refresh()
+        watched.refresh()
+        assert caplog.text.count("No such file") == times_missing
+        path.write_text(VERSION_1)
+        watched.refresh()
+        assert watched.problem is None

@@ -1,35 +1,42 @@
-"""Cutting a stream of server-sent events at the ends of events, without changing a byte."""
+"""Splits a stream of server-sent events at event boundaries, without changing a byte."""
 
 import itertools
 import re
 
-_END = re.compile(rb"\n\r?\n")
+_EVENT_END = re.compile(rb"\n\r?\n")
 
 
 class EventBuffer:
+    """Holds back the incomplete event at the end of a chunk until the rest of it arrives."""
+
     def __init__(self) -> None:
         self._rest = bytearray()
 
     def complete(self, chunk: bytes) -> bytes:
-        """The events that `chunk` completes."""
+        """Return the events that `chunk` completes, which may be none."""
         if not self._rest and chunk.endswith(b"\n\n"):
             return chunk
-        searched = max(0, len(self._rest) - 2)
+        # The blank line that ends an event may have begun in the last two bytes held back.
+        search_from = max(0, len(self._rest) - 2)
         self._rest += chunk
-        end = max((found.end() for found in _END.finditer(self._rest, searched)), default=0)
+        end = 0
+        for match in _EVENT_END.finditer(self._rest, search_from):
+            end = match.end()
         events = bytes(self._rest[:end])
         del self._rest[:end]
         return events
 
     def rest(self) -> bytes:
+        """Return the bytes that are being held back."""
         return bytes(self._rest)
 
 
 def split_events(events: bytes) -> list[bytes]:
-    """Each with the blank line that ends it."""
-    ends = [0, *(found.end() for found in _END.finditer(events)), len(events)]
+    """Return the separate events, each with the blank line that ends it."""
+    ends = [0, *(match.end() for match in _EVENT_END.finditer(events)), len(events)]
     return [events[start:end] for start, end in itertools.pairwise(ends) if end > start]
 
 
 def event_data(event: bytes) -> bytes:
+    """Return the joined contents of an event's `data:` lines."""
     return b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))

@@ -1,4 +1,4 @@
-"""What an answer says about its prompt, in the words of each API."""
+"""Reads the token counts in a response's `usage`, under the field names of every API."""
 
 from typing import Annotated, NamedTuple
 
@@ -7,65 +7,85 @@ from msgspec import Meta, Raw, Struct
 
 
 class TokenUsage(NamedTuple):
+    """The token counts that a response reports. A count that it leaves out is None."""
+
     prompt_tokens: int | None
     cached_tokens: int | None
     alone: bool
-    """Whether it came without choices, as in the last chunk of a stream."""
+    """Whether the usage came without choices, as it does in the last chunk of a stream."""
     output_tokens: int | None = None
 
 
 _Count = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
 
-class _Details(Struct):
+class _InputDetails(Struct):
     cached_tokens: _Count | None = None
 
 
-class _Usage(Struct):
+class _UsageFields(Struct):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
     output_tokens: _Count | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _InputDetails | None = None
     input_tokens: _Count | None = None
-    input_tokens_details: _Details | None = None
+    input_tokens_details: _InputDetails | None = None
     cache_read_input_tokens: _Count | None = None
     cache_creation_input_tokens: _Count | None = None
-    prompt_cache_hit_tokens: _Count | None = None  # DeepSeek's
+    prompt_cache_hit_tokens: _Count | None = None  # This is DeepSeek's name for cached tokens.
 
 
-class _Inner(Struct):
-    usage: _Usage | None = None
+class _NestedUsage(Struct):
+    usage: _UsageFields | None = None
 
 
-class _Answer(Struct):
-    usage: _Usage | None = None
+class _ResponseFields(Struct):
+    usage: _UsageFields | None = None
     choices: list[Raw] | None = None
-    # In streams of the Responses and the Messages API.
-    response: _Inner | None = None
-    message: _Inner | str | None = None
+    # Streams of the Responses API and the Messages API put the usage inside these fields.
+    response: _NestedUsage | None = None
+    message: _NestedUsage | str | None = None
 
 
-_ANSWER = msgspec.json.Decoder(_Answer)
+_DECODER = msgspec.json.Decoder(_ResponseFields)
 
 
 def read_usage(answer: bytes) -> TokenUsage | None:
-    """From the JSON of an answer, or of one chunk of a stream."""
+    """Return the usage in the JSON of a response or of one stream event, or None without any."""
     try:
-        parsed = _ANSWER.decode(answer)
+        parsed = _DECODER.decode(answer)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    inner = parsed.response or parsed.message
-    if (usage := parsed.usage or (inner.usage if isinstance(inner, _Inner) else None)) is None:
-        return None
+    usage = parsed.usage
+    if usage is None:
+        nested = parsed.response or parsed.message
+        if not isinstance(nested, _NestedUsage) or nested.usage is None:
+            return None
+        usage = nested.usage
+
+    prompt_tokens = usage.prompt_tokens
+    if prompt_tokens is None and usage.input_tokens is not None:
+        # The Messages API's count leaves out what was read from the cache or written to it.
+        prompt_tokens = (
+            usage.input_tokens
+            + (usage.cache_read_input_tokens or 0)
+            + (usage.cache_creation_input_tokens or 0)
+        )
+
     details = usage.prompt_tokens_details or usage.input_tokens_details
-    tokens, read = usage.prompt_tokens, usage.cache_read_input_tokens
-    if tokens is None and usage.input_tokens is not None:
-        # The Messages API leaves out what it has read from the cache, or written to it.
-        tokens = usage.input_tokens + (read or 0) + (usage.cache_creation_input_tokens or 0)
-    read = usage.prompt_cache_hit_tokens if read is None else read
-    output = usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
-    if tokens is None and details is None and read is None and output is None:
+    if details is not None:
+        cached_tokens = details.cached_tokens
+    elif usage.cache_read_input_tokens is not None:
+        cached_tokens = usage.cache_read_input_tokens
+    else:
+        cached_tokens = usage.prompt_cache_hit_tokens
+
+    output_tokens = usage.completion_tokens
+    if output_tokens is None:
+        output_tokens = usage.output_tokens
+
+    has_no_counts = prompt_tokens is None and cached_tokens is None and output_tokens is None
+    if has_no_counts and details is None:
         return None
-    return TokenUsage(
-        tokens, details.cached_tokens if details else read, not parsed.choices, output
-    )
+    alone = not parsed.choices
+    return TokenUsage(prompt_tokens, cached_tokens, alone, output_tokens)

@@ -1,4 +1,4 @@
-"""`kvatlas tenants`."""
+"""The `kvatlas tenants` commands, which edit a tenant file."""
 
 import contextlib
 import secrets
@@ -13,16 +13,26 @@ from kvatlas.tenants.config import Tenant, TenantConfig, key_digest
 from kvatlas.tenants.file import editing, read
 
 tenants = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="Edit the file of `kvatlas serve --tenants`."
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Edit the tenant file that `kvatlas serve --tenants` reads.",
 )
 
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="The tenant.")]
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The tenant's name.")]
 _File = Annotated[Path, typer.Option("--file", metavar="FILE", help="The tenant file.")]
-_SHOWN_DIGITS = 8
+
+
+def _short_hash(digest: str) -> str:
+    """Return the start of a key's hash, by which `list` shows the key and `remove` takes it."""
+    return digest[:8].lower()
+
+
+def _describe_allowed(names: list[str] | None) -> str:
+    return "all" if names is None else ascii(names)
 
 
 @contextlib.contextmanager
-def _editing(file: Path, *, create: bool = False) -> Iterator[TenantConfig]:
+def _editing_or_exit(file: Path, *, create: bool = False) -> Iterator[TenantConfig]:
     try:
         with editing(file, create=create) as config:
             yield config
@@ -35,26 +45,38 @@ def add(
     name: _Name,
     file: _File,
     model: Annotated[
-        list[str] | None, typer.Option(help="One that it may use; repeat it.  [default: all]")
+        list[str] | None,
+        typer.Option(help="A model that the tenant may use. Repeatable.  [default: all]"),
     ] = None,
     adapter: Annotated[
         list[str] | None,
-        typer.Option(help="One that it may use; repeat it, or give '' for none.  [default: all]"),
+        typer.Option(
+            help="A LoRA adapter that the tenant may use, or '' for none. Repeatable.  "
+            "[default: all]"
+        ),
     ] = None,
     max_in_flight: Annotated[
-        int | None, typer.Option(min=1, help="Its requests at a time, on each replica.")
+        int | None,
+        typer.Option(
+            min=1, help="The most requests that the tenant may have in flight on each replica."
+        ),
     ] = None,
 ) -> None:
-    """Add a tenant, or a further key for one, and print the key. It is not shown again."""
+    """Add a tenant, or another key for a tenant, and print the key. It is not shown again."""
     key = f"kva_{secrets.token_hex(24)}"
-    with _editing(file, create=True) as config:
-        tenant = config.tenants.setdefault(name, Tenant([], secrets.token_hex(8)))
+    with _editing_or_exit(file, create=True) as config:
+        tenant = config.tenants.setdefault(name, Tenant(keys=[], id=secrets.token_hex(8)))
         tenant.keys.append(key_digest(key))
-        tenant.models = model or tenant.models
-        tenant.adapters = [one for one in adapter if one] if adapter else tenant.adapters
-        tenant.max_in_flight = max_in_flight or tenant.max_in_flight
+        if model:
+            tenant.models = model
+        if adapter:
+            tenant.adapters = [lora for lora in adapter if lora]
+        if max_in_flight:
+            tenant.max_in_flight = max_in_flight
     if len(tenant.keys) > 1:
-        typer.echo(f"{name} has {len(tenant.keys)} keys now; its others still work.", err=True)
+        typer.echo(
+            f"{name} has {len(tenant.keys)} keys now. The earlier keys still work.", err=True
+        )
     typer.echo(key)
 
 
@@ -66,10 +88,9 @@ def list_tenants(file: _File) -> None:
     except ValueError as error:
         fail(error)
     for name, tenant in config.tenants.items():
-        keys = " ".join(digest[:_SHOWN_DIGITS].lower() for digest in tenant.keys) or "none"
-        models, adapters = (
-            "all" if one is None else ascii(one) for one in (tenant.models, tenant.adapters)
-        )
+        keys = " ".join(map(_short_hash, tenant.keys)) or "none"
+        models = _describe_allowed(tenant.models)
+        adapters = _describe_allowed(tenant.adapters)
         limit = tenant.max_in_flight or "any"
         typer.echo(f"{name}: keys {keys}; models {models}; adapters {adapters}; in flight {limit}")
 
@@ -79,17 +100,19 @@ def remove(
     name: _Name,
     file: _File,
     key: Annotated[
-        str | None, typer.Option(metavar="HASH", help="Only this key, as `list` shows it.")
+        str | None,
+        typer.Option(metavar="HASH", help="Remove only the key whose hash `list` shows as HASH."),
     ] = None,
 ) -> None:
     """Remove a tenant, or one of its keys."""
-    with _editing(file) as config:
-        if (tenant := config.tenants.get(name)) is None:
+    with _editing_or_exit(file) as config:
+        tenant = config.tenants.get(name)
+        if tenant is None:
             raise ValueError(f"{file} has no tenant {name!r}")
         if key is None:
             del config.tenants[name]
             return
-        kept = [one for one in tenant.keys if one[:_SHOWN_DIGITS].lower() != key.strip().lower()]
+        kept = [digest for digest in tenant.keys if _short_hash(digest) != key.strip().lower()]
         if kept == tenant.keys:
             raise ValueError(f"{name} has no such key; `kvatlas tenants list` shows its keys")
         tenant.keys = kept
@@ -97,6 +120,9 @@ def remove(
 
 @tenants.command()
 def rotate(file: _File) -> None:
-    """Replace the secret behind the salts. Keys stay; cache and stored responses are lost."""
-    with _editing(file) as config:
+    """Replace the secret from which the salts are derived.
+
+    API keys keep working, but every tenant loses its cached prompts and stored responses.
+    """
+    with _editing_or_exit(file) as config:
         config.secret = secrets.token_hex(32)

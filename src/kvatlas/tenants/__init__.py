@@ -1,1 +1,1 @@
-"""Who may use the gateway, and keeping their caches apart."""
+"""The gateway's tenants: their file, their API keys, and the isolation of their requests."""

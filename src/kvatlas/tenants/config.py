@@ -1,4 +1,4 @@
-"""The tenants, their keys, and what is derived for them from the secret."""
+"""The contents of a tenant file: the tenants, their keys, and the secret behind their salts."""
 
 import hashlib
 import hmac
@@ -14,100 +14,128 @@ from msgspec import Meta, Struct
 from kvatlas.keys.own import tagged
 
 VERSION = 1
-NAME = re.compile(r"\w[\w.@-]{0,63}")
 
-_Digest = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
+_NAME = re.compile(r"\w[\w.@-]{0,63}")
+_LOOKUP_DIGITS = 16
+"""A key is looked up by the start of its hash. The whole hash is then compared in constant time."""
+
+_Hex64 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
 
 
 class Tenant(Struct, forbid_unknown_fields=True):
-    keys: list[_Digest]
-    """The SHA-256 of each."""
+    """One tenant's keys and limits, as the file stores them."""
+
+    keys: list[_Hex64]
+    """The SHA-256 hash of each of the tenant's API keys."""
     id: str = ""
-    """Its salts come from this, or else from its name. A namesake thus inherits no cache."""
+    """The tenant's salts are derived from this id, or from the tenant's name if the id is empty.
+
+    A later tenant with the same name gets another id, and so inherits no cache.
+    """
     models: list[str] | None = None
+    """The models that the tenant may use. None allows all."""
     adapters: list[str] | None = None
-    """For both, None allows all."""
+    """The LoRA adapters that the tenant may use. None allows all."""
     max_in_flight: Annotated[int, Meta(ge=1)] | None = None
 
 
-class _File(Struct, forbid_unknown_fields=True):
+class _TenantDocument(Struct, forbid_unknown_fields=True):
     version: int
-    secret: _Digest
+    secret: _Hex64
     tenants: dict[str, Tenant]
 
 
 def key_digest(key: str) -> str:
-    """Keys are random, so a fast hash is enough."""
+    """Return the hash under which a key is stored. Keys are random, so a fast hash is enough."""
     return hashlib.sha256(key.encode("utf-8", "surrogateescape")).hexdigest()
 
 
 class TenantConfig:
-    """Raises ValueError if two tenants could be taken for each other."""
+    """The tenants by name, and the secret from which their salts and ids are derived.
+
+    The constructor raises ValueError if a name is invalid, or if two tenants share an id or a key.
+    """
 
     def __init__(self, tenants: dict[str, Tenant] | None = None, secret: str | None = None) -> None:
-        self.tenants, self.secret = tenants or {}, secret or secrets.token_hex(32)
-        self._by_prefix: dict[str, tuple[str, str]] = {}
-        owners: dict[str, str] = {}
+        self.tenants = tenants or {}
+        self.secret = secret or secrets.token_hex(32)
+        self._keys_by_prefix: dict[str, tuple[str, str]] = {}
+        """Each key's whole hash and its tenant's name, by the start of the hash."""
+        names_by_identity: dict[str, str] = {}
         for name, tenant in self.tenants.items():
-            if not NAME.fullmatch(name):
+            if not _NAME.fullmatch(name):
                 raise ValueError(
                     f"a tenant's name must be 1 to 64 letters, digits and _.@-, not {name[:80]!r}"
                 )
-            if (other := owners.setdefault(self.identity(name), name)) != name:
+            other = names_by_identity.setdefault(self.identity(name), name)
+            if other != name:
                 raise ValueError(f"the tenants {other} and {name} have the same id")
             for digest in map(str.lower, tenant.keys):
-                if (other := self._by_prefix.setdefault(digest[:16], (digest, name))[1]) != name:
+                _, other = self._keys_by_prefix.setdefault(digest[:_LOOKUP_DIGITS], (digest, name))
+                if other != name:
                     raise ValueError(f"the tenants {other} and {name} have the same key")
 
     @classmethod
     def parse(cls, data: bytes) -> "TenantConfig":
-        """Raises ValueError, whose text quotes no secret."""
+        """Read a tenant file's bytes. Raise ValueError with a message that quotes no secret."""
         try:
-            fields = _lowered(json.loads(data, object_pairs_hook=_once))
-            if isinstance(fields, dict) and isinstance(fields.get("tenants"), dict):
-                fields["tenants"] = {name: _lowered(one) for name, one in fields["tenants"].items()}
-            if isinstance(fields, dict) and fields.get("version", VERSION) != VERSION:
-                raise ValueError(
-                    f"its version is not {VERSION}; a newer kvatlas may have written it"
-                )
-            file = msgspec.convert(fields, _File)
+            fields = _lowercase_fields(json.loads(data, object_pairs_hook=_without_duplicates))
+            if isinstance(fields, dict):
+                _check_version(fields.get("version", VERSION))
+                tenants = fields.get("tenants")
+                if isinstance(tenants, dict):
+                    fields["tenants"] = {name: _lowercase_fields(tenants[name]) for name in tenants}
+            document = msgspec.convert(fields, _TenantDocument)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
         except (UnicodeError, RecursionError):
-            raise ValueError("it is not JSON in UTF-8") from None
+            raise ValueError("the file is not JSON in UTF-8") from None
         except msgspec.ValidationError as error:
-            raise ValueError(
-                re.sub("`str` matching regex '.*'", "64 hex digits", str(error))
-            ) from None
-        return cls(file.tenants, file.secret)
+            message = re.sub("`str` matching regex '.*'", "64 hex digits", str(error))
+            raise ValueError(message) from None
+        return cls(document.tenants, document.secret)
 
     def __bytes__(self) -> bytes:
-        return (
-            msgspec.json.format(msgspec.json.encode(_File(VERSION, self.secret, self.tenants)))
-            + b"\n"
-        )
+        document = _TenantDocument(VERSION, self.secret, self.tenants)
+        return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
     def identity(self, name: str) -> str:
+        """Return the text that stands for a tenant in derived values."""
         return self.tenants[name].id or name
 
     def owner(self, key: str) -> str | None:
-        """The name of the tenant that has this key."""
+        """Return the name of the tenant that has this API key, or None."""
         digest = key_digest(key)
-        stored, name = self._by_prefix.get(digest[:16], ("", None))
+        stored, name = self._keys_by_prefix.get(digest[:_LOOKUP_DIGITS], ("", None))
         return name if hmac.compare_digest(stored, digest) else None
 
     def derive(self, name: str, purpose: str, given: str | None) -> str:
-        """64 hex digits that no other tenant can arrive at, whatever it gives."""
+        """Return 64 hex digits to replace a value, such as a salt, that a tenant has `given`.
+
+        No other tenant can arrive at the same digits, whatever value it gives.
+        """
         message = tagged(self.identity(name)) + tagged(purpose) + tagged(given)
         return hmac.digest(bytes.fromhex(self.secret), message, "sha256").hex()
 
 
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        seen = Counter(name for name, _ in pairs)
-        raise ValueError(f"{seen.most_common(1)[0][0][:80]!r} is given twice")
-    return found
+def _check_version(version: object) -> None:
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(f"the file's version is above {VERSION}, so it needs a newer kvatlas")
+    if version != VERSION:
+        raise ValueError(f"version must be the number {VERSION}, without quotes")
 
 
-def _lowered(value: Any) -> Any:
-    return _once([(k.lower(), v) for k, v in value.items()]) if isinstance(value, dict) else value
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object's dict. Raise ValueError if the object repeats a name."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(repeated, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{repeated[:80]!r} is given twice")
+    return fields
+
+
+def _lowercase_fields(value: Any) -> Any:
+    """Put an object's field names in lower case. Any other value is returned as it is."""
+    if not isinstance(value, dict):
+        return value
+    return _without_duplicates([(name.lower(), field) for name, field in value.items()])

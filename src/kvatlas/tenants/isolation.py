@@ -1,7 +1,8 @@
-"""Making a request's body its tenant's own.
+"""Rewrites a tenant's request body so that it cannot reach another tenant's cache.
 
-Whatever names something in an engine gets a name that is derived from the tenant: the salt, media
-ids and sessions. Fields that reach past those names are refused. All else keeps its bytes.
+The salt, media ids and session ids all name something in an engine, so each is replaced by a value
+derived from the tenant. Fields that could bypass those names are refused. The rest of the body
+keeps its bytes.
 """
 
 import json
@@ -10,35 +11,42 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from kvatlas._native import json_end
-from kvatlas.api.json_edit import Member, elements, members, with_members
+from kvatlas.api.json_edit import JsonMember, elements, members, with_members
 from kvatlas.api.loose_types import loose_bool
 from kvatlas.api.request import BodyError
 
-MAX_MEMBERS, MAX_PARTS = 256, 50_000
+MAX_MEMBERS = 256
+MAX_PARTS = 50_000
 
 Derive = Callable[[str, str | None], str]
-"""From a purpose and what the caller gave."""
+"""A function that derives a tenant's own value from a purpose and the caller's value."""
 
 REFUSED = frozenset(
     [
-        # They name cache, or requests, in another engine or store.
-        *("kv_transfer_params", "ec_transfer_params", "disaggregated_params", "session_params"),
-        *(
-            "bootstrap_host",
-            "bootstrap_port",
-            "bootstrap_room",
-            "conversation",
-            "conversation_params",
-        ),
-        # They name media or adapters past our checks.
-        *("mm_hashes", "multi_modal_uuids", "lora_path", "lora_request"),
+        # These fields name cache or requests in another engine or store.
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "disaggregated_params",
+        "session_params",
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "conversation",
+        "conversation_params",
+        # These fields name media or adapters in ways that the gateway does not check.
+        "mm_hashes",
+        "multi_modal_uuids",
+        "lora_path",
+        "lora_request",
     ]
 )
-# The first of these makes the events count wrong.
+# `kv_cache_report_mode` changes the worker's events so that the index would miscount blocks.
 _REFUSED_XARGS = REFUSED | {"kv_cache_report_mode", "session_id"}
 _TOOL_FIELDS = ("tool_calls", "tool_call_id", "call_id", "tool_use_id")
-_REPLACED = ("cache_salt", "session_id", "request_id", "rid")
-_ONCE = ("model", "previous_response_id", "stream")
+_REMOVED_OR_REPLACED = ("cache_salt", "session_id", "request_id", "rid")
+_ALLOWED_ONCE = ("model", "previous_response_id", "stream")
+"""The gateway acts on these fields, so an engine must not be able to read another value."""
+_BLANK_VALUES = (b"null", b"false", b"[]", b"{}")
 _MAX_DEPTH = 8
 _T = TypeVar("_T")
 
@@ -49,7 +57,7 @@ class ForbiddenFieldError(BodyError):
 
 @dataclass(slots=True)
 class RequestFeatures:
-    """What sends a request down another path in an engine."""
+    """The features that send a request through other code in an engine, and so need a canary."""
 
     stream: bool = False
     tools: bool = False
@@ -57,115 +65,141 @@ class RequestFeatures:
 
 
 class IsolatedBody(NamedTuple):
+    """A rewritten body, and the features that were found in it."""
+
     body: bytes
     traits: RequestFeatures
 
 
 def isolate_body(body: bytes, derive: Derive) -> IsolatedBody:
-    """Of a body that is known to be a JSON object."""
-    found, parts = dict[str, Member](), _Parts(body)
+    """Rewrite a body that is known to be a JSON object, or raise ForbiddenFieldError."""
+    features = RequestFeatures()
+    scanner = _MessageScanner(body, features)
+    by_name: dict[str, JsonMember] = {}
     changes: dict[str, str | None] = {}
     for count, member in enumerate(members(body)):
         if count == MAX_MEMBERS:
             raise ForbiddenFieldError(f"the body may have at most {MAX_MEMBERS} fields")
-        name = member.name.lower()  # some servers ignore the case
-        _check(body, member, name, repeated=name in found)
-        found[name] = member
-        if name in _REPLACED:
+        name = member.name.lower()  # Some servers ignore the case of field names.
+        _check_allowed(body, member, name, repeated=name in by_name)
+        by_name[name] = member
+        if name in _REMOVED_OR_REPLACED:
             changes[member.name] = None
         elif name in ("messages", "input", "system"):
-            parts.walk(member.value, 0)
+            scanner.scan(member.value_start, depth=0)
         elif name == "stream":
-            parts.traits.stream = _is_streamed(body, member)
+            features.stream = _is_streamed(body, member)
         elif name == "tools" and not _is_blank(body, member):
-            parts.traits.tools = True
+            features.tools = True
 
-    def given(name: str) -> str | None:
-        return _text(body, found[name]) or None if name in found else None
-
-    changes["cache_salt"] = derive("salt", given("cache_salt"))
-    if session := given("session_id"):
-        changes["session_id"] = derive("session", session)
-    pieces, at = [], 0
-    for member in parts.ids:
-        if (identity := _text(body, member)) is not None:
-            pieces += [body[at : member.value], b'"%b"' % derive("media", identity).encode()]
-            at = member.end
-    return IsolatedBody(with_members(b"".join([*pieces, body[at:]]), changes), parts.traits)
+    salt = _string_value(body, by_name.get("cache_salt"))
+    changes["cache_salt"] = derive("salt", salt or None)
+    session_id = _string_value(body, by_name.get("session_id"))
+    if session_id:
+        changes["session_id"] = derive("session", session_id)
+    if scanner.media_ids:
+        body = _with_derived_media_ids(body, scanner.media_ids, derive)
+    return IsolatedBody(with_members(body, changes), features)
 
 
-class _Parts:
-    """Finds the `uuid` of each part of a message. Those in a tool's arguments are only text."""
+class _MessageScanner:
+    """Walks through messages to find their media ids, and to note tools and media in `features`.
 
-    def __init__(self, body: bytes) -> None:
-        self.ids, self.traits = list[Member](), RequestFeatures()
-        self._body, self._left = body, MAX_PARTS
+    A media id is the `uuid` of a content part. A `uuid` in a tool's arguments is only text, so the
+    scanner enters only the fields that can hold content.
+    """
 
-    def walk(self, at: int, depth: int) -> None:
+    def __init__(self, body: bytes, features: RequestFeatures) -> None:
+        self.media_ids: list[JsonMember] = []
+        self._body = body
+        self._features = features
+        self._parts_left = MAX_PARTS
+
+    def scan(self, start: int, depth: int) -> None:
+        """Scan the JSON value that begins at the offset `start`."""
         body = self._body
-        if depth > _MAX_DEPTH and body[at] in b"[{":
+        if body[start] not in b"[{":
+            return
+        if depth > _MAX_DEPTH:
             raise ForbiddenFieldError("the messages are nested too deeply")
-        if body[at] == ord("[") and body.find(b"{", at, json_end(body, at)) >= 0:  # not just ids
-            for start in self._counted(elements(body, at)):
-                self.walk(start, depth + 1)
-        for member in self._counted(members(body, at)) if body[at] == ord("{") else ():
+        if body[start] == ord("["):
+            # An array without objects, such as a list of token ids, is skipped in one step.
+            if body.find(b"{", start, json_end(body, start)) >= 0:
+                for element_start in self._counted(elements(body, start)):
+                    self.scan(element_start, depth + 1)
+            return
+        for member in self._counted(members(body, start)):
             name = member.name.lower()
             holds_media = name == "source" or name.endswith(("_url", "_audio", "_embeds"))
-            self.traits.media |= holds_media
-            self.traits.tools |= name in _TOOL_FIELDS and not _is_blank(body, member)
+            if holds_media:
+                self._features.media = True
+            if name in _TOOL_FIELDS and not _is_blank(body, member):
+                self._features.tools = True
             if name == "uuid":
-                self.ids.append(member)
+                self.media_ids.append(member)
             elif holds_media or name in ("content", "output"):
-                self.walk(member.value, depth + 1)
+                self.scan(member.value_start, depth + 1)
 
     def _counted(self, items: Iterator[_T]) -> Iterator[_T]:
         for item in items:
-            self._left -= 1
-            if self._left < 0:
+            self._parts_left -= 1
+            if self._parts_left < 0:
                 raise ForbiddenFieldError(
                     f"the messages may have at most {MAX_PARTS} parts and fields"
                 )
             yield item
 
 
-def _check(body: bytes, member: Member, name: str, *, repeated: bool) -> None:
+def _with_derived_media_ids(body: bytes, media_ids: list[JsonMember], derive: Derive) -> bytes:
+    pieces = []
+    copied_to = 0
+    for member in media_ids:
+        media_id = _string_value(body, member)
+        if media_id is not None:
+            pieces.append(body[copied_to : member.value_start])
+            pieces.append(b'"%b"' % derive("media", media_id).encode())
+            copied_to = member.end
+    pieces.append(body[copied_to:])
+    return b"".join(pieces)
+
+
+def _check_allowed(body: bytes, member: JsonMember, name: str, *, repeated: bool) -> None:
+    """Raise ForbiddenFieldError if a tenant may not send this field. `name` is in lower case."""
     if name in REFUSED and not _is_blank(body, member):
         raise ForbiddenFieldError(f"{name} is internal to the engines, and a tenant may not set it")
-    if name in _ONCE and (repeated or name != member.name):
+    if name in _ALLOWED_ONCE and (repeated or name != member.name):
         raise ForbiddenFieldError(f"{name} may be given only once, and in lower case")
-    if name == "vllm_xargs" and body[member.value] == ord("{"):
-        for count, inner in enumerate(members(body, member.value)):
+    if name == "vllm_xargs" and body[member.value_start] == ord("{"):
+        for count, argument in enumerate(members(body, member.value_start)):
             if count == MAX_MEMBERS:
                 raise ForbiddenFieldError(f"vllm_xargs may have at most {MAX_MEMBERS} fields")
-            if inner.name.lower() in _REFUSED_XARGS:
-                raise ForbiddenFieldError(
-                    f"a tenant may not set {inner.name.lower()} in vllm_xargs"
-                )
+            argument_name = argument.name.lower()
+            if argument_name in _REFUSED_XARGS:
+                raise ForbiddenFieldError(f"a tenant may not set {argument_name} in vllm_xargs")
 
 
-def _is_streamed(body: bytes, member: Member) -> bool:
-    """Refuse a value that an engine might read differently, since it chooses the canary."""
+def _is_streamed(body: bytes, member: JsonMember) -> bool:
+    """Read `stream` as the engines do. It chooses the canary, so an unclear value is refused."""
     try:
-        return bool(loose_bool(json.loads(body[member.value : member.end]), "stream"))
+        return bool(loose_bool(json.loads(body[member.value_start : member.end]), "stream"))
     except (ValueError, RecursionError):
         raise ForbiddenFieldError("stream must be true or false") from None
 
 
-def _text(body: bytes, member: Member) -> str | None:
-    if body[member.value] not in b'"n':
+def _string_value(body: bytes, member: JsonMember | None) -> str | None:
+    """Return a member's string, or None if it is missing or null. Any other type is refused."""
+    if member is None:
+        return None
+    if body[member.value_start] not in b'"n':
         raise ForbiddenFieldError(f"{member.name.lower()} must be a string")
     try:
-        text: str | None = json.loads(body[member.value : member.end])
+        text: str | None = json.loads(body[member.value_start : member.end])
     except ValueError:
         raise ForbiddenFieldError(f"{member.name.lower()} is not valid text") from None
     return text
 
 
-def _is_blank(body: bytes, member: Member) -> bool:
-    size = member.end - member.value
-    return size < 64 and body[member.value : member.end].strip() in (
-        b"null",
-        b"false",
-        b"[]",
-        b"{}",
-    )
+def _is_blank(body: bytes, member: JsonMember) -> bool:
+    """Tell whether a member has a value that means "not set". A long value is never copied."""
+    size = member.end - member.value_start
+    return size < 64 and body[member.value_start : member.end].strip() in _BLANK_VALUES
