@@ -1,6 +1,7 @@
 import asyncio
 import signal
 import socket
+from importlib.metadata import version
 
 import aiohttp
 import pytest
@@ -62,7 +63,7 @@ async def test_serve_answers_on_both_ports_and_logs_no_secret(tokenizer_folder, 
 
 
 @pytest.mark.parametrize(
-    ("arguments", "says"),
+    ("arguments", "message"),
     [
         ("serve --worker http://a --model tiny", "when none is named"),
         ("worker --prefix-match-unit 5", "5 does not divide the block size 16"),
@@ -82,10 +83,23 @@ async def test_serve_answers_on_both_ports_and_logs_no_secret(tokenizer_folder, 
         ("index --salt-scheme other", "deepinfra"),
     ],
 )
-def test_bad_arguments_are_named(arguments, says):
+def test_bad_arguments_are_named(arguments, message):
     result = CliRunner().invoke(app, arguments.split())
     assert result.exit_code == 2
-    assert says in result.output
+    assert message in result.output
+
+
+def test_the_version_flag_prints_the_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert result.exit_code == 0
+    assert result.output == f"kvatlas {version('kvatlas')}\n"
+
+
+@pytest.mark.parametrize("variable", ["KVATLAS__", "KVATLAS_VERSION", "KVATLAS_SHOW_VERSION"])
+def test_no_variable_makes_a_command_print_the_version(variable):
+    result = CliRunner().invoke(app, ["simulate", "missing.jsonl"], env={variable: "1"})
+    assert result.exit_code == 1
+    assert "No such file" in result.output
 
 
 def test_a_port_that_is_taken_is_named():

@@ -23,45 +23,49 @@ port = 9
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path):
+    """Return a function that gives the settings that `serve` reads, or else its error."""
+
     def run(text, *flags, encoding="utf-8", **env):
+        captured = []
+
         def running(settings):
-            found.append(settings)
+            captured.append(settings)
             raise typer.Exit
 
-        found, path = [], tmp_path / "kvatlas.toml"
+        path = tmp_path / "kvatlas.toml"
         monkeypatch.setattr(gateway, "running", running)
         path.write_bytes(text.encode(encoding))
         result = CliRunner().invoke(app, ["serve", *flags, "--config", str(path)], env=env)
-        return found[0] if found else (result.exit_code, " ".join(result.output.split()))
+        if captured:
+            return captured[0]
+        return result.exit_code, " ".join(result.output.split())
 
     return run
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_flags_go_before_the_environment_and_that_before_the_file(serve, encoding):
+def test_flags_override_variables_and_variables_override_the_file(serve, encoding):
     env = {"KVATLAS_SERVE_PORT": "10", "KVATLAS_SERVE_ADMIN_PORT": "20"}
-    got = serve(TOML.replace("\n", "\r\n"), "--port=100", encoding=encoding, **env)
-    assert (got.port, got.admin_port, got.max_in_flight) == (100, 20, 3)
-    assert [(one.url, one.engine) for one in got.workers] == [
+    settings = serve(TOML.replace("\n", "\r\n"), "--port=100", encoding=encoding, **env)
+    assert (settings.port, settings.admin_port, settings.max_in_flight) == (100, 20, 3)
+    assert [(worker.url, worker.engine) for worker in settings.workers] == [
         ("http://a:1", None),
         ("http://b:2", "sglang"),
     ]
-    assert (got.peers, got.admin_auth.token, got.lock.waived) == (
-        ["http://p:1", "http://q:1"],
-        "from-the-top",
-        True,
-    )
+    assert settings.peers == ["http://p:1", "http://q:1"]
+    assert settings.admin_auth.token == "from-the-top"
+    assert settings.admin_auth.waived
 
 
-def test_the_environment_alone_will_do(serve):
-    got = serve("", KVATLAS_SERVE_WORKER="http://a:1 http://b:2", KVATLAS_WORKER_KEY="k\n")
-    assert (len(got.workers), got.worker_key) == (2, "k")
-    got = serve("worker = 'http://a:1'", KVATLAS_TOKEN="all", KVATLAS_SERVE_TOKEN="own")
-    assert got.admin_auth.token == "own"
+def test_options_can_come_from_variables_alone(serve):
+    settings = serve("", KVATLAS_SERVE_WORKER="http://a:1 http://b:2", KVATLAS_WORKER_KEY="k\n")
+    assert (len(settings.workers), settings.worker_key) == (2, "k")
+    settings = serve("worker = 'http://a:1'", KVATLAS_TOKEN="all", KVATLAS_SERVE_TOKEN="own")
+    assert settings.admin_auth.token == "own"
 
 
 @pytest.mark.parametrize(
-    ("text", "says"),
+    ("text", "message"),
     [
         ("prot = 1", "did you mean port?"),
         ("[serve]\nblock-size = 1", "not an option of serve"),
@@ -79,14 +83,17 @@ def test_the_environment_alone_will_do(serve):
         ("policy = 'best'", "choose one of"),
     ],
 )
-def test_a_mistake_is_named(serve, text, says):
+def test_a_mistake_is_named(serve, text, message):
     status, output = serve(text)
-    assert (status, says in output) == (2, True), output
+    assert status == 2
+    assert message in output
 
 
-def test_every_command_with_a_server_takes_a_file():
+def test_every_command_but_tenants_takes_a_configuration_file():
     commands = typer.main.get_command(app).commands
     without = [
-        name for name, one in commands.items() if "config" not in {p.name for p in one.params}
+        name
+        for name, command in commands.items()
+        if "config" not in {option.name for option in command.params}
     ]
     assert without == ["tenants"]

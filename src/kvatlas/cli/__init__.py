@@ -1,4 +1,4 @@
-"""The `kvatlas` command."""
+"""The `kvatlas` command, with one module for each subcommand."""
 
 from importlib.metadata import version
 from typing import Annotated
@@ -42,8 +42,15 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    show_version: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_version,
+            # A variable that happens to be set must not stop every command from running.
+            allow_from_autoenv=False,
+            help="Print the version.",
+        ),
     ] = False,
 ) -> None:
     """Know what every LLM worker has in its prefix cache, and route requests on it."""
