@@ -1,4 +1,4 @@
-"""How we prove ourselves to another server, and how it does to us."""
+"""The bearer token and the TLS settings with which kvatlas connects to another server."""
 
 import functools
 import ssl
@@ -8,11 +8,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Credentials:
+    """What authenticates kvatlas to a server, and the server to kvatlas."""
+
     bearer: str | None = field(default=None, repr=False)
     authorities: str | None = None
-    """A PEM file of certificates to trust, besides the system's."""
+    """The path of a PEM file with certificates to trust, in addition to the system's."""
     server_name: str | None = None
-    """What its certificate must name, if it is reached by an address."""
+    """The host name that the server's certificate must have, if the URL has an IP address."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -20,11 +22,13 @@ class Credentials:
 
     @property
     def tls(self) -> ssl.SSLContext:
-        """Raises OSError if the authorities cannot be read."""
-        return _context(self.authorities, self.server_name)
+        """The TLS context. Getting it raises OSError if the `authorities` file cannot be read."""
+        return _tls_context(self.authorities, self.server_name)
 
 
-class _Context(ssl.SSLContext):
+class _ServerNameContext(ssl.SSLContext):
+    """A TLS context that verifies `server_name`, if it is set, in place of the URL's host."""
+
     server_name: str | None = None
 
     def wrap_bio(self, *buffers: Any, **options: Any) -> ssl.SSLObject:
@@ -33,8 +37,8 @@ class _Context(ssl.SSLContext):
 
 
 @functools.cache
-def _context(authorities: str | None, server_name: str | None) -> ssl.SSLContext:
-    context = _Context(ssl.PROTOCOL_TLS_CLIENT)
+def _tls_context(authorities: str | None, server_name: str | None) -> ssl.SSLContext:
+    context = _ServerNameContext(ssl.PROTOCOL_TLS_CLIENT)
     context.server_name = server_name
     context.load_default_certs()
     if authorities is not None:

@@ -1,4 +1,4 @@
-"""The HTTP client that reaches workers."""
+"""Makes the aiohttp sessions for kvatlas's own calls, and puts their errors into words."""
 
 import io
 import os
@@ -10,16 +10,18 @@ from kvatlas.clients.credentials import ANONYMOUS, Credentials
 
 CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 3
-"""vLLM closes idle connections after 5 s; reusing one just then would fail a request."""
+"""vLLM closes an idle connection after 5 s, and a request sent just then would fail."""
 
-_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
+_CONNECT_TIMEOUT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
+_MAX_SINGLE_WRITE_BYTES = 256 << 10
 
 
 def new_session(
-    credentials: Credentials = ANONYMOUS, timeout: aiohttp.ClientTimeout = _PATIENT
+    credentials: Credentials = ANONYMOUS, timeout: aiohttp.ClientTimeout = _CONNECT_TIMEOUT_ONLY
 ) -> aiohttp.ClientSession:
-    """It adds nothing but the credentials to a request."""
-    tls = credentials.tls if credentials.authorities or credentials.server_name else True
+    """Return a session that adds the credentials to a request, but no cookies or compression."""
+    has_tls_settings = credentials.authorities or credentials.server_name
+    tls = credentials.tls if has_tls_settings else True
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls),
         timeout=timeout,
@@ -31,11 +33,12 @@ def new_session(
 
 
 def as_payload(body: bytes) -> bytes | io.BytesIO:
-    """A large body is sent in pieces, so that it does not hold up the loop."""
-    return body if len(body) <= 256 << 10 else io.BytesIO(body)
+    """Wrap a large body so that aiohttp sends it in pieces, and does not block the event loop."""
+    return body if len(body) <= _MAX_SINGLE_WRITE_BYTES else io.BytesIO(body)
 
 
 def describe_error(error: Exception) -> str:
+    """Return a short message for an error that an aiohttp request has raised."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return cannot_connect(error.certificate_error)
     if isinstance(error, aiohttp.ClientConnectorError):
@@ -44,12 +47,12 @@ def describe_error(error: Exception) -> str:
 
 
 def cannot_connect(cause: Exception) -> str:
+    """Return a short message for the error that has prevented a connection."""
     if isinstance(cause, ssl.SSLCertVerificationError):
         return f"its certificate is refused ({cause.verify_message}); give kvatlas --ca-file"
-    if (
-        isinstance(cause, OSError)
-        and not isinstance(cause, ssl.SSLError)
-        and (cause.errno or 0) > 0
-    ):
-        return f"cannot connect: {os.strerror(cause.errno or 0)}"
+    # The numbers of TLS errors, and the negative ones of DNS errors, are not the system's.
+    if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError):
+        number = cause.errno or 0
+        if number > 0:
+            return f"cannot connect: {os.strerror(number)}"
     return f"cannot connect: {str(cause) or 'no answer'}"

@@ -1,7 +1,7 @@
-"""The connections that carry requests to one worker. llhttp does the parsing.
+"""The HTTP/1.1 client that forwards requests to one worker. llhttp parses the responses.
 
-A stream's chunks go from the socket's callback straight to a sink, without waking a task. That is
-what a general HTTP client cannot do, and most of a gateway's work.
+A stream's chunks go from the socket's callback straight to a sink, without waking a task. Passing
+chunks on is most of a gateway's work, and a general HTTP client cannot do it this way.
 """
 
 import asyncio
@@ -20,84 +20,110 @@ from kvatlas.clients.credentials import Credentials
 from kvatlas.clients.session import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, cannot_connect
 
 MAX_ANSWER_BYTES = 512 << 20
-"""Of one that is not a stream."""
+"""The limit for a response that is read whole. A stream has no limit."""
 
 _MAX_HEAD_BYTES = 1 << 20
-_CROSSING_SECONDS = 0.1
-_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-# A host that vanishes sends no FIN. These notice it in about ten seconds.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
+_CLOSE_RACE_SECONDS = 0.1
+"""A reused connection that fails this soon may have been closed as idle before the request came."""
+_LOCAL_RESOURCE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
+"""A host that vanishes sends no FIN. With these options, TCP notices in about ten seconds."""
 
 
 class UpstreamFault(Enum):
+    """The ways in which a request to a worker can fail."""
+
     UNREACHED = auto()
-    """Nothing was sent."""
+    """No connection could be made, so nothing was sent."""
     EXHAUSTED = auto()
-    """Nothing was sent, for lack of sockets here."""
+    """This process has run out of sockets or memory, so nothing was sent."""
     BROKEN = auto()
+    """The connection was closed or aborted, or the response was invalid."""
     SILENT = auto()
+    """The worker has sent nothing for longer than the pool's read timeout."""
 
 
 class UpstreamError(Exception):
+    """A request to a worker has failed. In the message, "it" is the worker."""
+
     def __init__(self, fault: UpstreamFault, message: str) -> None:
         super().__init__(message)
         self.fault = fault
 
 
 class UpstreamConnection(asyncio.Protocol):
-    """A connection, and the one answer on it. Leaving its `with` block ends the request."""
+    """A connection to a worker, and the response that is arriving on it.
+
+    Leaving the `with` block ends the request. The connection then returns to its pool, or is closed
+    if the response is incomplete. The coroutines raise UpstreamError.
+    """
 
     _transport: asyncio.Transport
 
     def __init__(self, pool: "ConnectionPool") -> None:
-        self._pool, self._parser = pool, httptools.HttpResponseParser(self)
+        self._pool = pool
+        self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self.error: UpstreamError | None = None
-        self.heard, self.paused = time.monotonic(), False
+        self.heard = time.monotonic()
+        """The time of the last activity, from which the read and idle timeouts count."""
+        self.paused = False
+        """Reading has stopped because the sink is full, so the worker's silence means nothing."""
         self._reset()
-        self._done = True
+        self._done = True  # No response is expected before the first request.
 
     def _reset(self) -> None:
-        self.status = self.received = 0
+        self.status = 0
+        """The response's status, or 0 until its headers are complete."""
+        self.received = 0
+        """The bytes received since the request was sent."""
         self.headers: list[tuple[str, str]] = []
-        """Names are in lower case."""
+        """The response's headers, with their names in lower case."""
         self._chunks: list[bytes] = []
         self._sink: Callable[[bytes], bool] | None = None
-        self._done = self._reusable = False
+        self._done = False
+        self._reusable = False
 
     async def ask(self, head: bytes, body: bytes) -> None:
-        """Returns with the answer's status and headers, once its body has begun or ended."""
+        """Send a request, and wait until the response's body has begun or ended."""
         self._reset()
         self.heard = time.monotonic()
         if self.error is None and not self._transport.is_closing():
             self._transport.writelines([head, body])
         while not self.status:
-            await self._progress()
+            await self._wait()
 
     async def next(self) -> bytes:
-        """What has come of the body; empty at its end."""
+        """Wait for more of the body, and return what has arrived. At the end, that is empty."""
         while not (self._chunks or self._done):
-            await self._progress()
-        return self._take()
+            await self._wait()
+        return self._take_chunks()
 
     async def read(self) -> bytes:
+        """Return the whole rest of the body."""
         while not self._done:
             if self.received > MAX_ANSWER_BYTES:
                 self.fail(UpstreamFault.BROKEN, f"its answer has over {MAX_ANSWER_BYTES >> 20} MiB")
-            await self._progress()
-        return self._take()
+            await self._wait()
+        return self._take_chunks()
 
     async def pump(self, sink: Callable[[bytes], bool]) -> bool:
-        """Feed the body to `sink`, until that returns False or only the last piece is left."""
+        """Pass the body to `sink` as it arrives, and return whether the body has ended.
+
+        If `sink` returns False, reading pauses until `pump` is called again. The piece that arrives
+        together with the end of the body does not go to `sink`, but is left for `read`.
+        """
         self._sink = sink
-        self._pause(False)
+        self._set_paused(False)
         self._deliver()
         while not (self._done or self.paused):
-            await self._progress()
+            await self._wait()
         return self._done
 
     def fail(self, fault: UpstreamFault, why: str) -> None:
-        self.error = self.error or UpstreamError(fault, why)
+        """Abort the connection. Its reader gets this error, unless there is an earlier one."""
+        if self.error is None:
+            self.error = UpstreamError(fault, why)
         self._transport.abort()
         self._wake()
 
@@ -105,14 +131,16 @@ class UpstreamConnection(asyncio.Protocol):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._sink, self._chunks = None, []
-        # An engine stops its work when the connection closes.
+        self._sink = None
+        self._chunks = []
+        # Closing the connection makes an engine stop its work on an unfinished request.
         if not self._reusable or self._transport.get_write_buffer_size():
-            self.fail(UpstreamFault.BROKEN, "it was given up")
-        self._pause(False)
+            self.fail(UpstreamFault.BROKEN, "the request was abandoned")
+        self._set_paused(False)
         self._pool.release(self)
 
-    async def _progress(self) -> None:
+    async def _wait(self) -> None:
+        """Wait for the next change, or raise the connection's error."""
         if self.error is not None:
             raise UpstreamError(self.error.fault, str(self.error))
         self._waiter = self._pool.loop.create_future()
@@ -122,33 +150,46 @@ class UpstreamConnection(asyncio.Protocol):
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _take(self) -> bytes:
-        data, self._chunks = b"".join(self._chunks), []
+    def _take_chunks(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks = []
         return data
 
     def _deliver(self) -> None:
         if self._sink is not None and self._chunks and not self._done:
-            chunks, self._chunks = self._chunks, []
+            chunks = self._chunks
+            self._chunks = []
             if not self._sink(chunks[0] if len(chunks) == 1 else b"".join(chunks)):
-                self._pause(True)
+                self._set_paused(True)
 
-    def _pause(self, paused: bool) -> None:
-        if paused != self.paused:
-            self.paused, self.heard = paused, time.monotonic()
-            if not self._transport.is_closing():
-                (self._transport.pause_reading if paused else self._transport.resume_reading)()
+    def _set_paused(self, paused: bool) -> None:
+        if paused == self.paused:
+            return
+        self.paused = paused
+        self.heard = time.monotonic()
+        if self._transport.is_closing():
+            return
+        if paused:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    # asyncio calls the next three methods.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
+        for option, value in _TCP_KEEPALIVE.items():
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # A body with neither a length nor chunks ends when the worker closes the connection.
         framed = any(name in ("content-length", "transfer-encoding") for name, _ in self.headers)
-        self._done |= bool(self.status) and not (framed or exc or self.error)
-        self.error = self.error or UpstreamError(UpstreamFault.BROKEN, "it closed the connection")
+        if self.status and not framed and exc is None and self.error is None:
+            self._done = True
+        if self.error is None:
+            self.error = UpstreamError(UpstreamFault.BROKEN, "it closed the connection")
         self._wake()
 
     def data_received(self, data: bytes) -> None:
@@ -164,127 +205,151 @@ class UpstreamConnection(asyncio.Protocol):
         elif not self.status and self.received > _MAX_HEAD_BYTES:
             self.fail(UpstreamFault.BROKEN, "its answer's headers are too long")
 
+    # The parser calls the remaining methods.
+
     def on_message_begin(self) -> None:
         if self._done:
-            raise ValueError("nobody has asked for it")
+            raise ValueError("a response has arrived without a request")
         self.headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # not a trailer
+        if not self.status:  # A header that comes after the status is set is a trailer.
             self.headers.append((name.decode().lower(), value.decode("utf-8", "surrogateescape")))
 
     def on_headers_complete(self) -> None:
-        self.status = status if (status := self._parser.get_status_code()) >= 200 else 0
+        status = self._parser.get_status_code()
+        self.status = status if status >= 200 else 0  # The real response follows a 1xx.
 
     def on_body(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         if self.status:
-            self._done, self._reusable = True, self._parser.should_keep_alive()
+            self._done = True
+            self._reusable = self._parser.should_keep_alive()
 
 
 class ConnectionPool:
-    """`patience` is for a worker's silence, before or within an answer, in seconds."""
+    """The keep-alive connections to one worker.
+
+    `patience` is the read timeout: the seconds for which the worker may send nothing, before a
+    response or within one.
+    """
 
     def __init__(self, base_url: str, credentials: Credentials, patience: float) -> None:
-        self.loop, self.heard = asyncio.get_running_loop(), 0.0
-        parts = urlsplit(base_url)
-        secure, self._prefix = parts.scheme == "https", quote(parts.path, "/%:@")
-        self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
-        self._tls, self._patience = credentials.tls if secure else None, patience
-        self._own_headers = {"host": parts.netloc, **credentials.headers}
-        self._idle, self._active = deque[UpstreamConnection](), set[UpstreamConnection]()
+        self.loop = asyncio.get_running_loop()
+        self.heard = 0.0
+        """The last time at which the worker sent anything, on any connection."""
+        url = urlsplit(base_url)
+        is_https = url.scheme == "https"
+        self._host = url.hostname or ""
+        self._port = url.port or (443 if is_https else 80)
+        self._tls = credentials.tls if is_https else None
+        self._path_prefix = quote(url.path, "/%:@")
+        self._own_headers = {"host": url.netloc, **credentials.headers}
+        self._read_timeout = patience
+        self._idle: deque[UpstreamConnection] = deque()
+        """The connections that can be reused, with the most recently released last."""
+        self._active: set[UpstreamConnection] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
     async def send(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes
     ) -> UpstreamConnection:
-        """Raises UpstreamError, as do the exchange's methods."""
-        lines = "".join([f"{k}: {v}\r\n" for k, v in {**headers, **self._own_headers}.items()])
-        length = f"content-length: {len(body)}\r\n" * (method != "GET")
-        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{lines}{length}\r\n".encode()
-        if (kept := self._kept()) is None:
-            return await self._ask(await self._connect(), head, body)
+        """Send a request, and return its connection once the response's body has begun or ended.
+
+        Use the connection in a `with` block. A failure raises UpstreamError.
+        """
+        all_headers = {**headers, **self._own_headers}
+        lines = "".join([f"{name}: {value}\r\n" for name, value in all_headers.items()])
+        length = "" if method == "GET" else f"content-length: {len(body)}\r\n"
+        head = f"{method} {self._path_prefix}{target} HTTP/1.1\r\n{lines}{length}\r\n".encode()
+
+        reused = self._take_idle()
+        if reused is None:
+            return await self._send_on(await self._connect(), head, body)
         try:
-            return await self._ask(kept, head, body)
+            return await self._send_on(reused, head, body)
         except UpstreamError as error:
-            if (
-                kept.received
-                or error.fault is not UpstreamFault.BROKEN
-                or time.monotonic() - kept.heard > _CROSSING_SECONDS
-            ):
+            may_have_closed_as_idle = (
+                not reused.received
+                and error.fault is UpstreamFault.BROKEN
+                and time.monotonic() - reused.heard <= _CLOSE_RACE_SECONDS
+            )
+            if not may_have_closed_as_idle:
                 raise
-            # It may have closed an idle connection just then. If it has died, this fails as well.
             try:
                 fresh = await self._connect()
             except UpstreamError:
+                # The worker has died, and the first error says that it may have had the request.
                 raise error from None
-        return await self._ask(fresh, head, body)
+        return await self._send_on(fresh, head, body)
 
-    def release(self, exchange: UpstreamConnection) -> None:
-        self._active.discard(exchange)
+    def release(self, connection: UpstreamConnection) -> None:
+        """Take back a connection whose request has ended, and keep it if it can be reused."""
+        self._active.discard(connection)
         if self._closed:
-            exchange.fail(UpstreamFault.BROKEN, "the worker has left")
-        elif exchange.error is None:
-            self._idle.append(exchange)
+            connection.fail(UpstreamFault.BROKEN, "the worker has left")
+        elif connection.error is None:
+            self._idle.append(connection)
 
     def abandon(self, why: str) -> None:
-        """Fail every request that is waiting for the worker."""
-        for exchange in self._active:
-            if not exchange.paused:
-                exchange.fail(UpstreamFault.BROKEN, why)
+        """Fail every request that is waiting for the worker, and not for a slow client."""
+        for connection in self._active:
+            if not connection.paused:
+                connection.fail(UpstreamFault.BROKEN, why)
 
     def close(self) -> None:
-        """Answers in progress go on."""
+        """Close the idle connections now, and each active one when its request ends."""
         self._closed = True
         while self._idle:
             self.release(self._idle.pop())
 
-    async def _ask(
-        self, exchange: UpstreamConnection, head: bytes, body: bytes
+    async def _send_on(
+        self, connection: UpstreamConnection, head: bytes, body: bytes
     ) -> UpstreamConnection:
-        self._active.add(exchange)
-        self._keep_watch()
+        self._active.add(connection)
+        self._schedule_timeout_check()
         try:
-            await exchange.ask(head, body)
+            await connection.ask(head, body)
         except BaseException:
-            exchange.__exit__()
+            connection.__exit__()
             raise
-        return exchange
+        return connection
 
-    def _kept(self) -> UpstreamConnection | None:
+    def _take_idle(self) -> UpstreamConnection | None:
         while self._idle and time.monotonic() - self._idle[-1].heard < KEEP_ALIVE_SECONDS:
-            if (exchange := self._idle.pop()).error is None:
-                return exchange
+            connection = self._idle.pop()
+            if connection.error is None:
+                return connection
         return None
 
     async def _connect(self) -> UpstreamConnection:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                return (
-                    await self.loop.create_connection(
-                        lambda: UpstreamConnection(self), self._host, self._port, ssl=self._tls
-                    )
-                )[1]
+                _, connection = await self.loop.create_connection(
+                    lambda: UpstreamConnection(self), self._host, self._port, ssl=self._tls
+                )
         except OSError as error:
-            fault = (
-                UpstreamFault.EXHAUSTED
-                if error.errno in _OUR_OWN_LIMITS
-                else UpstreamFault.UNREACHED
-            )
+            is_local = error.errno in _LOCAL_RESOURCE_ERRORS
+            fault = UpstreamFault.EXHAUSTED if is_local else UpstreamFault.UNREACHED
             raise UpstreamError(fault, cannot_connect(error)) from None
+        return connection
 
-    def _keep_watch(self) -> None:
+    def _schedule_timeout_check(self) -> None:
+        """Keep one timer running for the whole pool, which costs less than one for each read."""
         if self._timer is None and (self._active or self._idle):
-            self._timer = self.loop.call_later(min(1, self._patience / 4), self._sweep)
+            delay = min(1, self._read_timeout / 4)
+            self._timer = self.loop.call_later(delay, self._check_timeouts)
 
-    def _sweep(self) -> None:
-        now, self._timer = time.monotonic(), None
+    def _check_timeouts(self) -> None:
+        self._timer = None
+        now = time.monotonic()
         while self._idle and now - self._idle[0].heard >= KEEP_ALIVE_SECONDS:
-            self._idle.popleft().fail(UpstreamFault.BROKEN, "it was idle")
-        for exchange in self._active:
-            if not exchange.paused and now - exchange.heard > self._patience:
-                exchange.fail(UpstreamFault.SILENT, f"it has sent nothing for {self._patience:g} s")
-        self._keep_watch()
+            self._idle.popleft().fail(UpstreamFault.BROKEN, "the connection was idle")
+        for connection in self._active:
+            if not connection.paused and now - connection.heard > self._read_timeout:
+                why = f"it has sent nothing for {self._read_timeout:g} s"
+                connection.fail(UpstreamFault.SILENT, why)
+        self._schedule_timeout_check()
