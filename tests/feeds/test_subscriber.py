@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from kvatlas.feeds import listener
+from kvatlas.feeds import zmq_receiver
 from kvatlas.feeds import zmq_subscription as subscriber
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.zmq_subscription import ZmqSubscription
@@ -101,8 +101,8 @@ async def test_two_engines_on_one_socket_are_not_mixed_up():
 
 
 async def test_the_stream_resumes_after_an_oversized_message(monkeypatch):
-    monkeypatch.setattr(listener, "MAX_MESSAGE_BYTES", 1000)
-    monkeypatch.setattr(subscriber, "_REDIAL_SECONDS", 0.05)
+    monkeypatch.setattr(zmq_receiver, "MAX_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr(subscriber, "_RECONNECT_SECONDS", 0.05)
     worker = Fed()
     with Publisher() as publisher, following(worker, publisher.address, Side.CONNECT):
         await publisher.subscribed()

@@ -115,7 +115,7 @@ def test_predictions_are_the_same_after_a_recovery(name, start):
     (relay, journal), follower = journalled(10_000, block_size=size), None
     for step in steps:
         if isinstance(step, Asked):
-            if journal.newest is not None and (follower is None or len(results) % 5 == 3):
+            if journal.newest_seq is not None and (follower is None or len(results) % 5 == 3):
                 follower = recovered(journal.recover(start, None))
             results.append(
                 (cached_tokens(follower.index, step.prompt) if follower else 0, step.cached)

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvatlas import Index, LocalIndexer, Media, Prompt, Scope
-from kvatlas.events.dynamo_reader import Entry, SectionReader
+from kvatlas.events.dynamo_reader import SectionEvent, SectionReader
 from kvatlas.events.model import MalformedError
 from kvatlas.index.recovery import reorder_buffer as held
 from kvatlas.index.recovery.readers import RecoverReader
-from kvatlas.index.recovery.sources import Source
+from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.keys import SaltScheme
 from tests.support.journals import journalled, recovered
 from tests.support.wire import Fed, message, removed, scope, stored, tokens
@@ -47,10 +47,12 @@ def test_live_replayed_and_dumped_blocks_answer_alike_and_can_be_continued(ident
     relay, journal = journalled(scheme=scheme)
     live = Fed(Index(salt_scheme=scheme))
     frames = message(0, stored([1, 2], T[:8], **first))
-    replayed = Fed(Index(salt_scheme=scheme), sources=[Source.REPLAY])
+    replayed = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.REPLAY])
     worker = replayed.index.worker("w")
-    worker.main.replayed(fetch := worker.main.poll(1), worker.decode_replayed(frames))
-    worker.main.ended(fetch)
+    worker.main_stream.on_replayed_batch(
+        fetch := worker.main_stream.poll(1), worker.decode_replayed(frames)
+    )
+    worker.main_stream.on_replay_end(fetch)
     for each in (live, relay):
         each.index.feed("w", frames)
     answers = []
@@ -96,11 +98,11 @@ def test_a_relay_that_started_late_says_so_and_does_not_replace_a_better_view():
     follower = recovered(journal.recover(None, None))
     assert (follower.matched(T), follower.status.view) == (4, "partial")
 
-    follower = Fed(sources=[Source.RECOVER])
+    follower = Fed(sources=[RecoverySourceKind.RECOVER])
     follower.send(stored([1, 2, 3, 4], T))
     worker = follower.index.worker("w")
-    worker.main.poll(1)
-    reader = RecoverReader(worker, worker.main.poll(3))
+    worker.main_stream.poll(1)
+    reader = RecoverReader(worker, worker.main_stream.poll(3))
     reader.feed(b"".join(journalled()[1].recover(0, None)))
     reader.feed(b"")
     assert (follower.matched(T), follower.status.view) == (16, "exact")
@@ -139,7 +141,7 @@ def test_an_answer_reads_the_same_however_it_is_cut_and_never_passes_for_whole_i
     reader = SectionReader()
     items = [item for a, b in itertools.pairwise(cuts) for item in reader.feed(text[a:b])]
     assert [*items, *reader.feed(b"")] == list(SectionReader().feed(text))
-    assert sum(isinstance(item, Entry) for item in items) == 2
+    assert sum(isinstance(item, SectionEvent) for item in items) == 2
     list((reader := SectionReader()).feed(text[: cuts[-2] or 1]))
     with pytest.raises(MalformedError, match="breaks off"):
         list(reader.feed(b""))
@@ -148,9 +150,9 @@ def test_an_answer_reads_the_same_however_it_is_cut_and_never_passes_for_whole_i
 @pytest.fixture
 def silent():
     """A follower with a gap, whose replay endpoint never answers."""
-    follower = Fed(sources=[Source.REPLAY])
+    follower = Fed(sources=[RecoverySourceKind.REPLAY])
     follower.send(stored([1, 2, 3, 4], T))
-    main = follower.index.worker("w").main
+    main = follower.index.worker("w").main_stream
     main.poll(1)
     follower.seq = 2
     follower.send(stored([9], tokens(1, 50)))
@@ -171,7 +173,7 @@ def test_it_holds_live_batches_then_gives_up_and_backs_off(silent):
         0,
         4,
     )
-    fetches = {(main.poll(5 + n / 10), main.background)[1] for n in range(6000)}
+    fetches = {(main.poll(5 + n / 10), main.background_fetch)[1] for n in range(6000)}
     assert 5 < len(fetches) < 20
 
 
@@ -180,20 +182,22 @@ def test_what_is_held_is_bounded(silent, monkeypatch):
     follower, main = silent
     for n in range(1000):
         follower.send(stored([n + 10], tokens(1, n + 100)))
-    assert 20 < len(main._held) < 100
+    assert 20 < len(main._buffer) < 100
     main.poll(9)
     assert follower.matched(tokens(1, 1099)) == 4
 
 
 def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_a_sign_of_life():
-    follower = Fed(sources=[Source.REPLAY])
+    follower = Fed(sources=[RecoverySourceKind.REPLAY])
     follower.index.feed("w", frames := message(0, stored([1, 2, 3, 4], T)))
     worker = follower.index.worker("w")
-    worker.main.poll(1)
-    worker.main.replayed(fetch := worker.main.poll(2), worker.decode_replayed(frames))
-    worker.main.ended(fetch)
+    worker.main_stream.poll(1)
+    worker.main_stream.on_replayed_batch(
+        fetch := worker.main_stream.poll(2), worker.decode_replayed(frames)
+    )
+    worker.main_stream.on_replay_end(fetch)
     for tick in range(20):
-        worker.main.poll(2 + tick / 4)
+        worker.main_stream.poll(2 + tick / 4)
     assert follower.matched(T) == 0
     follower.seq = 1
     follower.send()
@@ -201,10 +205,10 @@ def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_a_sign_of_life
 
 
 def test_a_source_that_has_never_answered_says_nothing_of_the_engine():
-    follower = Fed(sources=[Source.REPLAY])
+    follower = Fed(sources=[RecoverySourceKind.REPLAY])
     follower.send(stored([1, 2, 3, 4], T))
     for tick in range(100):
-        follower.index.worker("w").main.poll(1 + tick / 4)
+        follower.index.worker("w").main_stream.poll(1 + tick / 4)
     assert (follower.matched(T), follower.status.view) == (16, "exact")
 
 
@@ -212,9 +216,11 @@ def drive(follower, answer, since, seconds=5):
     """Poll, with `answer(start)` as the journal and an empty replay. Returns its answers."""
     worker, answers = follower.index.worker("w"), []
     for tick in range(4 * seconds):
-        for fetch in filter(None, (worker.main.poll(since + tick / 4), worker.main.background)):
-            if fetch.source is Source.REPLAY:
-                worker.main.ended(fetch)
+        for fetch in filter(
+            None, (worker.main_stream.poll(since + tick / 4), worker.main_stream.background_fetch)
+        ):
+            if fetch.source is RecoverySourceKind.REPLAY:
+                worker.main_stream.on_replay_end(fetch)
             elif text := answer(fetch.start):
                 answers.append(text)
                 (reader := RecoverReader(worker, fetch)).feed(text.encode())
@@ -224,7 +230,7 @@ def drive(follower, answer, since, seconds=5):
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restarted):
-    follower, journal = Fed(sources=[Source.RECOVER]), LocalIndexer(0, 4)
+    follower, journal = Fed(sources=[RecoverySourceKind.RECOVER]), LocalIndexer(0, 4)
     follower.send(stored([1, 2, 3, 4], T))
     follower.send(removed(4, 3, 2))
     journal.apply_stored(0, T, [5, 6, 7, 8] if restarted else [1, 2, 3, 4])
@@ -233,7 +239,7 @@ def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restart
     assert sum("TreeDump" in text for text in answers) == restarted
 
 
-@pytest.mark.parametrize("source", [Source.REPLAY, Source.RECOVER])
+@pytest.mark.parametrize("source", [RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
 def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alone(source):
     follower, empty = Fed(sources=[source]), LocalIndexer(0, 4)
     follower.send(stored([9], tokens(1, 50)))
@@ -246,7 +252,7 @@ def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alon
 
 @pytest.mark.parametrize("arrives", ["live", "lost"])
 def test_a_dump_from_between_two_events_of_a_batch_is_made_good(arrives):
-    follower, journal = Fed(sources=[Source.RECOVER]), LocalIndexer(0, 4)
+    follower, journal = Fed(sources=[RecoverySourceKind.RECOVER]), LocalIndexer(0, 4)
     journal.apply_stored(0, T[:8], [1, 2])
     journal.apply_stored(1, T[8:], [3, 4], 2)
     drive(follower, journal.get_events_json, 1, 1)
@@ -260,28 +266,33 @@ def test_a_dump_from_between_two_events_of_a_batch_is_made_good(arrives):
 
 
 def test_a_dump_that_is_slow_to_begin_does_not_stop_the_idle_checks():
-    follower = Fed(sources=[Source.REPLAY, Source.RECOVER])
+    follower = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
     follower.seq, worker, checks = 7, follower.index.worker("w"), []
     follower.index.feed("w", frames := message(7, stored([1, 2, 3, 4], T)))
     for tick in range(400):
-        if (fetch := worker.main.poll(1 + tick / 4)) and fetch.source is Source.REPLAY:
-            worker.main.replayed(fetch, worker.decode_replayed(frames))
-            worker.main.ended(fetch)
+        if (
+            fetch := worker.main_stream.poll(1 + tick / 4)
+        ) and fetch.source is RecoverySourceKind.REPLAY:
+            worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
+            worker.main_stream.on_replay_end(fetch)
             checks.append(tick / 4)
     assert max(b - a for a, b in itertools.pairwise([*checks, 100])) < 2
-    assert (follower.matched(T), worker.main.background.stall > 10) == (16, True)
+    assert (follower.matched(T), worker.main_stream.background_fetch.timeout > 10) == (16, True)
 
 
 def test_a_batch_that_is_malformed_in_the_replay_too_is_healed_by_a_dump():
-    follower, journal = Fed(sources=[Source.REPLAY, Source.RECOVER]), LocalIndexer(0, 4)
+    follower, journal = (
+        Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER]),
+        LocalIndexer(0, 4),
+    )
     worker, messages = follower.index.worker("w"), [message(0), [b"", (1).to_bytes(8), b"junk"]]
     journal.apply_stored(1, T, [1, 2, 3, 4])
     for frames in messages:
         follower.index.feed("w", frames)
-    fetch = worker.main.poll(1)
+    fetch = worker.main_stream.poll(1)
     for frames in messages:
-        worker.main.replayed(fetch, worker.decode_replayed(frames))
-    worker.main.ended(fetch)
+        worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
+    worker.main_stream.on_replay_end(fetch)
     drive(follower, journal.get_events_json, 1, 1)
     assert (follower.matched(T), follower.status.view) == (16, "exact")
 

@@ -12,7 +12,7 @@ from kvatlas import Index, LocalIndexer, Media, Prompt, cache_salt_extra_hash
 from kvatlas.events.model import MalformedError
 from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.index.recovery.readers import RecoverReader
-from kvatlas.index.recovery.sources import Source
+from kvatlas.index.recovery.sources import RecoverySourceKind
 from tests.support.wire import BLOCK, CLEARED, removed, scope, stored
 
 SCOPES = [scope(), scope(salt="x"), scope(adapter="x"), scope(adapter="x", salt="y")]
@@ -143,24 +143,26 @@ class Follower:
 
     def tick(self, flaky):
         """While the network is flaky, an answer comes in parts, between which things happen."""
-        stream, self.slow = self.worker.main, flaky
-        if (fetch := stream.poll(self.world.now) or stream.background) is not self.fetch:
-            ask = fetch and (self._replay if fetch.source is Source.REPLAY else self._recover)
+        stream, self.slow = self.worker.main_stream, flaky
+        if (fetch := stream.poll(self.world.now) or stream.background_fetch) is not self.fetch:
+            ask = fetch and (
+                self._replay if fetch.source is RecoverySourceKind.REPLAY else self._recover
+            )
             self.fetch, self.answer = fetch, ask(fetch, flaky) if fetch else iter(())
         next(self.answer, None)
 
     def _replay(self, fetch, flaky):
-        rng, stream = self.world.rng, self.worker.main
+        rng, stream = self.world.rng, self.worker.main_stream
         for frames in [
             f for f in self.world.engine.buffer if int.from_bytes(f[1]) >= (fetch.start or 0)
         ]:
             if self.slow and rng.random() < 0.1:
                 yield
             if not flaky or not fetch.answering or rng.random() > 0.05:
-                stream.replayed(fetch, self.worker.decode_replayed(frames))
+                stream.on_replayed_batch(fetch, self.worker.decode_replayed(frames))
             elif rng.random() < 0.5 or frames is self.world.engine.buffer[-1]:
                 return  # it goes silent
-        stream.ended(fetch)
+        stream.on_replay_end(fetch)
 
     def _recover(self, fetch, flaky):
         rng, reader = self.world.rng, RecoverReader(self.worker, fetch)
@@ -174,15 +176,15 @@ class Follower:
                 reader.feed(text[start : start + size])
             reader.feed(b"")
         except MalformedError as error:
-            self.worker.main.failed(fetch, str(error))
+            self.worker.main_stream.on_fetch_failed(fetch, str(error))
 
 
 SETUPS = {
-    "replay": [Source.REPLAY],
-    "relay": [Source.RECOVER],
-    "short replay and relay": [Source.REPLAY, Source.RECOVER],
-    "LocalIndexer": [Source.RECOVER],
-    "short replay": [Source.REPLAY],
+    "replay": [RecoverySourceKind.REPLAY],
+    "relay": [RecoverySourceKind.RECOVER],
+    "short replay and relay": [RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER],
+    "LocalIndexer": [RecoverySourceKind.RECOVER],
+    "short replay": [RecoverySourceKind.REPLAY],
     "nothing": [],
 }
 CANNOT_HEAL = {"short replay", "nothing"}
@@ -237,7 +239,7 @@ class World:
             self._tick(flaky=False)
         if self.setup not in CANNOT_HEAL:
             assert self.follower.reports() == self.engine.truth(), self.follower.worker.status()
-            assert self.follower.worker.main.rank.doubt is None
+            assert self.follower.worker.main_stream.rank.partial_reason is None
             assert self.follower.copies() == self.engine.held
         elif SETUPS[self.setup]:
             self.states = [self.engine.truth()]
@@ -245,7 +247,7 @@ class World:
 
     def _start_relay(self):
         self.relay = Follower(self, [])
-        self.relay.worker.main.start_empty()
+        self.relay.worker.main_stream.start_empty()
         self.journal = StreamJournal(self.relay.worker, self.rng.choice([1, 5, 1000]))
 
     def _step(self):
@@ -307,7 +309,7 @@ class World:
             self._step()
             if self.rng.random() < 0.3:
                 self._tick(flaky=True)
-        self.follower.worker.main.connected()
+        self.follower.worker.on_connect()
 
     def _new_life(self):
         self.engine.restart()
@@ -322,25 +324,25 @@ class World:
 
         Nothing could show it if the live stream, or a replay, began just where the follower is.
         """
-        stream = self.follower.worker.main
+        stream = self.follower.worker.main_stream
         if (
             self.setup == "short replay"
-            or stream.blocked
-            or stream.seen is None
-            or stream.last != stream.seen.seq
+            or stream.blocked_reason
+            or stream.newest_live is None
+            or stream.last_seq != stream.newest_live.seq
         ):
             self._restart()
             return
         self._new_life()
-        missed = self.rng.choice([0, 0, self.rng.randrange(stream.last + 6)])
-        for _ in range(missed + (missed == stream.last + 1)):
+        missed = self.rng.choice([0, 0, self.rng.randrange(stream.last_seq + 6)])
+        for _ in range(missed + (missed == stream.last_seq + 1)):
             self._step()
         self._deliver(self._step())
 
     def _redeploy(self):
         self.follower = Follower(self, SETUPS[self.setup])
         if self.setup == "relay" and self.rng.random() < 0.5:  # and the relay, which replays
-            self.relay = Follower(self, [Source.REPLAY])
+            self.relay = Follower(self, [RecoverySourceKind.REPLAY])
             self.journal = StreamJournal(self.relay.worker, 5)
             self._tick(flaky=True)
             self.relay.tick(flaky=False)

@@ -3,7 +3,7 @@
 from kvatlas import Index
 from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.index.recovery.readers import RecoverReader
-from kvatlas.index.recovery.sources import Source
+from kvatlas.index.recovery.sources import RecoverySourceKind
 from tests.support.wire import Fed
 
 
@@ -14,9 +14,9 @@ def journalled(capacity=100, scheme="deepinfra", **options):
 
 
 def recovered(text, scheme="deepinfra", **options):
-    follower = Fed(Index(salt_scheme=scheme), sources=[Source.RECOVER], **options)
+    follower = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.RECOVER], **options)
     worker = follower.index.worker("w")
-    reader = RecoverReader(worker, worker.main.poll(1))
+    reader = RecoverReader(worker, worker.main_stream.poll(1))
     reader.feed(b"".join(text))
     reader.feed(b"")
     return follower

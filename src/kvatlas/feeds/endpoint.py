@@ -1,4 +1,4 @@
-"""Where a stream of events is, and which side listens."""
+"""An `Endpoint` says where a stream of events is, and which side of the connection listens."""
 
 import re
 from dataclasses import dataclass
@@ -9,41 +9,53 @@ _TCP = re.compile(r"(\*|[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", re.ASCII)
 
 
 class Side(Enum):
+    """This says what the subscriber does with an address."""
+
     CONNECT = auto()
     BIND = auto()
     EITHER = auto()
-    """Bind if the address is free and on this machine, else connect.
+    """The subscriber binds the address if it is free and local, and otherwise connects to it.
 
-    vLLM reports an address that it connects to just like one that it has bound. This is only safe
-    while the engine runs, or we could take the port that it is about to bind.
+    vLLM reports an address that it connects to just like an address that it has bound. This choice
+    is safe only while the engine runs, since the subscriber could otherwise take the port that the
+    engine is about to bind.
     """
     POLL = auto()
-    """It is the URL of TensorRT-LLM's `/kv_cache_events`."""
+    """The subscriber polls the address, which is the URL of TensorRT-LLM's `/kv_cache_events`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """This is a checked ZMQ address or URL, with the side that the subscriber takes."""
+
     address: str
     side: Side
     pod: str | None = None
-    """Its name in the topic, on a socket that several engines connect to."""
+    """On a socket that several engines connect to, this is the engine's name in the topic."""
 
     @classmethod
     def of_events(cls, text: str, default: Side, pod: str | None = None) -> "Endpoint":
-        """Like `parse`, but it may also be a URL. A pod counts only where we bind."""
+        """Parse a ZMQ address or a URL to poll. `pod` is kept only if the subscriber binds."""
         if text.strip().lower().startswith(("http://", "https://")):
             base = base_url(check_url(text.strip())).removesuffix("/kv_cache_events")
             return cls(f"{base}/kv_cache_events", Side.POLL)
-        found = cls.parse(text, Side.BIND if pod and default is Side.EITHER else default)
-        return cls(found.address, found.side, pod if pod and found.side is Side.BIND else None)
+        if pod and default is Side.EITHER:
+            default = Side.BIND
+        endpoint = cls.parse(text, default)
+        if pod and endpoint.side is Side.BIND:
+            return cls(endpoint.address, Side.BIND, pod)
+        return endpoint
 
     @classmethod
     def parse(cls, text: str, default: Side) -> "Endpoint":
         """Read `[bind:|connect:]tcp://HOST:PORT` or `ipc://PATH`. The host `*` implies `bind:`."""
-        address, stated = text.strip(), None
+        address = text.strip()
+        stated = None
         for side in (Side.BIND, Side.CONNECT):
-            if address.lower().startswith(prefix := f"{side.name.lower()}:"):
-                address, stated = address[len(prefix) :], side
+            prefix = f"{side.name.lower()}:"
+            if address.lower().startswith(prefix):
+                address = address[len(prefix) :]
+                stated = side
         scheme, separator, rest = address.partition("://")
         if not separator:
             raise _invalid(text, "missing scheme")
@@ -53,29 +65,31 @@ class Endpoint:
         parts = _TCP.fullmatch(rest)
         if scheme.lower() != "tcp" or not parts or not 0 < int(parts[2]) < 65536:
             raise _invalid(text, "expected tcp://HOST:PORT or ipc://PATH")
-        host, side = parts[1], stated or default
+        host = parts[1]
+        side = stated or default
         if host == "*":
             if stated is Side.CONNECT:
                 raise _invalid(text, "cannot connect to *; name the engine's host")
             side = Side.BIND
         elif side is not Side.CONNECT and host == "localhost":
-            host = "127.0.0.1"  # ZMQ resolves no names when it binds
+            host = "127.0.0.1"  # ZMQ resolves no names when it binds.
         elif side is Side.EITHER and host == "0.0.0.0":
-            host = "127.0.0.1"  # where a connection to 0.0.0.0 arrives
+            host = "127.0.0.1"  # A connection to 0.0.0.0 arrives at this address.
         return cls(f"tcp://{host}:{int(parts[2])}", side)
 
     def of_rank(self, rank: int) -> "Endpoint":
-        """vLLM's data-parallel ranks publish on consecutive ports."""
-        start, _, port = self.address.rpartition(":")
+        """Return a rank's endpoint. vLLM's data-parallel ranks publish on consecutive ports."""
         if not self.address.startswith("tcp://"):
             return self
+        start, _, port = self.address.rpartition(":")
         return Endpoint(f"{start}:{int(port) + rank}", self.side, self.pod)
 
 
 def check_url(url: str) -> str:
+    """Return an HTTP URL unchanged, or raise ValueError if it cannot name a server."""
     try:
         parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
     if not valid or not url.isprintable() or " " in url or parts.query or parts.fragment:
@@ -86,14 +100,14 @@ def check_url(url: str) -> str:
 
 
 def redact(text: str) -> str:
-    """For an error: without what may be a password, or a key that has slipped in."""
+    """Prepare an address for an error message, by hiding what may be a password or an API key."""
     return re.sub(r"(?is)(?<=//).+(?=@)|(?<=\S)[\s=].*|(?<=key).+", "...", text)
 
 
 def base_url(url: str) -> str:
-    """People also give the URL that they would give an OpenAI client."""
+    """Return a server's root URL. Users often add `/v1`, as they would for an OpenAI client."""
     return url.rstrip("/").removesuffix("/v1")
 
 
-def _invalid(text: str, why: str) -> ValueError:
-    return ValueError(f"invalid ZMQ endpoint `{redact(text)}`: {why}")
+def _invalid(text: str, reason: str) -> ValueError:
+    return ValueError(f"invalid ZMQ endpoint `{redact(text)}`: {reason}")

@@ -1,7 +1,7 @@
-"""Following TensorRT-LLM's `/kv_cache_events`.
+"""`PollingSubscription` fetches KV events from TensorRT-LLM's `/kv_cache_events`.
 
-Each call empties the engine's queue, so an engine can have only one such follower. A relay answers
-the same call from a buffer, and says in a header where its answer ends.
+Each call empties the engine's queue, so only one reader can poll an engine. A relay answers the
+same call from a buffer, which serves many readers. Its cursor header says where its answer ends.
 """
 
 import asyncio
@@ -17,17 +17,20 @@ from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
 from kvatlas.feeds.recovery import RecoverySources
 from kvatlas.feeds.subscription import Subscription
-from kvatlas.feeds.time_slicing import SLICE_SECONDS, turn
+from kvatlas.feeds.time_slicing import SLICE_SECONDS, wait_for_slice
 from kvatlas.index import Index
 
 CURSOR_HEADER = "x-kvatlas-cursor"
 MAX_ANSWER_BYTES = 256 << 20
 
-_IDLE_SECONDS, _RETRY_SECONDS = 0.02, 0.5
+_IDLE_SECONDS = 0.02
+_RETRY_SECONDS = 0.5
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2, sock_read=30)
 
 
 class PollingSubscription(Subscription):
+    """This subscription polls a URL, and pauses briefly after an answer without events."""
+
     def __init__(
         self,
         index: Index,
@@ -39,17 +42,17 @@ class PollingSubscription(Subscription):
     ) -> None:
         super().__init__(index, worker, url, on_batches)
         self.on_event: Callable[[bytes], None] | None = None
-        """Hears the JSON of each event."""
-        self._cursor, self._wanted = "", asyncio.Event()
-        self._next_poll, self.drains = asyncio.Event(), True
-        self._recover_from(recovery)
+        """This is called with the JSON of each event."""
+        self.drains = True
+        self._cursor = ""
+        self._poll_requested = asyncio.Event()
+        self._next_poll_done = asyncio.Event()
+        self._start_recovery(recovery)
         self._task = asyncio.create_task(self._run(credentials))
 
     async def catch_up(self) -> None:
-        self._wanted.set()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_IDLE_SECONDS):
-                await self._next_poll.wait()
+        self._poll_requested.set()
+        await _wait_at_most(self._next_poll_done, _IDLE_SECONDS)
 
     def close(self) -> None:
         self._task.cancel()
@@ -58,25 +61,23 @@ class PollingSubscription(Subscription):
     async def _run(self, credentials: Credentials) -> None:
         async with new_session(credentials, _TIMEOUT) as session:
             while True:
-                self._wanted.clear()
-                this_poll, self._next_poll = self._next_poll, asyncio.Event()
+                self._poll_requested.clear()
+                this_poll_done = self._next_poll_done
+                self._next_poll_done = asyncio.Event()
                 try:
-                    pause = 0 if await self._poll(session) else _IDLE_SECONDS
+                    messages = await self._fetch(session)
+                    await self._feed(messages)
+                    pause = 0 if messages else _IDLE_SECONDS
                 except (aiohttp.ClientError, OSError, MalformedError) as error:
-                    # The engine may have given up events that never reached us.
-                    pause, self._cursor = _RETRY_SECONDS, ""
-                    if self.connected.is_set():
-                        self.connected.clear()
-                        self._lose(f"{self.address} failed: {describe_error(error)}")
-                        self._after_slice()
-                this_poll.set()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._wanted.wait()
+                    self._on_poll_failed(error)
+                    pause = _RETRY_SECONDS
+                this_poll_done.set()
+                await _wait_at_most(self._poll_requested, pause)
 
-    async def _poll(self, session: aiohttp.ClientSession) -> bool:
-        """Returns whether there were events."""
-        query, answer = {"after": self._cursor}, bytearray()
+    async def _fetch(self, session: aiohttp.ClientSession) -> list[list[bytes]]:
+        """Poll once, and return the events of the answer as separate messages."""
+        query = {"after": self._cursor}
+        answer = bytearray()
         async with session.post(self.address, params=query, allow_redirects=False) as response:
             if response.status != 200:
                 raise OSError(f"it answered {response.status}")
@@ -86,17 +87,34 @@ class PollingSubscription(Subscription):
                     raise OSError(f"its answer has over {MAX_ANSWER_BYTES >> 20} MiB")
             self._cursor = response.headers.get(CURSOR_HEADER, "")
             self.drains = not self._cursor
-        messages, deadline = list(split_events(bytes(answer))), time.monotonic() + SLICE_SECONDS
-        news = bool(messages) or not self.connected.is_set()
+        return list(split_events(bytes(answer)))
+
+    async def _feed(self, messages: list[list[bytes]]) -> None:
+        """Mark the subscription as connected, and feed the messages to the index in slices."""
+        deadline = time.monotonic() + SLICE_SECONDS
+        was_connected = self.connected.is_set()
         self.connected.set()
-        self.worker.main.connected()
+        self.worker.on_connect()
         for message in messages:
-            self._warn(self.worker.feed(message))
+            self._warnings.warn(self.worker.feed(message))
             if self.on_event is not None:
                 self.on_event(message[-1])
             if time.monotonic() > deadline:
-                await turn()
+                await wait_for_slice()
                 deadline = time.monotonic() + SLICE_SECONDS
-        if news:
+        if messages or not was_connected:
             self._after_slice()
-        return bool(messages)
+
+    def _on_poll_failed(self, error: Exception) -> None:
+        """Treat a failed poll as a lost connection, since its answer may have held events."""
+        self._cursor = ""
+        if self.connected.is_set():
+            self.connected.clear()
+            self._connection_lost(f"{self.address} failed: {describe_error(error)}")
+            self._after_slice()
+
+
+async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

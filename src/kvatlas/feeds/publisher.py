@@ -1,4 +1,4 @@
-"""Publishing events over ZMQ, with replay, as vLLM does."""
+"""`Publisher` sends KV events over ZMQ and replays recent batches, as vLLM does."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,13 @@ from msgspec import Meta, Struct, structs
 
 from kvatlas.events.model import Event
 from kvatlas.events.vllm_encoder import encode_batch
+from kvatlas.feeds.sockets import END_OF_REPLAY
 
-_END = [b"", b"", b"\xff" * 8, b""]
 _Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 
 class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
-    """vLLM's `--kv-events-config`, but on by default, at free ports."""
+    """This is vLLM's `--kv-events-config`, except that it is on by default and uses free ports."""
 
     enable_kv_cache_events: bool = True
     publisher: Literal["zmq", "null"] = "zmq"
@@ -36,44 +36,54 @@ class EventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Publisher:
-    """Made by `publishing`. `config` has the endpoints as they were resolved."""
+    """This numbers and sends batches of events. Use `publishing` to make a publisher."""
 
     def __init__(self, socket: "zmq.Socket[bytes]", config: EventsConfig) -> None:
         self.config = config
-        self._socket, self._topic = socket, config.topic.encode()
+        """The endpoints in this configuration have their real hosts and ports."""
+        self._socket = socket
+        self._topic = config.topic.encode()
         self._buffer: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps)
-        self._next = 0
+        self._next_seq = 0
 
     def publish(self, events: Sequence[Event]) -> list[bytes]:
-        """Returns the message."""
-        message = self._next.to_bytes(8), encode_batch(events, time.time())
-        self._socket.send_multipart([self._topic, *message])
-        self._buffer.append(message)
-        self._next += 1
-        return [self._topic, *message]
+        """Send the events as one batch, and return the frames of the message."""
+        seq = self._next_seq.to_bytes(8)
+        payload = encode_batch(events, time.time())
+        frames = [self._topic, seq, payload]
+        self._socket.send_multipart(frames)
+        self._buffer.append((seq, payload))
+        self._next_seq += 1
+        return frames
 
     async def serve_replays(self, socket: zmq.asyncio.Socket) -> None:
+        """Answer each request with the buffered batches from the requested number on."""
         while True:
             client, *frames = await socket.recv_multipart()
             if len(frames) == 2 and len(frames[1]) == 8:
-                for seq, payload in [entry for entry in self._buffer if entry[0] >= frames[1]]:
+                # The numbers are big-endian, so their bytes compare as the numbers do.
+                wanted = [(seq, payload) for seq, payload in self._buffer if seq >= frames[1]]
+                for seq, payload in wanted:
                     await socket.send_multipart([client, b"", self._topic, seq, payload])
-                await socket.send_multipart([client, *_END])
+                await socket.send_multipart([client, b"", b"", END_OF_REPLAY, b""])
 
 
 @contextlib.asynccontextmanager
 async def publishing(config: EventsConfig, host: str) -> AsyncIterator[Publisher]:
-    """`*` in an endpoint stands for `host`. Raises OSError if one cannot be opened."""
+    """Open a publisher's sockets, and serve replays until the block ends.
+
+    `*` in an endpoint stands for `host`. An endpoint that cannot be opened raises OSError.
+    """
     context = zmq.Context()
-    replay, tasks = None, []
+    replay = None
+    tasks = []
     try:
         live = context.socket(zmq.PUB)
         live.sndhwm = config.hwm
         # As with vLLM, a definite host and port mean that the subscriber listens.
-        binds = not config.endpoint.startswith("tcp://") or _is_open(config.endpoint)
-        config = structs.replace(
-            config, endpoint=open_socket(live, config.endpoint, host, binds=binds)
-        )
+        binds = not config.endpoint.startswith("tcp://") or _has_wildcard(config.endpoint)
+        address = open_socket(live, config.endpoint, host, binds=binds)
+        config = structs.replace(config, endpoint=address)
         if config.replay_endpoint:
             replay = zmq.asyncio.Context.shadow(context.underlying).socket(zmq.ROUTER)
             replay.sndhwm = 2 * config.buffer_steps + 2
@@ -92,15 +102,18 @@ async def publishing(config: EventsConfig, host: str) -> AsyncIterator[Publisher
         context.destroy(linger=200)
 
 
-def _is_open(endpoint: str) -> bool:
+def _has_wildcard(endpoint: str) -> bool:
     return "*" in endpoint or "::" in endpoint or endpoint.endswith(":0")
 
 
 def open_socket(
     socket: "zmq.Socket[bytes] | zmq.asyncio.Socket", endpoint: str, host: str, *, binds: bool
 ) -> str:
-    """Returns the address as it was resolved, or raises OSError."""
-    host = "127.0.0.1" if host == "localhost" else f"[{host}]" if ":" in host else host
+    """Bind or connect a socket, and return the resolved address. A failure raises OSError."""
+    if host == "localhost":
+        host = "127.0.0.1"
+    elif ":" in host:
+        host = f"[{host}]"
     address = endpoint.replace("tcp://*:", f"tcp://{host}:")
     socket.ipv6 = "[" in address
     try:

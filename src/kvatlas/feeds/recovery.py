@@ -1,4 +1,7 @@
-"""Carrying out a stream's fetches: ZMQ replay, and `/kv_recover`."""
+"""`RecoveryDriver` fetches a stream's lost batches, from ZMQ replay or from `/kv_recover`.
+
+index/recovery/stream.py decides what to fetch, and this file does the I/O.
+"""
 
 import asyncio
 import contextlib
@@ -16,169 +19,215 @@ from kvatlas.clients.credentials import ANONYMOUS, Credentials
 from kvatlas.clients.session import describe_error, new_session
 from kvatlas.events.model import MalformedError
 from kvatlas.feeds.endpoint import Endpoint, Side
-from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, context
-from kvatlas.feeds.time_slicing import SLICE_SECONDS, turn
+from kvatlas.feeds.sockets import END_OF_REPLAY, MAX_MESSAGE_BYTES, shared_context
+from kvatlas.feeds.time_slicing import SLICE_SECONDS, wait_for_slice
 from kvatlas.index.recovery.readers import RecoverReader
-from kvatlas.index.recovery.sources import Fetch, Source
+from kvatlas.index.recovery.sources import Fetch, RecoverySourceKind
 from kvatlas.index.worker_index import WorkerIndex
 
 _log = logging.getLogger(__name__)
-_TICK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
+_POLL_SECONDS_WHILE_RECOVERING = 0.05
+_POLL_SECONDS_WHILE_DRAINING = 0.001
 _CHUNK_BYTES = 128 << 10
-_END = b"\xff" * 8
-# An engine drops the replies that do not fit in its socket, so ours takes a whole buffer.
+# An engine drops the replies that do not fit in its socket, so this queue takes a whole replay.
 _QUEUED_REPLIES = 20_000
 
 
 class RecoverySources(NamedTuple):
-    """Where a stream's lost batches can be had."""
+    """These are the addresses from which a stream's lost batches can be fetched."""
 
     replay: Endpoint | None = None
+    """This is the engine's ZMQ replay endpoint."""
     recover: str | None = None
+    """This is the URL of a `/kv_recover` route."""
     credentials: Credentials = ANONYMOUS
-    """For `recover`."""
+    """These credentials are sent to `recover`."""
 
     @property
-    def sources(self) -> list[Source]:
-        return [Source.REPLAY] * bool(self.replay) + [Source.RECOVER] * bool(self.recover)
+    def sources(self) -> list[RecoverySourceKind]:
+        """Return the kinds of sources that have an address."""
+        kinds = []
+        if self.replay:
+            kinds.append(RecoverySourceKind.REPLAY)
+        if self.recover:
+            kinds.append(RecoverySourceKind.RECOVER)
+        return kinds
 
 
 class Feed(NamedTuple):
+    """A feed says where one stream's live events are, and where its lost batches are."""
+
     endpoint: Endpoint
     recovery: RecoverySources
     credentials: Credentials = ANONYMOUS
-    """For an endpoint that is polled."""
+    """These credentials are sent to an endpoint that is polled over HTTP."""
 
     @classmethod
     def parse(cls, endpoint: str, listens: bool, replay: str | None, recover: str | None) -> "Feed":
-        """From what an engine says of itself. Raises ValueError."""
+        """Make a feed from the addresses that an engine reports, or raise ValueError.
+
+        `listens` says that the engine is sure to have bound `endpoint`.
+        """
         live = Endpoint.of_events(endpoint, Side.EITHER)
-        recovery = RecoverySources(
-            Endpoint.parse(replay, Side.CONNECT) if replay else None, recover
-        )
-        connects = listens and live.side is not Side.POLL
-        return cls(Endpoint(live.address, Side.CONNECT) if connects else live, recovery)
+        if listens and live.side is not Side.POLL:
+            live = Endpoint(live.address, Side.CONNECT)
+        replay_endpoint = Endpoint.parse(replay, Side.CONNECT) if replay else None
+        return cls(live, RecoverySources(replay_endpoint, recover))
 
 
 def recover_url(base: str, rank: int = 0) -> str:
-    """Further ranks serve on the next ports."""
+    """Return the `/kv_recover` URL of a rank. Rank N serves on the port of `base` plus N."""
     parts = urlsplit(base.rstrip("/").removesuffix("/kv_recover"))
     if rank:
         host = parts.netloc.rpartition(":")[0] if parts.port else parts.netloc
-        port = parts.port or (443 if parts.scheme == "https" else 80)
+        default_port = 443 if parts.scheme == "https" else 80
+        port = parts.port or default_port
         parts = parts._replace(netloc=f"{host}:{port + rank}")
     return f"{parts.geturl()}/kv_recover"
 
 
-async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """The body, and then an empty chunk."""
+async def body_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Yield a response's body and then an empty chunk. A status other than 200 raises OSError."""
+    if response.status == 401:
+        raise OSError("it answered 401; it needs its --token")
     if response.status != 200:
-        raise OSError(
-            f"it answered {response.status}" + "; it needs its --token" * (response.status == 401)
-        )
+        raise OSError(f"it answered {response.status}")
     while chunk := await response.content.read(_CHUNK_BYTES):
         yield chunk
     yield b""
 
 
-class Recoverer:
-    """Drives a worker's main stream until closed. `on_news` follows each turn."""
+class RecoveryDriver:
+    """This polls a worker's main stream and carries out its fetches, until it is closed.
+
+    It calls `after_poll` after each poll, so that the caller can log the worker's warnings.
+    """
 
     def __init__(
-        self, worker: WorkerIndex, recovery: RecoverySources, on_news: Callable[[], None]
+        self, worker: WorkerIndex, recovery: RecoverySources, after_poll: Callable[[], None]
     ) -> None:
-        self._worker, self._remedies, self._on_news = worker, recovery, on_news
-        self._wanted = asyncio.Event()
-        self._dealer: zmq.asyncio.Socket | None = None
+        self._worker = worker
+        self._stream = worker.main_stream
+        self._sources = recovery
+        self._after_poll = after_poll
+        self._wakeup = asyncio.Event()
+        self._idle_replay_socket: zmq.asyncio.Socket | None = None
         self._session: aiohttp.ClientSession | None = None
         self._task = asyncio.create_task(self._run())
 
     def wake(self) -> None:
-        self._wanted.set()
+        """Poll the stream now, instead of after the usual interval."""
+        self._wakeup.set()
 
     def close(self) -> None:
         self._task.cancel()
 
     async def _run(self) -> None:
-        stream, tasks = self._worker.main, dict[Fetch, asyncio.Task[None]]()
+        tasks: dict[Fetch, asyncio.Task[None]] = {}
         try:
             while True:
-                self._wanted.clear()
-                wanted = {stream.poll(time.monotonic()), stream.background}
-                for fetch in tasks.keys() - wanted:
-                    tasks.pop(fetch).cancel()
-                for new in wanted:
-                    if new is not None and new not in tasks:
-                        tasks[new] = asyncio.create_task(self._fetch(new))
-                self._on_news()
-                pause = _TICK_SECONDS / (200 if stream.draining else 4 if stream.hopeful else 1)
+                self._wakeup.clear()
+                self._poll(tasks)
+                self._after_poll()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._wanted.wait()
+                    async with asyncio.timeout(self._poll_interval()):
+                        await self._wakeup.wait()
         finally:
             for task in tasks.values():
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
-            if self._dealer is not None:
-                self._dealer.close()
+            if self._idle_replay_socket is not None:
+                self._idle_replay_socket.close()
             if self._session is not None:
                 await self._session.close()
 
+    def _poll(self, tasks: dict[Fetch, asyncio.Task[None]]) -> None:
+        """Start a task for each fetch that the stream wants, and cancel the other tasks."""
+        current = self._stream.poll(time.monotonic())
+        wanted = {current, self._stream.background_fetch}
+        for abandoned in tasks.keys() - wanted:
+            tasks.pop(abandoned).cancel()
+        for fetch in wanted:
+            if fetch is not None and fetch not in tasks:
+                tasks[fetch] = asyncio.create_task(self._fetch(fetch))
+
+    def _poll_interval(self) -> float:
+        if self._stream.draining:
+            return _POLL_SECONDS_WHILE_DRAINING
+        if self._stream.recovering:
+            return _POLL_SECONDS_WHILE_RECOVERING
+        return _POLL_SECONDS
+
     async def _fetch(self, fetch: Fetch) -> None:
         try:
-            await (self._replay if fetch.source is Source.REPLAY else self._recover)(fetch)
+            if fetch.source is RecoverySourceKind.REPLAY:
+                await self._fetch_replay(fetch)
+            else:
+                await self._fetch_kv_recover(fetch)
         except (OSError, zmq.ZMQError, MalformedError) as error:
-            self._worker.main.failed(fetch, str(error) or type(error).__name__)
+            self._stream.on_fetch_failed(fetch, str(error) or type(error).__name__)
         except Exception:
             _log.exception("a fetch from %s failed", fetch.source.value)
-            self._worker.main.failed(fetch, "a fault in kvatlas")
+            self._stream.on_fetch_failed(fetch, "a fault in kvatlas")
         self.wake()
 
-    async def _replay(self, fetch: Fetch) -> None:
-        """A socket is used again only after a complete answer, so that no old reply can arrive."""
-        stream = self._worker.main
-        dealer, self._dealer = self._dealer or self._dial(), None
+    async def _fetch_replay(self, fetch: Fetch) -> None:
+        """Ask the engine's replay endpoint, and pass each batch to the stream.
+
+        A socket is reused only after a complete answer, so that no old reply can arrive on it.
+        """
+        stream = self._stream
+        socket = self._idle_replay_socket or self._connect_to_replay()
+        self._idle_replay_socket = None
         try:
-            await dealer.send_multipart([b"", (fetch.start or 0).to_bytes(8)])
+            await socket.send_multipart([b"", (fetch.start or 0).to_bytes(8)])
             deadline = 0.0
             while True:
-                frames = await dealer.recv_multipart()
+                frames = await socket.recv_multipart()
                 if time.monotonic() > deadline:
-                    await turn()
+                    await wait_for_slice()
                     deadline = time.monotonic() + SLICE_SECONDS
                 if len(frames) < 2 or len(frames[-2]) != 8:
                     raise MalformedError("a reply has no sequence number")
-                if frames[-2] == _END or not frames[-1]:
+                seq, payload = frames[-2:]
+                if seq == END_OF_REPLAY or not payload:
                     break
                 topic = frames[1] if len(frames) > 3 else b""
-                stream.replayed(fetch, self._worker.decode_replayed([topic, *frames[-2:]]))
-                if not stream.heard(fetch):
+                stream.on_replayed_batch(fetch, self._worker.decode_replayed([topic, seq, payload]))
+                if not stream.on_fetch_progress(fetch):
                     return
-            self._dealer = self._dealer or dealer
-            stream.ended(fetch)
+            if self._idle_replay_socket is None:
+                self._idle_replay_socket = socket
+            stream.on_replay_end(fetch)
         finally:
-            if self._dealer is not dealer:
-                dealer.close()
+            if self._idle_replay_socket is not socket:
+                socket.close()
 
-    def _dial(self) -> zmq.asyncio.Socket:
-        assert self._remedies.replay is not None
-        dealer = zmq.asyncio.Context.shadow(context().underlying).socket(zmq.DEALER)
-        dealer.linger, dealer.rcvhwm, dealer.maxmsgsize = 0, _QUEUED_REPLIES, MAX_MESSAGE_BYTES
-        dealer.ipv6 = "[" in self._remedies.replay.address
-        dealer.connect(self._remedies.replay.address)
-        return dealer
+    def _connect_to_replay(self) -> zmq.asyncio.Socket:
+        assert self._sources.replay is not None
+        address = self._sources.replay.address
+        socket = zmq.asyncio.Context.shadow(shared_context().underlying).socket(zmq.DEALER)
+        socket.linger = 0
+        socket.rcvhwm = _QUEUED_REPLIES
+        socket.maxmsgsize = MAX_MESSAGE_BYTES
+        socket.ipv6 = "[" in address
+        socket.connect(address)
+        return socket
 
-    async def _recover(self, fetch: Fetch) -> None:
-        assert self._remedies.recover is not None
-        self._session = self._session or new_session(self._remedies.credentials)
+    async def _fetch_kv_recover(self, fetch: Fetch) -> None:
+        url = self._sources.recover
+        assert url is not None
+        if self._session is None:
+            self._session = new_session(self._sources.credentials)
         query = {} if fetch.start is None else {"start": str(fetch.start)}
         reader = RecoverReader(self._worker, fetch)
         try:
-            request = self._session.get(self._remedies.recover, params=query, allow_redirects=False)
-            async with request as response:
-                async for chunk in chunks(response):
-                    await turn()
-                    if not reader.feed(chunk) and not response.content.at_eof():
+            async with self._session.get(url, params=query, allow_redirects=False) as response:
+                async for chunk in body_chunks(response):
+                    await wait_for_slice()
+                    wants_more = reader.feed(chunk)
+                    if not wants_more and not response.content.at_eof():
                         return
         except aiohttp.ClientError as error:
             raise OSError(describe_error(error)) from None

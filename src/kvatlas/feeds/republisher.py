@@ -1,4 +1,4 @@
-"""Passing an engine's messages on, as they are and in order."""
+"""`Republisher` passes an engine's messages on to other subscribers, unchanged and in order."""
 
 import asyncio
 
@@ -6,36 +6,50 @@ import zmq
 
 from kvatlas.events.model import Batch
 from kvatlas.feeds.publisher import open_socket
-from kvatlas.feeds.sockets import context
+from kvatlas.feeds.sockets import shared_context
 
 _QUEUED_MESSAGES = 100_000
 _REOPEN_SECONDS = 0.1
 
 
 class Republisher:
-    """`*` in `endpoint` stands for `host`. Raises OSError if that cannot be bound."""
+    """This publishes batches on a ZMQ socket, for a relay.
+
+    `*` in `endpoint` stands for `host`. The constructor raises OSError if it cannot bind.
+    """
 
     def __init__(self, endpoint: str, host: str) -> None:
-        self.address, self._host = endpoint, host
+        self.address = endpoint
+        self._host = host
         self._socket = self._open()
-        self._connected = False
-        self._newest = -1, 0.0
+        self._engine_connected = False
+        self._last_seq = -1
+        self._last_timestamp = 0.0
         self._retry: asyncio.TimerHandle | None = None
 
     def send(self, batch: Batch) -> None:
-        """History that is replayed a second time stays here: it is neither later nor higher."""
-        seq, timestamp = batch.seq, batch.timestamp or 0
-        if (seq > self._newest[0] or timestamp > self._newest[1]) and not self._socket.closed:
-            self._newest = seq, timestamp
+        """Publish a batch if it has a higher number or a later time than the last batch sent.
+
+        So history that the relay fetches a second time is not published again.
+        """
+        timestamp = batch.timestamp or 0
+        is_new = batch.seq > self._last_seq or timestamp > self._last_timestamp
+        if is_new and not self._socket.closed:
+            self._last_seq = batch.seq
+            self._last_timestamp = timestamp
             self._socket.send_multipart(batch.frames)
 
     def mirror(self, connected: bool) -> None:
-        """A broken connection is a subscriber's only sign of a dead engine, so pass that on too."""
-        if self._connected and not connected:
+        """Break the subscribers' connections when the connection to the engine breaks.
+
+        A broken connection is a subscriber's only sign that an engine has died.
+        """
+        if self._engine_connected and not connected:
             self.close()
-            self._newest = -1, 0.0
+            self._last_seq = -1
+            self._last_timestamp = 0.0
             self._retry = asyncio.get_running_loop().call_later(_REOPEN_SECONDS, self._reopen)
-        self._connected = connected
+        self._engine_connected = connected
 
     def close(self) -> None:
         if self._retry is not None:
@@ -43,7 +57,7 @@ class Republisher:
         self._socket.close()
 
     def _open(self) -> "zmq.Socket[bytes]":
-        socket = context().socket(zmq.PUB)
+        socket = shared_context().socket(zmq.PUB)
         socket.sndhwm = _QUEUED_MESSAGES
         try:
             self.address = open_socket(socket, self.address, self._host, binds=True)
@@ -55,5 +69,5 @@ class Republisher:
     def _reopen(self) -> None:
         try:
             self._socket = self._open()
-        except OSError:  # ZMQ lets go of the port in its own time
+        except OSError:  # ZMQ releases the port some time after the socket is closed.
             self._retry = asyncio.get_running_loop().call_later(_REOPEN_SECONDS, self._reopen)

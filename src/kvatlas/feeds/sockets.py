@@ -1,15 +1,18 @@
-"""What the ZMQ sockets that read from engines share."""
+"""The ZMQ sockets in this package share this context and these constants."""
 
 from functools import cache
 
 import zmq
 
 MAX_MESSAGE_BYTES = 256 << 20
+END_OF_REPLAY = b"\xff" * 8
+"""The last reply of a replay has this sequence number, which is -1."""
 
 
 @cache
-def context() -> "zmq.Context[zmq.Socket[bytes]]":
-    shared: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    shared.set(zmq.MAX_SOCKETS, shared.get(zmq.SOCKET_LIMIT))
-    shared.setsockopt(zmq.LINGER, 0)
-    return shared
+def shared_context() -> "zmq.Context[zmq.Socket[bytes]]":
+    """Return the process's context, which allows as many sockets as ZMQ can have."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    context.setsockopt(zmq.LINGER, 0)
+    return context

@@ -1,4 +1,4 @@
-"""From an endpoint to whatever follows it."""
+"""`subscribe` adds a worker to an index, with the kind of subscription that its feed needs."""
 
 from collections.abc import Callable, Collection
 
@@ -25,10 +25,10 @@ def subscribe(
     topics: Collection[str] = (),
     on_batches: Callable[[], None] | None = None,
 ) -> Subscription:
-    """Add a worker to the index, and feed it. `topics` are the models that a pod's topic may name.
+    """Add a worker to the index, and start to feed it that worker's events.
 
-    Raises ValueError or OSError, and then leaves the index as it was. Nothing is fed before the
-    caller next waits.
+    `topics` has the models that a pod's topic may name. No event is fed before the caller next
+    awaits. A failure raises ValueError or OSError, and leaves the index as it was.
     """
     endpoint, recovery, credentials = feed
     if endpoint.side is Side.POLL and engine.split_polled_events is None:

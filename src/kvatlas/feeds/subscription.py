@@ -1,35 +1,41 @@
-"""What all ways of following an engine's events have in common."""
+"""`Subscription` is the base of every way of receiving an engine's KV events."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 
-from kvatlas.feeds.recovery import Recoverer, RecoverySources
+from kvatlas.feeds.recovery import RecoveryDriver, RecoverySources
+from kvatlas.feeds.throttled_log import ThrottledLog
 from kvatlas.index import Index
 
 _log = logging.getLogger(__name__)
-_WARN_SECONDS = 10.0
 
 
 class Subscription:
-    """Feeds `worker` in `index` until closed. `on_batches` follows each slice of messages."""
+    """A subscription feeds one worker's events into an index until it is closed.
+
+    It calls `on_batches` after each slice of messages, and when its connection changes.
+    """
 
     bound = False
-    """Whether the engine connects to us."""
+    """The subscription has bound the address, and the engine connects to it."""
     drains = False
-    """Whether we take events that nobody else can then have."""
+    """The subscription takes events out of the engine's queue, so no other reader gets them."""
 
     def __init__(
         self, index: Index, worker: str, address: str, on_batches: Callable[[], None] | None
     ) -> None:
-        self.connected, self.address = asyncio.Event(), address
-        self.worker, self._name, self._on_batches = index.worker(worker), worker, on_batches
-        self._recoverer: Recoverer | None = None
-        self.breaks, self._quiet_until = 0, 0.0
+        self.worker = index.worker(worker)
+        self.address = address
+        self.connected = asyncio.Event()
+        self.breaks = 0
+        """This counts how often the connection was lost."""
+        self._on_batches = on_batches
+        self._recovery_driver: RecoveryDriver | None = None
+        self._warnings = ThrottledLog(_log, f"worker {worker}")
 
     def describe(self) -> dict[str, object]:
-        """What every server's /workers says of a stream."""
+        """Return the fields that every server's `/workers` gives for a stream."""
         status = self.worker.status()
         return {
             "connected": self.connected.is_set(),
@@ -40,31 +46,27 @@ class Subscription:
         }
 
     async def catch_up(self) -> None:
-        """The engine has just answered. Fetch its events, if they do not come by themselves."""
+        """Fetch the events of a request that has just ended, if the engine does not push them."""
 
     def close(self) -> None:
-        if self._recoverer is not None:
-            self._recoverer.close()
+        if self._recovery_driver is not None:
+            self._recovery_driver.close()
 
-    def _recover_from(self, recovery: RecoverySources | None) -> None:
-        """`remedies` are the sources that the worker was added with."""
-        if recovery is not None and self.worker.main.sources:
-            self._recoverer = Recoverer(
-                self.worker, recovery, lambda: self._warn(self.worker.take_news())
-            )
+    def _start_recovery(self, recovery: RecoverySources | None) -> None:
+        """Start fetching lost batches from the sources that the worker was added with."""
+        if recovery is not None and self.worker.has_recovery_sources:
+            self._recovery_driver = RecoveryDriver(self.worker, recovery, self._log_worker_warning)
 
-    def _lose(self, reason: str) -> None:
+    def _connection_lost(self, reason: str) -> None:
         self.breaks += 1
-        self.worker.disconnected(reason)
-        self._warn(self.worker.take_news())
+        self.worker.on_disconnect(reason)
+        self._log_worker_warning()
 
     def _after_slice(self) -> None:
-        if self._recoverer is not None and self.worker.main.hopeful:
-            self._recoverer.wake()
+        if self._recovery_driver is not None and self.worker.main_stream.recovering:
+            self._recovery_driver.wake()
         if self._on_batches is not None:
             self._on_batches()
 
-    def _warn(self, news: str | None) -> None:
-        if news and (now := time.monotonic()) >= self._quiet_until:
-            self._quiet_until = now + _WARN_SECONDS
-            _log.warning("worker %s: %s", self._name, news)
+    def _log_worker_warning(self) -> None:
+        self._warnings.warn(self.worker.take_warning())

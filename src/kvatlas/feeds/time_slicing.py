@@ -1,27 +1,32 @@
-"""Sharing the event loop between long jobs, such as dumps, and queries."""
+"""Long jobs, such as loading a dump, work in short slices so that queries do not wait for them."""
 
 import asyncio
 from collections import deque
 
 SLICE_SECONDS = 0.002
 
-_queues: dict[asyncio.AbstractEventLoop, deque[asyncio.Future[None]]] = {}
+_waiters: dict[asyncio.AbstractEventLoop, deque[asyncio.Future[None]]] = {}
 
 
-async def turn() -> None:
-    """Wait before a slice of work. However many jobs there are, a pass of the loop runs one."""
+async def wait_for_slice() -> None:
+    """Wait until the caller may do a slice of work.
+
+    However many jobs are waiting, each iteration of the event loop runs only one of them.
+    """
     loop = asyncio.get_running_loop()
-    if loop not in _queues:
-        _queues[loop] = deque()
-        loop.call_soon(_next, loop)
-    _queues[loop].append(waiting := loop.create_future())
-    await waiting
+    if loop not in _waiters:
+        _waiters[loop] = deque()
+        loop.call_soon(_wake_next, loop)
+    waiter = loop.create_future()
+    _waiters[loop].append(waiter)
+    await waiter
 
 
-def _next(loop: asyncio.AbstractEventLoop) -> None:
-    if not (waiting := _queues[loop].popleft()).done():
-        waiting.set_result(None)
-    if _queues[loop]:
-        loop.call_soon(_next, loop)
+def _wake_next(loop: asyncio.AbstractEventLoop) -> None:
+    waiter = _waiters[loop].popleft()
+    if not waiter.done():
+        waiter.set_result(None)
+    if _waiters[loop]:
+        loop.call_soon(_wake_next, loop)
     else:
-        del _queues[loop]
+        del _waiters[loop]

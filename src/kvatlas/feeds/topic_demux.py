@@ -1,7 +1,7 @@
-"""One bound socket to which many engines connect, as with llm-d.
+"""`TopicDemux` shares one bound socket among many engines that connect to it, as llm-d does.
 
-The topic `kv@POD@MODEL` says whose a message is. A broken connection is the only sign of a dead
-engine, so each pod is also tied to the connections on which its messages have come.
+The topic `kv@POD@MODEL` says which engine sent a message. A broken connection is the only sign of a
+dead engine, so each pod also remembers the connections on which its messages have arrived.
 """
 
 import logging
@@ -11,109 +11,142 @@ from collections.abc import Callable, Collection
 import zmq
 
 from kvatlas.feeds.endpoint import Endpoint
-from kvatlas.feeds.listener import Listener
 from kvatlas.feeds.recovery import RecoverySources
 from kvatlas.feeds.subscription import Subscription
+from kvatlas.feeds.throttled_log import ThrottledLog
+from kvatlas.feeds.zmq_receiver import ZmqReceiver
 from kvatlas.index import Index
 
 _log = logging.getLogger(__name__)
 _MAX_TOPIC_BYTES = 1024
-_WARN_SECONDS = 10.0
-_open: dict[str, "TopicDemux"] = {}
+_UNKNOWN_DESCRIPTOR = -1
+_by_address: dict[str, "TopicDemux"] = {}
 
 
-class TopicDemux(Listener):
-    """Made by `Switchboard.at`, and closed when it has no line and no `on_stranger` left."""
+class TopicDemux(ZmqReceiver):
+    """This passes each message on a shared socket to the subscription that its topic names.
+
+    `TopicDemux.at` returns the only instance for an address.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
         self.lines: dict[str, list[PodSubscription]] = {}
+        """This has the subscriptions of each pod."""
         self.on_stranger: Callable[[str, str], None] | None = None
-        """May open a line for a pod and a model that have none."""
-        self.peers = 0
-        self._broken: set[int] = set()
-        self._busy: set[PodSubscription] = set()
-        self._failed_handshake, self._quiet_until = False, 0.0
-        self._listen(endpoint)
+        """This is called with a pod and a model that have no subscription, and may create one."""
+        self.publishers = 0
+        """This many engines are connected."""
+        self._broken_descriptors: set[int] = set()
+        self._changed: set[PodSubscription] = set()
+        """These subscriptions have had a message or a new connection during the current slice."""
+        self._handshake_failed = False
+        self._warnings = ThrottledLog(_log, self.address)
+        self._start_receiving(endpoint)
 
     @classmethod
     def at(cls, endpoint: Endpoint) -> "TopicDemux":
-        """Raises OSError if the endpoint cannot be bound."""
-        if endpoint.address not in _open:
-            _open[endpoint.address] = cls(endpoint)
-        return _open[endpoint.address]
+        """Return the demultiplexer for an endpoint, or raise OSError if it cannot be bound."""
+        if endpoint.address not in _by_address:
+            _by_address[endpoint.address] = cls(endpoint)
+        return _by_address[endpoint.address]
 
     def close_if_idle(self) -> None:
-        if not self.lines and self.on_stranger is None and _open.get(self.address) is self:
-            del _open[self.address]
-            self._stop_listening()
+        """Close the socket if it has no subscription, and nobody waits for new pods."""
+        if not self.lines and self.on_stranger is None and _by_address.get(self.address) is self:
+            del _by_address[self.address]
+            self._stop_receiving()
 
-    def _feed_until(self, deadline: float) -> bool:
+    def warn(self, warning: str) -> None:
+        self._warnings.warn(warning)
+
+    def _receive_until(self, deadline: float) -> bool:
         while time.monotonic() < deadline:
             try:
-                first, *rest = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+                topic, *rest = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 return True
-            if (line := self._line_of(first.bytes, descriptor := _descriptor(first))) is not None:
-                line.receive([first.bytes, *(frame.bytes for frame in rest)], descriptor)
-                self._busy.add(line)
+            descriptor = _source_descriptor(topic)
+            subscription = self._subscription_for(topic.bytes, descriptor)
+            if subscription is not None:
+                subscription.receive([topic.bytes, *(frame.bytes for frame in rest)], descriptor)
+                self._changed.add(subscription)
         return False
 
-    def _line_of(self, topic: bytes, descriptor: int) -> "PodSubscription | None":
+    def _subscription_for(self, topic: bytes, descriptor: int) -> "PodSubscription | None":
         match topic[:_MAX_TOPIC_BYTES].decode(errors="replace").split("@", 2):
             case ["kv", pod, model]:
-                if not self._find(pod, model) and self.on_stranger is not None:
+                subscription = self._find_by_name(pod, model)
+                if subscription is None and self.on_stranger is not None:
                     self.on_stranger(pod, model)
-                line = self._find(pod, model)
-            case _:  # one engine alone needs no name
-                every = [line for lines in self.lines.values() for line in lines]
-                alone = len(every) == self.peers == 1 and not self.on_stranger
-                line = next((one for one in every if alone or descriptor in one.descriptors), None)
-        if line is None:
+                    subscription = self._find_by_name(pod, model)
+            case _:
+                subscription = self._find_by_connection(descriptor)
+        if subscription is None:
             self.warn(f"no worker is registered for the topic {topic[:200]!r}")
-        return line
+        return subscription
 
-    def warn(self, news: str) -> None:
-        if (now := time.monotonic()) >= self._quiet_until:
-            self._quiet_until = now + _WARN_SECONDS
-            _log.warning("%s: %s", self.address, news)
+    def _find_by_name(self, pod: str, model: str) -> "PodSubscription | None":
+        for subscription in self.lines.get(pod, ()):
+            if subscription.claim_model(model):
+                return subscription
+        return None
 
-    def _find(self, pod: str, model: str) -> "PodSubscription | None":
-        return next((line for line in self.lines.get(pod, ()) if line.takes(model)), None)
+    def _find_by_connection(self, descriptor: int) -> "PodSubscription | None":
+        """Find the subscription for a topic that names no pod. A sole engine needs no name."""
+        subscriptions = self._all_subscriptions()
+        if len(subscriptions) == self.publishers == 1 and self.on_stranger is None:
+            return subscriptions[0]
+        for subscription in subscriptions:
+            if descriptor in subscription.descriptors:
+                return subscription
+        return None
 
-    def _sliced(self, *, dry: bool) -> None:
+    def _all_subscriptions(self) -> list["PodSubscription"]:
+        return [subscription for of_pod in self.lines.values() for subscription in of_pod]
+
+    def _on_slice_end(self, *, drained: bool) -> None:
         broken: set[int] = set()
-        if dry:  # only now has everything that was sent before a loss been applied
-            broken, self._broken = self._broken, broken
-        busy, self._busy = self._busy, set()
-        lines = [line for lines in self.lines.values() for line in lines] if broken else []
-        for line in {*busy, *lines}:
-            if line in self.lines.get(line.pod, ()):
-                line.settle(broken)
+        # The index hears of a loss only when all that was sent before the loss has been applied.
+        if drained:
+            broken = self._broken_descriptors
+            self._broken_descriptors = set()
+        changed = self._changed
+        self._changed = set()
+        if broken:
+            changed.update(self._all_subscriptions())
+        for subscription in changed:
+            # A callback may have closed the subscription in the meantime.
+            if subscription in self.lines.get(subscription.pod, ()):
+                subscription.update_connection(broken)
 
-    def _peer_changed(self, event: int, descriptor: int) -> None:
+    def _on_connection_event(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self.peers += 1
-            self._busy.update(line for lines in self.lines.values() for line in lines)
-        elif event != zmq.EVENT_DISCONNECTED:
-            self._failed_handshake = True
+            self.publishers += 1
+            self._changed.update(self._all_subscriptions())
+        elif event == zmq.EVENT_DISCONNECTED:
+            if self.publishers and not self._handshake_failed:
+                self.publishers -= 1
+            self._handshake_failed = False
+            self._broken_descriptors.add(descriptor)
         else:
-            self.peers = max(self.peers - (not self._failed_handshake), 0)
-            self._failed_handshake = False
-            self._broken.add(descriptor)
+            self._handshake_failed = True
 
 
-def _descriptor(frame: zmq.Frame) -> int:
+def _source_descriptor(frame: zmq.Frame) -> int:
+    """Return the file descriptor of the connection on which a frame arrived."""
     try:
         return int(frame.get(zmq.SRCFD))
     except zmq.ZMQError:
-        return -1
+        return _UNKNOWN_DESCRIPTOR
 
 
 class PodSubscription(Subscription):
-    """One pod's messages for any of `models`, or without those for the first model that it names.
+    """This subscription takes the messages of one pod from a shared socket.
 
-    Raises OSError if the endpoint cannot be bound, or the pod has such a line already.
+    It takes topics that name any of `models`. If that is empty, it keeps to the first model that
+    the pod names. The constructor raises OSError if the endpoint cannot be bound, or if another
+    subscription could take the same topics.
     """
 
     bound = True
@@ -129,38 +162,54 @@ class PodSubscription(Subscription):
     ) -> None:
         assert endpoint.pod is not None
         super().__init__(index, worker, f"{endpoint.address}#{endpoint.pod}", on_batches)
-        self.pod, self.models = endpoint.pod, set(models)
+        self.pod = endpoint.pod
+        self.models = set(models)
         self.on_break: Callable[[], None] | None = None
-        self._board, self.descriptors = TopicDemux.at(endpoint), set[int]()
-        others = self._board.lines.setdefault(self.pod, [])
-        if any(not (one.models and models) or one.models & self.models for one in others):
-            raise OSError(f"the pod {self.pod} is already followed at {endpoint.address}")
-        others.append(self)
-        self._recover_from(recovery)
-        self.settle(set())
+        """This is called after a connection of the pod has broken."""
+        self.descriptors: set[int] = set()
+        """The pod's messages have arrived on these connections."""
+        self._demux = TopicDemux.at(endpoint)
+        same_pod = self._demux.lines.setdefault(self.pod, [])
+        for other in same_pod:
+            if not other.models or not self.models or other.models & self.models:
+                raise OSError(f"the pod {self.pod} is already followed at {endpoint.address}")
+        same_pod.append(self)
+        self._start_recovery(recovery)
+        self.update_connection(set())
 
-    def takes(self, model: str) -> bool:
-        self.models = self.models or {model}
+    def claim_model(self, model: str) -> bool:
+        """Tell whether this subscription takes a model. If it has no model yet, it adopts this."""
+        if not self.models:
+            self.models = {model}
         return model in self.models
 
     def receive(self, frames: list[bytes], descriptor: int) -> None:
-        self._warn(self.worker.feed(frames))
+        self._warnings.warn(self.worker.feed(frames))
         self.descriptors.add(descriptor)
-        if len(self.descriptors) > len(self.worker.streams):  # each rank has one connection
+        if len(self.descriptors) > self.worker.rank_count:  # Each rank has one connection.
             self.descriptors = {descriptor}
-            self._lose(f"another engine has begun to publish as the pod {self.pod}")
+            self._connection_lost(f"another engine has begun to publish as the pod {self.pod}")
             self.worker.feed(frames)
 
-    def settle(self, broken: set[int]) -> None:
-        """Until a pod speaks, any connection may be its own."""
-        if lost := bool(broken & self.descriptors or (broken and -1 in self.descriptors)):
+    def update_connection(self, broken: set[int]) -> None:
+        """Update `connected`, given the descriptors of the connections that have just broken.
+
+        Until the pod has sent a message, any connection on the socket may be the pod's.
+        """
+        if _UNKNOWN_DESCRIPTOR in self.descriptors:
+            lost = bool(broken)
+        else:
+            lost = not broken.isdisjoint(self.descriptors)
+        if lost:
             self.descriptors.clear()
             self.connected.clear()
-            self._lose(f"the connection of the pod {self.pod} broke, so it may have restarted")
-        elif self.descriptors or (self._board.peers and not broken):
+            self._connection_lost(
+                f"the connection of the pod {self.pod} broke, so it may have restarted"
+            )
+        elif self.descriptors or (self._demux.publishers and not broken):
             self.connected.set()
-            self.worker.main.connected()
-        elif not self._board.peers:
+            self.worker.on_connect()
+        elif not self._demux.publishers:
             self.connected.clear()
         self._after_slice()
         if lost and self.on_break is not None:
@@ -168,7 +217,8 @@ class PodSubscription(Subscription):
 
     def close(self) -> None:
         super().close()
-        self._board.lines[self.pod].remove(self)
-        if not self._board.lines[self.pod]:
-            del self._board.lines[self.pod]
-        self._board.close_if_idle()
+        same_pod = self._demux.lines[self.pod]
+        same_pod.remove(self)
+        if not same_pod:
+            del self._demux.lines[self.pod]
+        self._demux.close_if_idle()

@@ -1,4 +1,12 @@
-"""Which worker holds which blocks, from the workers' own events."""
+"""The index knows which worker holds which KV blocks, from the workers' own events.
+
+Nothing in this package does I/O or reads a clock.
+
+A message enters at `index.py`, and `worker_index.py` decodes it. `recovery/stream.py` puts its
+batch in order, and `event_applier.py` applies the events to the blocks in `worker_blocks.py`.
+A query also enters at `index.py`. `predictor.py` finds what each rank holds of the prompt, and
+`hit_rule.py` turns that into the hit that the engine would report.
+"""
 
 from kvatlas.index.answers import Counts, Hit, Match, Status, View
 from kvatlas.index.index import Index

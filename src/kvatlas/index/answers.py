@@ -1,4 +1,4 @@
-"""The values that the index gives out."""
+"""These are the values that the index returns for queries and status requests."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -7,73 +7,74 @@ from msgspec import Struct
 
 
 class View(StrEnum):
-    """How much the index knows of a worker's cache."""
+    """A view says how completely the index knows a worker's cache."""
 
     EXACT = "exact"
+    """The index knows every block that the worker holds."""
     PARTIAL = "partial"
-    """The worker may hold more than the index says."""
+    """The worker may hold more blocks than the index reports."""
     RECOVERING = "recovering"
-    """Lost events are being fetched. Until they are here, nothing is reported."""
+    """Lost events are being fetched, and the index reports no hits until they have arrived."""
 
 
 class Hit(Struct, frozen=True, gc=False):
-    """What one data-parallel rank has of a prompt, in tokens."""
+    """A hit says how many tokens of a prompt one data-parallel rank has cached."""
 
     cached_tokens: int
-    """What the engine would report, by its own rule."""
+    """The engine would report this number, by its own rule."""
     device: int
-    """The leading whole blocks on the device."""
+    """This counts the tokens of the prompt's leading whole blocks that are on the device."""
     host: int
-    """`device`, continued in host memory."""
+    """This is `device` plus the tokens of the blocks that continue the prefix in host memory."""
     disk: int
-    """`host`, continued on disk and then in external storage."""
+    """This is `host` plus the tokens that continue the prefix on disk, then in external storage."""
     loaded: tuple[int, int, int] = (0, 0, 0)
-    """How many of `cached_tokens` must come from the host, from disk and from external storage."""
+    """These parts of `cached_tokens` must be loaded from the host, disk and external storage."""
 
 
 class Match(Struct, frozen=True, gc=False):
-    """What one worker has of a prompt, in tokens, on its best rank."""
+    """A match says how many tokens of a prompt one worker has cached on its best rank."""
 
     cached_tokens: int
-    """What the engine would report as `cached_tokens`."""
+    """The engine would report this number as `cached_tokens`."""
     longest_matched: int
-    """The leading whole blocks on any tier, even if they include the last token."""
+    """This counts the tokens of the leading whole blocks on any tier, even the last token."""
     view: View
-    """The worker's, or `partial` if just this answer is in doubt."""
+    """This is the worker's view, or `partial` if only this match is uncertain."""
     ranks: Mapping[int, Hit]
-    """Only those that have something."""
+    """This has the hit of each rank, and leaves out ranks that hold nothing of the prompt."""
 
 
 class Counts(Struct, gc=False):
-    """What a worker's stream has brought so far."""
+    """These counters describe what a worker's event streams have delivered so far."""
 
     batches: int = 0
     stored_blocks: int = 0
     removed_blocks: int = 0
     skipped_blocks: int = 0
-    """Stored by the engine, but not filed: their parent or their scope was unknown."""
+    """The engine stored these blocks, but the index did not know their parent or their scope."""
     unknown_events: int = 0
     unconfirmed_batches: int = 0
-    """With hashes that show a scope which the events do not state."""
+    """The block hashes in these batches imply a scope that the events do not state."""
     malformed_messages: int = 0
     gaps: int = 0
     restarts: int = 0
     recoveries: int = 0
-    """Times that a source has brought the view up to date after a fault or a late join."""
+    """This counts how often a source brought the view up to date after a fault or a late join."""
     failed_fetches: int = 0
     corrected_blocks: int = 0
-    """Taken out because the engine reported a miss."""
+    """The index removed these blocks because the engine reported a miss for them."""
 
 
 class Status(Struct, frozen=True):
-    """The state of one worker in the index."""
+    """A status describes the state of one worker in the index."""
 
     view: View
     reason: str | None
-    """Why the view is not exact."""
+    """This says why the view is not exact."""
     last_seq: int | None
-    """The newest batch applied."""
+    """This is the sequence number of the newest batch that was applied."""
     block_size: int
-    """As the worker's events have it, which overrides the size that it was added with."""
+    """The size in the worker's events overrides the size that the worker was added with."""
     blocks: int
     counts: Counts

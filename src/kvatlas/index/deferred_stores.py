@@ -1,43 +1,53 @@
-"""Stores that only a later event of their batch may explain.
+"""Some stores can be applied only after later events of the same batch.
 
-A window's or a state's store names blocks whose tokens come with full attention's, and an offload
-may come before its parent.
+The store of a sliding window or a Mamba state names blocks whose tokens come with the store of the
+full attention group. The offload of a block may also come before that of its parent.
 """
 
 from array import array
 from collections.abc import Iterator
 
 from kvatlas.events.model import Removed, Stored
-from kvatlas.index.layout import DENSE_KINDS
+from kvatlas.index.cache_layout import KEY_GROUP_KINDS
 
 
-class Waiting:
+class DeferredStores:
+    """This collects the stores of one batch that wait for its end, and the removals behind them."""
+
     def __init__(self) -> None:
         self.removals: list[Removed] = []
-        """Those that must not overtake the stores."""
+        """These removals name a deferred block or its parent, so they must follow the stores."""
         self._stores: list[Stored] = []
-        self._needed: set[int | None] = set()
+        self._labels_and_parents: set[int | None] = set()
 
     def add(self, event: Stored) -> None:
         self._stores.append(event)
-        self._needed.update(array("Q", event.labels), [event.parent])
+        self._labels_and_parents.update(array("Q", event.labels), [event.parent])
 
-    def delays(self, event: Removed) -> bool:
-        if delayed := not self._needed.isdisjoint(array("Q", event.labels)):
-            self.removals.append(event)
-        return delayed
+    def defer_removal(self, event: Removed) -> bool:
+        """Defer a removal if it must not overtake a deferred store, and return whether it must."""
+        if self._labels_and_parents.isdisjoint(array("Q", event.labels)):
+            return False
+        self.removals.append(event)
+        return True
 
-    def stores(self) -> Iterator[Stored]:
-        """Each after those that can explain it."""
-        stores = sorted(self._stores, key=lambda one: (one.tier, one.kind not in DENSE_KINDS))
-        first = {
-            label: n for n, one in [*enumerate(stores)][::-1] for label in array("Q", one.labels)
+    def in_dependency_order(self) -> Iterator[Stored]:
+        """Yield each store after the stores that can supply its keys or its parent."""
+        stores = sorted(
+            self._stores, key=lambda store: (store.tier, store.kind not in KEY_GROUP_KINDS)
+        )
+        # Going backwards leaves each label with the position of the first store that has it.
+        first_store_of: dict[int | None, int] = {
+            label: position
+            for position in reversed(range(len(stores)))
+            for label in array("Q", stores[position].labels)
         }
-        done: set[int | None] = {None}
-        for number in range(len(stores)):
-            ancestors, at = [], number
-            while at not in done:
-                done.add(at)
-                ancestors.append(stores[at])
-                at = first.get(stores[at].parent)  # type: ignore[arg-type, assignment]
-            yield from reversed(ancestors)
+        done: set[int] = set()
+        for start in range(len(stores)):
+            ancestry = []
+            position: int | None = start
+            while position is not None and position not in done:
+                done.add(position)
+                ancestry.append(stores[position])
+                position = first_store_of.get(stores[position].parent)
+            yield from reversed(ancestry)

@@ -69,7 +69,7 @@ class WorkerSelection:
         views = self._views.copy()
         lookups = {}
         for position, worker in self._others:
-            block_spec = worker.layout.geometry
+            block_spec = worker.layout.block_spec
             if block_spec not in lookups:
                 lookups[block_spec] = self._index.look_up(prompt, block_spec)
             hit, view = worker.hit_on_any_rank(lookups[block_spec])
@@ -109,7 +109,7 @@ class WorkerSelection:
                 self._others.append((position, worker))
             else:
                 holder, _ = worker.simple
-                simple.setdefault(worker.layout.geometry, []).append((position, holder))
+                simple.setdefault(worker.layout.block_spec, []).append((position, holder))
         self._simple = [
             _SimpleWorkers(block_spec, *np.array(pairs, np.intp).T.copy())
             for block_spec, pairs in simple.items()

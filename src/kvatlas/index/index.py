@@ -1,48 +1,57 @@
-"""The index of a fleet."""
+"""`Index` is the entry point: it takes the messages of a fleet's workers, and answers queries."""
 
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from kvatlas._native import Chain, Table
 from kvatlas.engines import DEFAULT_ENGINE, engine_named
 from kvatlas.index.answers import Match, Status, View
-from kvatlas.index.lookup import Digests, Lookup
-from kvatlas.index.recovery.sources import Source
+from kvatlas.index.lookup import Lookup, VllmDigestCache
+from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.keys.dynamo import BlockSpec, SaltScheme, check_block_size, hash_chain, prompt_chain
 from kvatlas.scope import Prompt
 
 
-class _Workers(dict[str, WorkerIndex]):
+class _WorkersByName(dict[str, WorkerIndex]):
+    """This dictionary explains the remedy when a worker is missing."""
+
     def __missing__(self, worker: str) -> WorkerIndex:
         raise KeyError(f"worker {worker!r} is not in the index; call add_worker first")
 
 
 class _Matches(dict[str, Match]):
-    """Lists the workers of the prompt's model. Any other worker can be looked up, and misses."""
+    """This dictionary lists the matches of the workers that serve the prompt's model.
 
-    __slots__ = ("known",)
-    known: Container[str]
+    A worker of another model is not listed, but looking it up gives a miss instead of an error.
+    """
+
+    __slots__ = ("all_workers",)
+    all_workers: Container[str]
 
     def __missing__(self, worker: str) -> Match:
-        if worker not in self.known:
+        if worker not in self.all_workers:
             raise KeyError(worker)
         return Match(0, 0, View.EXACT, {})
 
 
 class Index:
-    """What each worker has in its prefix cache, and for whom.
+    """An index knows which blocks each worker has in its prefix cache, and under which scope.
 
-    It does no I/O: give it each worker's messages in the order of their arrival. It may
-    under-report, and then says so, but does not report a block that the events have not shown to
-    be there. Use it from one thread at a time.
+    The index does no I/O, so the caller feeds it each worker's messages in the order of their
+    arrival. It never reports a block that the events have not shown to be there. It may report too
+    few, and then its view says so. Use an index from one thread at a time.
     """
 
     def __init__(self, *, salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA) -> None:
+        self.version = 0
+        """This rises when a worker is added or removed, or changes its view or its cache layout.
+
+        It is not a stable interface.
+        """
         self._scheme = SaltScheme(salt_scheme)
         self._table = Table()
-        self.version = 0
-        """It rises when a worker comes, goes, or changes its view or layout; not stable."""
-        self._workers, self._digests = _Workers(), Digests()
+        self._vllm_digests = VllmDigestCache()
+        self._workers = _WorkersByName()
         self._by_model: dict[str, dict[str, WorkerIndex]] = {}
 
     def add_worker(
@@ -54,12 +63,16 @@ class Index:
         engine: str = DEFAULT_ENGINE.name,
         match_unit: int | None = None,
         rank: int = 0,
-        sources: Collection[Source] = (),
+        sources: Collection[RecoverySourceKind] = (),
     ) -> None:
-        """Begin to follow a worker. `rank` is for batches that do not state their own.
+        """Add a worker, so that its messages can be fed.
 
-        `match_unit` is a hybrid's finer step. Events override it, and the block size too.
-        `sources` is for our servers, which fetch what is lost; it is not a stable interface.
+        `rank` is the data-parallel rank of batches that do not state their own. `match_unit` is
+        the step in which a hybrid model matches prefixes, if that is finer than a block. The
+        worker's events override both the match unit and the block size.
+
+        `sources` is for the servers of kvatlas, which fetch lost batches. It is not a stable
+        interface.
         """
         if worker in self._workers:
             raise ValueError(f"worker {worker!r} is already in the index")
@@ -67,53 +80,57 @@ class Index:
         check_block_size(block_size)
         if match_unit is not None and (match_unit < 1 or block_size % match_unit):
             raise ValueError(f"match_unit {match_unit} does not divide the block size {block_size}")
-        state = WorkerIndex(
+        worker_index = WorkerIndex(
             self._table,
             self._scheme,
-            model,
-            block_size,
-            match_unit,
-            adapter,
-            rank,
-            sources,
-            self._count_change,
+            model=model,
+            block_size=block_size,
+            match_unit=match_unit,
+            engine=adapter,
+            rank=rank,
+            sources=sources,
+            on_change=self._count_change,
         )
-        self._workers[worker] = self._by_model.setdefault(model, {})[worker] = state
+        self._workers[worker] = worker_index
+        self._by_model.setdefault(model, {})[worker] = worker_index
 
     def remove_worker(self, worker: str) -> None:
-        state = self._workers[worker]
-        state.close()
+        worker_index = self._workers[worker]
+        worker_index.close()
         self._count_change()
-        del self._workers[worker], self._by_model[state.model][worker]
-        if not self._by_model[state.model]:
-            del self._by_model[state.model]
+        del self._workers[worker]
+        same_model = self._by_model[worker_index.model]
+        del same_model[worker]
+        if not same_model:
+            del self._by_model[worker_index.model]
 
     def feed(self, worker: str, frames: Sequence[bytes]) -> str | None:
-        """Apply one ZMQ message, as received. For TensorRT-LLM's JSON, an answer is the one frame.
+        """Apply one ZMQ message, as it was received.
 
-        A malformed message raises nothing: it counts as a lost batch. Returns a sentence for the
-        log if the message showed a problem, and otherwise None.
+        Pass a JSON answer of TensorRT-LLM as the only frame. A malformed message raises nothing,
+        and counts as a lost batch. Return a sentence for the log if the message showed a problem,
+        and otherwise None.
         """
         return self._workers[worker].feed(frames)
 
     def forget(self, worker: str, reason: str) -> None:
         """Drop a worker's blocks because messages may be lost, as when a connection broke."""
-        self._workers[worker].disconnected(reason)
+        self._workers[worker].on_disconnect(reason)
 
     def forget_adapter(self, worker: str, name: str) -> None:
         """Drop an adapter's blocks, because the worker has loaded other weights under its name."""
         self._workers[worker].drop_adapter(name)
 
     def match(self, prompt: Prompt) -> dict[str, Match]:
-        """What each worker of the prompt's model has of it. Changes nothing."""
+        """Return how much of a prompt each worker of its model has cached. Nothing is changed."""
         if not isinstance(prompt, Prompt):
             raise TypeError(f"expected Prompt(tokens, scope), not {type(prompt).__name__}")
         return self._match(prompt.scope.model, prompt)
 
     def match_hashes(self, hashes: Iterable[int], *, model: str) -> dict[str, Match]:
-        """Like `match`, from `kvatlas.keys.block_hashes`.
+        """Match a prompt that is given as the result of `kvatlas.keys.block_hashes`.
 
-        The prompt may end with its last whole block, so `cached_tokens` leaves that one out.
+        The prompt may end with its last whole block, so `cached_tokens` leaves that block out.
         """
         return self._match(model, hash_chain(hashes, model))
 
@@ -121,47 +138,55 @@ class Index:
         return self._workers[worker].status()
 
     def worker(self, worker: str) -> WorkerIndex:
-        """For recovery, journals and dumps; not a stable interface."""
+        """Return one worker's part of the index. This is not a stable interface."""
         return self._workers[worker]
 
     def has_worker(self, worker: str) -> bool:
         return worker in self._workers
+
+    def look_up(self, query: Prompt | Chain, block_spec: BlockSpec) -> Lookup:
+        """Hash a query for the workers that have one block spec. This is not a stable interface."""
+        size = block_spec.block_size
+        if isinstance(query, Prompt):
+            prompt = query
+            chain = prompt_chain(query, block_spec, self._scheme)
+            # The engine always computes the last token, to get its logits.
+            limit = len(query) - 1
+            if block_spec.bigram and not block_spec.lookahead:
+                limit -= 1
+        else:
+            prompt = None
+            chain = query
+            limit = (len(query) - 1) * size
+        leading = self._table.leading(chain)
+        return Lookup(
+            chain, leading, size, max(limit, 0), prompt, self._scheme, {}, self._vllm_digests
+        )
 
     def _count_change(self) -> None:
         self.version += 1
 
     def _match(self, model: str, query: Prompt | Chain) -> _Matches:
         matches = _Matches()
-        matches.known = self._workers
+        matches.all_workers = self._workers
         lookups: dict[BlockSpec, Lookup] = {}
-        geometry = None
+        block_spec = None
         for name, worker in self._by_model.get(model, {}).items():
-            if worker.layout.geometry != geometry:
-                geometry = worker.layout.geometry
-                if geometry not in lookups:
-                    lookups[geometry] = self.look_up(query, geometry)
-                lookup = lookups[geometry]
-                leading, shared = lookup.leading, lookup.shared
+            if worker.layout.block_spec != block_spec:
+                block_spec = worker.layout.block_spec
+                if block_spec not in lookups:
+                    lookups[block_spec] = self.look_up(query, block_spec)
+                lookup = lookups[block_spec]
+                leading = lookup.leading
+                memo = lookup.memo
             if worker.simple is None:
                 matches[name] = worker.match(lookup)
                 continue
-            # In a large fleet most workers have the same few lengths, so they share an answer.
-            holder, kind = worker.simple
-            key = leading[holder], kind
-            if (match := shared.get(key)) is None:
-                match = shared[key] = worker.simple_match(lookup, leading[holder])
+            # In a large fleet most workers match one of a few lengths, so they share a `Match`.
+            holder, rank_and_view = worker.simple
+            key = (leading[holder], rank_and_view)
+            match = memo.get(key)
+            if match is None:
+                match = memo[key] = worker.simple_match(lookup, leading[holder])
             matches[name] = match
         return matches
-
-    def look_up(self, query: Prompt | Chain, geometry: BlockSpec) -> Lookup:
-        """Hash a query for workers with one block spec; not a stable interface."""
-        size, prompt = geometry.block_size, query if isinstance(query, Prompt) else None
-        if isinstance(query, Prompt):
-            # The engine always computes the last token, to get its logits.
-            chain = prompt_chain(query, geometry, self._scheme)
-            limit = max(len(query) - 1 - (geometry.bigram and not geometry.lookahead), 0)
-        else:
-            chain, limit = query, max(len(query) - 1, 0) * size
-        return Lookup(
-            chain, self._table.leading(chain), size, limit, prompt, self._scheme, {}, self._digests
-        )

@@ -1,4 +1,4 @@
-"""One query, and what is worked out for it once for all workers."""
+"""A `Lookup` holds one query, and the hashes that are computed for it once for all workers."""
 
 from array import array
 from collections import OrderedDict
@@ -11,61 +11,84 @@ from kvatlas.keys import SaltScheme, own, vllm
 from kvatlas.scope import Prompt
 
 UNKNOWN_TAIL = bytes(8)
-_REMEMBERED_DIGESTS = 1 << 14
+"""A label-only block has this key if its event did not give its last tokens."""
+
+_MAX_CACHED_DIGESTS = 1 << 14
 
 
 def tail_hashes(tokens: bytes, unit: int) -> bytes:
-    """The keys under which loose blocks that end in each of these units would be filed."""
+    """Return, for each `unit` tokens, the key of a label-only block that ends with those tokens."""
     return Chain(tokens, unit, False, 0, (), 0, 0).hashes()
 
 
-class Digests(OrderedDict[tuple[vllm.Algorithm, int, str | None, int], bytes]):
-    """vLLM's digests at the ends of blocks, so that a conversation's next turn can go on there."""
+class VllmDigestCache(OrderedDict[tuple[vllm.Algorithm, int, str | None, int], bytes]):
+    """This LRU cache keeps vLLM's digest at the end of a block, so that hashing can resume there.
+
+    An entry's key is the algorithm, the match unit, the salt and the block's index key. With the
+    cache, the next turn of a conversation hashes little more than its new tokens.
+    """
 
 
 class Lookup(Struct, gc=False):
-    """A query, cut into blocks of one size."""
+    """A lookup is a query that has been cut into blocks of one size and found in the table."""
 
     chain: Chain
     leading: list[int]
-    """For each holder, how many of the first blocks it has."""
+    """For each holder, this says how many of the query's first blocks the holder has."""
     block_size: int
     limit: int
-    """How many tokens an engine may take from its cache."""
+    """An engine may take at most this many tokens from its cache."""
     prompt: Prompt | None
-    """None for a query by hash."""
+    """This is None for a query by hash."""
     scheme: SaltScheme
-    shared: dict[Any, Any]
-    digests: Digests
+    memo: dict[Any, Any]
+    """Callers keep results here that they reuse for several workers."""
+    vllm_digests: VllmDigestCache
     _labels: dict[Any, bytes] | None = None
 
     def own_labels(self) -> bytes:
+        """Return the labels that `kvatlas.cache` gives to the prompt's blocks."""
         assert self.prompt is not None
-        self._labels = self._labels or {}
+        if self._labels is None:
+            self._labels = {}
         if None not in self._labels:
             self._labels[None] = own.prompt_labels(self.prompt, self.block_size)
         return self._labels[None]
 
-    def vllm_labels(self, algorithm: vllm.Algorithm, unit: int, first: int, end: int) -> bytes:
-        """Of the units from the start of block `first` up to the position `end`."""
-        self._labels = self._labels or {}
-        if (key := (algorithm, unit, first, end)) not in self._labels:
-            self._labels[key] = self._recompute(*key)
+    def vllm_labels(
+        self, algorithm: vllm.Algorithm, unit: int, first_block: int, end: int
+    ) -> bytes:
+        """Return vLLM's label of each match unit from `first_block` up to the token `end`."""
+        if self._labels is None:
+            self._labels = {}
+        key = (algorithm, unit, first_block, end)
+        if key not in self._labels:
+            self._labels[key] = self._compute_vllm_labels(*key)
         return self._labels[key]
 
-    def _recompute(self, algorithm: vllm.Algorithm, unit: int, first: int, end: int) -> bytes:
-        prompt, size, known = self.prompt, self.block_size, self.digests
+    def _compute_vllm_labels(
+        self, algorithm: vllm.Algorithm, unit: int, first_block: int, end: int
+    ) -> bytes:
+        prompt = self.prompt
         assert prompt is not None
-        keys, context = array("Q", self.chain.keys()), (algorithm, unit, prompt.scope.salt)
-        block = first
-        while block and (*context, keys[block - 1]) not in known:
+        size = self.block_size
+        cache = self.vllm_digests
+        keys = array("Q", self.chain.keys())
+        context = (algorithm, unit, prompt.scope.salt)
+
+        # Hashing resumes after the last block whose digest is cached.
+        block = first_block
+        while block and (*context, keys[block - 1]) not in cache:
             block -= 1
-        parent = known[*context, keys[block - 1]] if block else vllm.first_parent(algorithm)
+        parent = cache[*context, keys[block - 1]] if block else vllm.first_parent(algorithm)
         digests = [parent, *vllm.digests(prompt, unit, algorithm, parent, block * size, end)]
-        digests = digests[(first - block) * size // unit :]
-        if first:
-            known[*context, keys[first - 1]] = digests[0]
-            known.move_to_end((*context, keys[first - 1]))
-            if len(known) > _REMEMBERED_DIGESTS:
-                known.popitem(last=False)
+        digests = digests[(first_block - block) * size // unit :]
+
+        if first_block:
+            cache_key = (*context, keys[first_block - 1])
+            cache[cache_key] = digests[0]
+            cache.move_to_end(cache_key)
+            if len(cache) > _MAX_CACHED_DIGESTS:
+                cache.popitem(last=False)
+        # A label is the last 8 bytes of a digest, and labels are packed little-endian.
         return b"".join(digest[:-9:-1] for digest in digests[1:])

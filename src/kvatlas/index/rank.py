@@ -1,8 +1,12 @@
-"""The blocks of one data-parallel rank, group by group and tier by tier.
+"""A `Rank` holds the blocks of one data-parallel rank, by layer group and by tier.
 
-Most are *placed*: their key is known. The rest are *loose*: the engine has not said what they
-continue, so only its label identifies them. Those are filed under a hash of their last tokens,
-which tells a query whether it is worth recomputing the engine's labels.
+The blocks themselves are in the native table, which calls a set of blocks a *holder* and knows it
+by a number. A rank has up to two holders for each pair of a group and a tier.
+
+- Most blocks are *keyed*: the index knows their whole prefix, and so their key.
+- The rest are *label-only*: the engine has not said which prefix they continue, so only the
+  engine's label identifies them. They are stored under a hash of their last tokens. That hash tells
+  a query whether recomputing the engine's labels could find a hit.
 """
 
 from array import array
@@ -11,102 +15,133 @@ from collections.abc import Iterable, Iterator
 from kvatlas._native import Table
 from kvatlas.events.model import Tier
 
-Shelf = tuple[int, Tier]
-"""A group and a tier."""
+GroupTier = tuple[int, Tier]
+"""This is the number of a layer group, with a tier."""
 
-_DEPARTED_BLOCKS = 1 << 14
+_EVICTED_BLOCKS_PER_HOLDER = 1 << 14
 
 
 class Rank:
+    """This is the index's copy of one data-parallel rank's prefix cache."""
+
     def __init__(self, table: Table, number: int) -> None:
-        self._table, self.number = table, number
+        self._table = table
+        self.number = number
         self.device = table.add_holder()
-        self.holders: dict[Shelf, int] = {(0, Tier.DEVICE): self.device}
-        """In order, so each group's fastest comes first."""
-        self.loose: dict[Shelf, int] = {}
+        """This holder has the keyed blocks of group 0 on the device."""
+        self.holders: dict[GroupTier, int] = {(0, Tier.DEVICE): self.device}
+        """The holders of keyed blocks are sorted, so each group's fastest tier comes first."""
+        self.label_only_holders: dict[GroupTier, int] = {}
         self.tiers = [Tier.DEVICE]
-        self.lasting: set[Tier] = set()
-        """The tiers that a clear need not empty."""
-        self.chunk = 1
-        """How many blocks they load at a time."""
-        self.has_media = self.outlasted = False
-        """Some block has had media; the lasting tiers have been kept through a clear."""
-        self.adapter_ids: dict[int, set[int]] = {}
-        """The numbers under which the engine has had each adapter loaded."""
-        self.doubt: str | None = "the worker stored blocks before the index began to follow it"
-        """Why the engine may hold blocks that are not here."""
-        self._departed: list[int] = []
+        self.persistent_tiers: set[Tier] = set()
+        """A cache reset need not empty these tiers, which belong to vLLM's offloading connector."""
+        self.chunk_blocks = 1
+        """The persistent tiers load this many blocks at a time."""
+        self.kept_through_clear = False
+        """The index kept the persistent tiers through a reset that may have emptied them."""
+        self.has_media = False
+        """Some block of this rank has contained an image or other media."""
+        self.adapter_engine_ids: dict[int, set[int]] = {}
+        """For each adapter, this has the numbers under which the engine has had it loaded."""
+        self.partial_reason: str | None = (
+            "the worker stored blocks before the index began to follow it"
+        )
+        """This says why the engine may hold blocks that the index lacks."""
+        self._evicted_holders: list[int] = []
 
-    def holder(self, group: int, tier: Tier, *, loose: bool = False) -> int:
-        shelves = self.loose if loose else self.holders
-        if (group, tier) not in shelves:
-            ordered = sorted({**shelves, (group, tier): self._table.add_holder()}.items())
-            shelves.clear()
-            shelves.update(ordered)
+    def holder(self, group: int, tier: Tier, *, label_only: bool = False) -> int:
+        """Return the holder for a group and a tier, and add it to the table if it is new."""
+        holders = self.label_only_holders if label_only else self.holders
+        if (group, tier) not in holders:
+            holders[group, tier] = self._table.add_holder()
+            ordered = sorted(holders.items())
+            holders.clear()
+            holders.update(ordered)
             self.tiers = sorted({*self.tiers, tier})
-        return shelves[group, tier]
+        return holders[group, tier]
 
-    def shelves(self) -> Iterator[tuple[Shelf, int]]:
-        """With their holders, placed and then loose."""
+    def all_holders(self) -> Iterator[tuple[GroupTier, int]]:
+        """Yield each holder with its group and tier, with the holders of keyed blocks first."""
         yield from self.holders.items()
-        yield from self.loose.items()
+        yield from self.label_only_holders.items()
 
-    def sources(self) -> list[int]:
-        """Where a label's key can be found. A label means the same in every group and tier."""
-        return [*self.holders.values(), *self._departed]
+    def holders_with_keys(self) -> list[int]:
+        """Return the holders that can give a label's key, including those of recent evictions.
+
+        A label stands for the same prefix in every group and tier.
+        """
+        return [*self.holders.values(), *self._evicted_holders]
 
     def lineage(self, label: int) -> tuple[int, int] | None:
-        """What a block's children take from it."""
+        """Return the key and the salt seed that a block's children inherit, if it is known."""
         found = self._table.lineage(self.device, label)
         if found is None:
-            for holder in self.sources():
-                found = found or self._table.lineage(holder, label)
+            for holder in self.holders_with_keys():
+                found = self._table.lineage(holder, label)
+                if found is not None:
+                    break
         return found
 
-    def remove(self, shelf: Shelf, labels: bytes) -> int:
-        """Take a copy of each, and return how many there were."""
-        table, placed, loose = self._table, self.holders.get(shelf), self.loose.get(shelf)
-        if placed is not None and len(self.tiers) > 1 and shelf[1] is Tier.DEVICE:
-            self._remember(placed, labels)
-        if placed is None or loose is None:
-            holder = loose if placed is None else placed
-            return 0 if holder is None else table.remove(holder, labels)
-        return sum(table.remove(placed, one) or table.remove(loose, one) for one in each(labels))
+    def remove(self, group_tier: GroupTier, labels: bytes) -> int:
+        """Remove one copy of each block, and return how many of the blocks were held."""
+        table = self._table
+        keyed = self.holders.get(group_tier)
+        label_only = self.label_only_holders.get(group_tier)
+        if keyed is None:
+            return 0 if label_only is None else table.remove(label_only, labels)
+        if len(self.tiers) > 1 and group_tier[1] is Tier.DEVICE:
+            self._remember_evicted(keyed, labels)
+        if label_only is None:
+            return table.remove(keyed, labels)
+        removed = 0
+        for label in split_labels(labels):
+            if table.remove(keyed, label) or table.remove(label_only, label):
+                removed += 1
+        return removed
 
     def size(self) -> int:
-        return sum(self._table.size(holder) for _, holder in self.shelves())
+        """Return the number of blocks in all groups and tiers."""
+        return sum(self._table.size(holder) for _, holder in self.all_holders())
 
     def clear(self, tiers: Iterable[Tier] = Tier) -> None:
-        wanted = set(tiers)
-        for (_, tier), holder in self.shelves():
-            if tier in wanted:
+        cleared = set(tiers)
+        for (_, tier), holder in self.all_holders():
+            if tier in cleared:
                 self._table.clear(holder)
-        self.forget_departed()
-        self.outlasted = not self.lasting <= wanted
+        self.forget_evicted()
+        self.kept_through_clear = not self.persistent_tiers <= cleared
 
-    def forget_departed(self) -> None:
-        while self._departed:
-            self._table.drop_holder(self._departed.pop())
+    def forget_evicted(self) -> None:
+        """Drop the keys of recently evicted blocks, so that a late offload cannot restore them."""
+        while self._evicted_holders:
+            self._table.drop_holder(self._evicted_holders.pop())
 
     def close(self) -> None:
+        """Give the rank's holders back to the table."""
         self.clear()
-        for _, holder in self.shelves():
+        for _, holder in self.all_holders():
             self._table.drop_holder(holder)
 
-    def _remember(self, holder: int, labels: bytes) -> None:
-        """An offload is announced once it is complete, when the device may have let go already."""
-        departed = self._departed
-        if not departed or self._table.size(departed[-1]) >= _DEPARTED_BLOCKS:
-            if len(departed) == 2:
-                self._table.drop_holder(departed.pop(0))
-            departed.append(self._table.add_holder())
-        self._table.store_from(departed[-1], [holder], labels)
+    def _remember_evicted(self, holder: int, labels: bytes) -> None:
+        """Keep the keys of blocks that leave the device, in two holders that are used in turn.
+
+        An engine announces an offload when the copy is complete. By then it may have evicted the
+        device's block, from which the offload takes its key.
+        """
+        evicted = self._evicted_holders
+        if not evicted or self._table.size(evicted[-1]) >= _EVICTED_BLOCKS_PER_HOLDER:
+            if len(evicted) == 2:
+                self._table.drop_holder(evicted.pop(0))
+            evicted.append(self._table.add_holder())
+        self._table.store_from(evicted[-1], [holder], labels)
 
 
-def each(labels: bytes) -> Iterator[bytes]:
-    return (labels[at : at + 8] for at in range(0, len(labels), 8))
+def split_labels(labels: bytes) -> Iterator[bytes]:
+    """Yield the 8 bytes of each packed label."""
+    return (labels[start : start + 8] for start in range(0, len(labels), 8))
 
 
-def selected(labels: bytes, mask: bytes, wanted: int) -> bytes:
+def select_labels(labels: bytes, mask: bytes, wanted: int) -> bytes:
+    """Return the packed labels whose byte in `mask` equals `wanted`."""
     pairs = zip(array("Q", labels), mask, strict=True)
-    return array("Q", [label for label, held in pairs if held == wanted]).tobytes()
+    return array("Q", [label for label, flag in pairs if flag == wanted]).tobytes()

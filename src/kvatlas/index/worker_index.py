@@ -1,4 +1,4 @@
-"""One worker in the index: its ranks, each with a stream, and what they add up to."""
+"""`WorkerIndex` is one worker's part of the index: its ranks, their streams, and its view."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
@@ -9,13 +9,14 @@ from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.events.model import Batch, MalformedError, Removed
 from kvatlas.index.answers import Counts, Hit, Match, Status, View
 from kvatlas.index.event_applier import EventApplier
-from kvatlas.index.journal.snapshot import Room, Snapshot
+from kvatlas.index.journal.snapshot import RankSnapshot, SnapshotBuffers
 from kvatlas.index.lookup import Lookup
 from kvatlas.index.predictor import Predictor, plain_hit
 from kvatlas.index.rank import Rank
-from kvatlas.index.recovery.sources import Source
-from kvatlas.index.recovery.stream import Stream
-from kvatlas.index.trtllm import TrtllmPredictor
+from kvatlas.index.recovery.sources import RecoverySourceKind
+from kvatlas.index.recovery.stream import EventStream
+from kvatlas.index.trtllm_predictor import TrtllmPredictor
+from kvatlas.index.worker_blocks import WorkerBlocks
 from kvatlas.keys.dynamo import SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
@@ -23,119 +24,149 @@ MAX_RANKS = 1024
 
 
 class WorkerIndex:
+    """This decodes one worker's messages, passes each to its rank's stream, and matches queries.
+
+    `blocks` and `layout` are for the `index` package only.
+    """
+
     def __init__(
         self,
         table: Table,
         scheme: SaltScheme,
+        *,
         model: str,
         block_size: int,
         match_unit: int | None,
         engine: EngineAdapter,
         rank: int,
-        sources: Collection[Source],
+        sources: Collection[RecoverySourceKind],
         on_change: Callable[[], None],
     ) -> None:
         rules = engine.cache_rules
-        self._on_change = on_change
-        self._disconnections = 0
-        self.model, self.scheme = model, scheme
-        self.filer = EventApplier(table, scheme, model, block_size, self._report, rules, match_unit)
-        self.layout = self.filer.layout
-        predictor = TrtllmPredictor if rules.scope_only_in_hashes else Predictor
-        self._predictor, self._engine = predictor(table, self.layout, rules), engine
+        self.model = model
+        self.scheme = scheme
         self.view = View.PARTIAL
         self.simple: tuple[int, int] | None = None
-        """With one rank, group and tier: its holder, and a number for all else in its matches."""
-        self._default_rank, self._decoder = rank, engine.decoder(model)
-        self._news: str | None = None
-        self._adapters: dict[str, tuple[str | None, int]] = {}
-        self._dropped: dict[tuple[Rank, str], list[Removed]] = {}
-        self._visible: list[Stream] = []
-        self.main = Stream(self.filer.add_rank(rank), self.filer, sources, self._report)
-        """The one that sources and peers speak of. The first live batch gives its number."""
-        self._streams: dict[int, Stream] = {}
-        self._newest = self.main
-        self._report(None)
+        """This is set if the worker has one rank, group and tier, so that a count decides a match.
+
+        It has the worker's holder, and one number that encodes its rank and its view. Two such
+        workers have equal matches if that number and their count of leading blocks are equal.
+        """
+        self.blocks = WorkerBlocks(table, model, block_size, self._refresh, rules, match_unit)
+        self.layout = self.blocks.layout
+        self._applier = EventApplier(self.blocks, scheme)
+        predictor_class = TrtllmPredictor if rules.scope_only_in_hashes else Predictor
+        self._predictor = predictor_class(table, self.layout, rules)
+        self._engine = engine
+        self._decoder = engine.decoder(model)
+        self._default_rank = rank
+        self._on_change = on_change
+        self._disconnections = 0
+        self._warning: str | None = None
+        self._adapter_paths: dict[str, tuple[str | None, int]] = {}
+        """For each adapter, this has its path and its count of drops at the last check."""
+        self._adapter_removals: dict[tuple[Rank, str], list[Removed]] = {}
+        """These removals dropped adapters without an event, so they are repeated after recovery."""
+
+        self.main_stream = EventStream(
+            self.blocks.add_rank(rank), self._applier, sources, self._refresh
+        )
+        """Recovery sources and peers serve this stream. The first live batch gives its rank."""
+        self._streams_by_rank: dict[int, EventStream] = {}
+        self._unblocked_streams: list[EventStream] = []
+        self._last_fed_stream = self.main_stream
+        self._refresh(None)
 
     @property
-    def streams(self) -> Collection[Stream]:
-        return self._streams.values() or (self.main,)
+    def rank_count(self) -> int:
+        """Return how many data-parallel ranks the events have shown, which is at least 1."""
+        return len(self._streams)
 
     @property
     def block_size(self) -> int:
-        return self.layout.geometry.block_size
+        return self.layout.block_spec.block_size
 
     @property
     def counts(self) -> Counts:
-        """The live counters of the worker's event streams. `status` returns a copy."""
-        return self.filer.counts
+        """Return the live counters of the worker's event streams. `status` returns a copy."""
+        return self.blocks.counts
 
     @property
     def layout_problem(self) -> str | None:
-        """Why the worker's layer groups allow no prediction, if that is so."""
-        return self.layout.obstacle
+        """Return why the worker's layer groups allow no prediction, if that is so."""
+        return self.layout.problem
 
     @property
     def has_recovery_sources(self) -> bool:
-        return bool(self.main.sources)
+        return bool(self.main_stream.sources)
 
     @property
     def resets(self) -> int:
-        """How often the worker may have lost its whole cache: restarts, clears and disconnects."""
-        return self.filer.counts.restarts + self.filer.clears + self._disconnections
+        """Count the restarts, clears and disconnects, each of which may have emptied the cache."""
+        return self.counts.restarts + self.blocks.clears + self._disconnections
 
     def start_empty(self) -> None:
         """Declare that the worker's cache is empty, so that its view is exact from the start."""
-        self.main.start_empty()
+        self.main_stream.start_empty()
 
     def apply(self, batch: Batch) -> None:
         """Apply a live batch that is already decoded, for a worker with one rank."""
-        self.main.live(batch)
+        self.main_stream.on_live_batch(batch)
 
     def feed(self, frames: Sequence[bytes]) -> str | None:
-        """Apply one live message, and return what an operator should hear about it."""
+        """Apply one live message, and return a warning for the log if there is one."""
         try:
             batch = self._decoder.decode(frames)
-            number = self._default_rank if batch.rank is None else batch.rank
-            stream = self._newest = self._streams.get(number) or self._add_stream(number, batch)
+            rank = self._default_rank if batch.rank is None else batch.rank
+            stream = self._streams_by_rank.get(rank)
+            if stream is None:
+                stream = self._add_stream(rank, batch)
         except MalformedError as error:
-            split_events = self._engine.split_polled_events
-            if len(frames) == 1 and split_events is not None:
-                with contextlib.suppress(MalformedError):
-                    news = [self.feed(message) for message in [*split_events(frames[0])]]
-                    return next(filter(None, news), None)
-            self.filer.counts.malformed_messages += 1
-            seq = int.from_bytes(frames[1]) if len(frames) == 3 and len(frames[1]) == 8 else None
-            for stream in self.streams:
-                stream.unreadable(f"a malformed message may have held removals ({error})", seq)
-        else:
-            stream.live(batch)
-        return self._news and self.take_news()
+            return self._feed_undecodable(frames, error)
+        self._last_fed_stream = stream
+        stream.on_live_batch(batch)
+        return None if self._warning is None else self.take_warning()
 
     def decode_replayed(self, frames: Sequence[bytes]) -> Batch:
+        """Decode a replayed message. A malformed message becomes a batch that is marked as lost."""
         try:
             return self._decoder.decode(frames)
         except MalformedError:
-            self.filer.counts.malformed_messages += 1
+            self.counts.malformed_messages += 1
             return Batch(int.from_bytes(frames[1]), None, (), lost=True)
 
-    def takes_journal_of(self, rank: int) -> bool:
-        """Other engines' streams have one rank each, whatever number it was registered with."""
-        return not self._engine.cache_rules.ranks_share_stream or rank == self.main.rank.number
+    def accepts_journal_of(self, rank: int) -> bool:
+        """Tell whether the journal of a rank can be that of the main stream.
 
-    def take_news(self) -> str | None:
-        news, self._news = self._news, None
-        return news
+        The number matters only if the engine's ranks share a stream. Any other stream carries a
+        single rank, whatever number it was registered with.
+        """
+        if not self._engine.cache_rules.ranks_share_stream:
+            return True
+        return rank == self.main_stream.rank.number
 
-    def disconnected(self, reason: str) -> None:
+    def take_warning(self) -> str | None:
+        """Return the newest warning for the log, unless it has been returned already."""
+        warning = self._warning
+        self._warning = None
+        return warning
+
+    def on_connect(self) -> None:
+        """Note that the engine can be reached, so that recovery may resume."""
+        self.main_stream.on_connect()
+
+    def on_disconnect(self, reason: str) -> None:
+        """Hide or drop the worker's blocks, because messages may have been lost."""
         self._disconnections += 1
-        for stream in self.streams:
-            stream.disconnected(reason)
+        for stream in self._streams:
+            stream.on_disconnect(reason)
 
     def match(self, lookup: Lookup) -> Match:
         hits: dict[int, Hit] = {}
-        cached, longest, view = 0, 0, self.view
-        for stream in self._visible:
+        cached = 0
+        longest = 0
+        view = self.view
+        for stream in self._unblocked_streams:
             hit, certain = self._predictor.hit(stream.rank, lookup)
             if not certain and view is View.EXACT:
                 view = View.PARTIAL
@@ -148,117 +179,177 @@ class WorkerIndex:
     def hit_on_any_rank(self, lookup: Lookup) -> tuple[Hit | None, View]:
         """Return the hit that a request gets whichever rank the engine chooses, and the view."""
         match = self.match(lookup)
-        ranks = len(self.streams)
+        ranks = len(self._streams)
         if ranks == 1:
             return next(iter(match.ranks.values()), None), match.view
         if len(match.ranks) < ranks:
             return None, View.PARTIAL
         return min(match.ranks.values(), key=lambda hit: hit.cached_tokens), View.PARTIAL
 
-    def simple_match(self, lookup: Lookup, blocks: int) -> Match:
-        """The same as `match`, for a worker that is `simple` and has so many leading blocks."""
-        if not blocks:
+    def simple_match(self, lookup: Lookup, leading_blocks: int) -> Match:
+        """Return what `match` would, for a `simple` worker that has so many leading blocks."""
+        if not leading_blocks:
             return Match(0, 0, self.view, {})
-        hit = plain_hit(lookup, blocks)
-        return Match(hit.cached_tokens, hit.disk, self.view, {self._visible[0].rank.number: hit})
+        hit = plain_hit(lookup, leading_blocks)
+        rank = self._unblocked_streams[0].rank
+        return Match(hit.cached_tokens, hit.disk, self.view, {rank.number: hit})
 
     def drops(self) -> int:
-        return self.filer.counts.removed_blocks + self.filer.clears
+        """Return a number that rises whenever the worker evicts blocks or is cleared."""
+        return self.blocks.counts.removed_blocks + self.blocks.clears
 
     def correct(self, prompt: Prompt, reported: int, predicted: int, drops: int) -> bool:
-        """The engine has just computed the blocks in question, and may have announced that.
+        """Remove one copy of each block that was predicted as a hit and reported as a miss.
 
-        So a copy too many is all that is certain. If the stream has removed something since the
-        prediction, that may explain the miss, and a single copy is believed.
+        Only one copy is removed, because the engine has just computed these blocks and may have
+        announced them again. `drops` is what `drops()` returned at the time of the prediction. If
+        the worker has evicted anything since then, blocks with a single copy are kept, because
+        the eviction may explain the miss.
 
         Return whether such evictions fully explain the miss, so that the prediction was right.
         """
-        geometry, copies = self.layout.geometry, 1 if drops == self.drops() else 2
+        evicted_since = drops != self.drops()
+        min_copies = 2 if evicted_since else 1
         corrected_before = self.counts.corrected_blocks
-        chain = prompt_chain(prompt, geometry, self.scheme)
-        start, end = reported // geometry.block_size, predicted // geometry.block_size
-        for stream in self._visible:
-            self.filer.disprove(stream.rank, chain, start, end, copies)
-        # It may have been reloaded, and the block by which events would show that has just gone.
-        if prompt.scope.adapter is not None and not reported and copies == 1:
+        chain = prompt_chain(prompt, self.layout.block_spec, self.scheme)
+        start = reported // self.block_size
+        end = predicted // self.block_size
+        for stream in self._unblocked_streams:
+            self.blocks.remove_mispredicted(stream.rank, chain, start, end, min_copies)
+        # The adapter may have been reloaded. Events would show that by storing the first block
+        # under a new label, but the old first block has just been removed.
+        if prompt.scope.adapter is not None and not reported and not evicted_since:
             self.drop_adapter(prompt.scope.adapter.name)
-        return copies == 2 and self.counts.corrected_blocks == corrected_before
+        return evicted_since and self.counts.corrected_blocks == corrected_before
 
     def drop_adapter(self, name: str) -> None:
-        """For a reload that no event has shown, and that a journal therefore does not know of."""
-        for rank in self.filer.ranks:
-            self._dropped[rank, name] = self.filer.drop_adapter(rank, name)
+        """Drop an adapter's blocks after a reload that no event, and so no journal, has shown."""
+        for rank in self.blocks.ranks:
+            self._adapter_removals[rank, name] = self.blocks.drop_adapter(rank, name)
 
     def adapter_has(self, name: str, path: str | None) -> None:
-        """Call it regularly. Events may show a reload sooner, and then its blocks are new."""
-        before, drops = self._adapters.get(name, (path, 0))
-        if path != before and drops == self.filer.reloads[name]:
+        """Note the path that the worker lists for an adapter, and drop its blocks if that is new.
+
+        Call this regularly. If events have shown the reload since the last call, the adapter's
+        blocks are already those of the new weights, and are kept.
+        """
+        old_path, old_drops = self._adapter_paths.get(name, (path, 0))
+        if path != old_path and old_drops == self.blocks.adapter_drops[name]:
             self.drop_adapter(name)
-        self._adapters[name] = path, self.filer.reloads[name]
+        self._adapter_paths[name] = (path, self.blocks.adapter_drops[name])
 
     def status(self) -> Status:
-        blocks = sum(stream.rank.size() for stream in self.streams if stream.blocked is None)
-        stream, size = self._newest, self.layout.geometry.block_size
-        last = (
-            stream.seen.seq
-            if stream.last is None and stream.seen and not stream.sources
-            else stream.last
+        blocks = sum(
+            stream.rank.size() for stream in self._streams if stream.blocked_reason is None
         )
-        last_seq = None if last is None or last < 0 else last
-        return Status(self.view, self._reason(), last_seq, size, blocks, copy(self.filer.counts))
+        return Status(
+            view=self.view,
+            reason=self._inexact_reason(),
+            last_seq=self._last_seq(),
+            block_size=self.block_size,
+            blocks=blocks,
+            counts=copy(self.counts),
+        )
 
-    def snapshots(self, room: Room | None = None) -> list[Snapshot]:
-        """Of the ranks that are not blocked."""
+    def snapshots(self, buffers: SnapshotBuffers | None = None) -> list[RankSnapshot]:
+        """Copy the blocks of each rank whose stream is not blocked."""
         return [
-            self.filer.snapshot(stream.rank, stream.watermark(), room)
-            for stream in self.streams
-            if stream.blocked is None
+            self.blocks.snapshot(stream.rank, stream.watermark(), buffers)
+            for stream in self._streams
+            if stream.blocked_reason is None
         ]
 
     def close(self) -> None:
-        self.disconnected("the worker is no longer followed")
-        for rank in self.filer.ranks:
+        self.on_disconnect("the worker is no longer followed")
+        for rank in self.blocks.ranks:
             rank.close()
-        self.filer.ranks.clear()
+        self.blocks.ranks.clear()
 
-    def _reason(self) -> str | None:
-        if why := self.layout.obstacle:
-            return why
-        for stream in self.streams:
-            if stream.blocked is None and stream.last is None and stream.seen is None:
+    @property
+    def _streams(self) -> Collection[EventStream]:
+        """Return each rank's stream. Before the first live batch, there is only the main stream."""
+        return self._streams_by_rank.values() or (self.main_stream,)
+
+    def _add_stream(self, rank: int, batch: Batch) -> EventStream:
+        """Return a stream for a new rank. The worker's first rank takes over the main stream."""
+        if batch.interleaved and not self._streams_by_rank and rank != self._default_rank:
+            # The recovery sources serve the default rank, so that rank must get the main stream.
+            self._add_stream(self._default_rank, batch)
+        if len(self._streams_by_rank) >= MAX_RANKS:
+            raise MalformedError(f"a worker may have at most {MAX_RANKS} ranks")
+        if self._streams_by_rank:
+            stream = EventStream(self.blocks.add_rank(rank), self._applier, (), self._refresh)
+        else:
+            stream = self.main_stream
+            stream.rank.number = rank
+        self._streams_by_rank[rank] = stream
+        self._refresh(None)
+        return stream
+
+    def _feed_undecodable(self, frames: Sequence[bytes], error: MalformedError) -> str | None:
+        """Feed the events of a polled answer one by one, or else count the message as malformed."""
+        split_events = self._engine.split_polled_events
+        if len(frames) == 1 and split_events is not None:
+            with contextlib.suppress(MalformedError):
+                messages = list(split_events(frames[0]))
+                warnings = [self.feed(message) for message in messages]
+                return next(filter(None, warnings), None)
+        self.counts.malformed_messages += 1
+        has_seq = len(frames) == 3 and len(frames[1]) == 8
+        seq = int.from_bytes(frames[1]) if has_seq else None
+        for stream in self._streams:
+            stream.on_malformed(f"a malformed message may have held removals ({error})", seq)
+        return self.take_warning()
+
+    def _last_seq(self) -> int | None:
+        stream = self._last_fed_stream
+        seq = stream.last_seq
+        if seq is None and stream.newest_live is not None and not stream.sources:
+            seq = stream.newest_live.seq
+        return None if seq is None or seq < 0 else seq
+
+    def _inexact_reason(self) -> str | None:
+        """Return why the view is not exact. Every change to what this reads calls `_refresh`."""
+        if self.layout.problem:
+            return self.layout.problem
+        for stream in self._streams:
+            unstarted = stream.last_seq is None and stream.newest_live is None
+            if stream.blocked_reason is None and unstarted:
                 return "no batch has arrived yet"
-            if why := stream.blocked or stream.rank.doubt:
-                return why
-        return self.layout.caveat
+            reason = stream.blocked_reason or stream.rank.partial_reason
+            if reason:
+                return reason
+        return self.layout.partial_reason
 
-    def _report(self, news: str | None) -> None:
-        """Every change to what `_reason` reads ends here."""
-        self._news, streams = news or self._news, self.streams
-        self.view = View.PARTIAL if self._reason() else View.EXACT
-        if any(stream.blocked is not None and stream.hopeful for stream in streams):
+    def _refresh(self, warning: str | None) -> None:
+        """Recompute the view and all else that queries read, and keep a warning for the log."""
+        if warning:
+            self._warning = warning
+        streams = self._streams
+        self.view = View.PARTIAL if self._inexact_reason() else View.EXACT
+        if any(stream.blocked_reason is not None and stream.recovering for stream in streams):
             self.view = View.RECOVERING
-        before, self._visible = self._visible, [s for s in streams if s.blocked is None]
-        for (rank, _), removals in self._dropped.items():
-            if any(stream.rank is rank and stream not in before for stream in self._visible):
-                self.filer.apply(rank, removals)  # a recovery may have brought them back
-                rank.forget_departed()
-        self.simple = None
-        if len(self._visible) == len(streams) == 1 and not self.layout.hybrid:
-            rank = self._visible[0].rank
-            rules = self._engine.cache_rules
-            needs_labels = rules.compares_whole_scope or rules.scope_only_in_hashes
-            if len(rank.tiers) == 1 and not needs_labels:
-                self.simple = rank.device, 2 * rank.number + (self.view is View.EXACT)
+        unblocked_before = self._unblocked_streams
+        self._unblocked_streams = [stream for stream in streams if stream.blocked_reason is None]
+        for stream in self._unblocked_streams:
+            if stream not in unblocked_before:
+                self._repeat_adapter_removals(stream.rank)
+        self.simple = self._simple_form()
         self._on_change()
 
-    def _add_stream(self, number: int, batch: Batch) -> Stream:
-        if batch.interleaved and not self._streams and number != self._default_rank:
-            self._add_stream(self._default_rank, batch)  # the sources speak of that one
-        if len(self._streams) >= MAX_RANKS:
-            raise MalformedError(f"a worker may have at most {MAX_RANKS} ranks")
-        stream = self.main
-        if self._streams:
-            stream = Stream(self.filer.add_rank(number), self.filer, (), self._report)
-        self._streams[number], stream.rank.number = stream, number
-        self._report(None)
-        return stream
+    def _repeat_adapter_removals(self, rank: Rank) -> None:
+        """Remove the blocks of dropped adapters again, since a recovery may have restored them."""
+        for (dropped_from, _), removals in self._adapter_removals.items():
+            if dropped_from is rank:
+                self._applier.apply(rank, removals)
+                rank.forget_evicted()
+
+    def _simple_form(self) -> tuple[int, int] | None:
+        """Return the value for `simple`."""
+        if len(self._streams) != 1 or len(self._unblocked_streams) != 1 or self.layout.hybrid:
+            return None
+        rank = self._unblocked_streams[0].rank
+        rules = self._engine.cache_rules
+        if len(rank.tiers) != 1 or rules.compares_whole_scope or rules.scope_only_in_hashes:
+            return None
+        return rank.device, 2 * rank.number + int(self.view is View.EXACT)

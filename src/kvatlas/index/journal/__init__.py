@@ -1,1 +1,1 @@
-"""Journals and dumps, from which another index recovers a worker's blocks."""
+"""This package writes journals and dumps, from which another index recovers a worker's blocks."""

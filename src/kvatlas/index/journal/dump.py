@@ -1,4 +1,4 @@
-"""The text of `/dump`."""
+"""This file writes the JSON body of `/dump`, which has the blocks of every worker."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,34 +11,49 @@ from kvatlas.keys.dynamo import SaltScheme
 
 
 class Section(NamedTuple):
+    """A section is one top-level key of a dump, and has the workers of one model and group."""
+
     title: str
     block_size: int
     scheme: SaltScheme
     workers: Iterable[tuple[int, Callable[[], WorkerIndex | None]]]
-    """Each with its id. Events arrive between pieces, so one may have left by its turn."""
+    """Each worker has an id and a getter, which returns None if it was removed during the dump."""
 
 
 def dump_pieces(sections: Iterable[Section]) -> Iterator[bytes]:
-    """Each worker is copied at once, when its turn comes. An empty piece is a time to pause."""
+    """Yield the body of a dump in pieces. An empty piece tells the caller to let other work run.
+
+    The blocks of each worker are copied in one step, when the dump reaches that worker.
+    """
     yield b"{"
     for position, section in enumerate(sections):
-        fields = {"block_size": section.block_size, "salt_scheme": section.scheme}
-        head = msgspec.json.encode({section.title: fields})[1:-2]
-        yield b'%b%b,"events":[' % (b"," * bool(position), head)
-        streams, event_id = [], 0
-        for worker_id, find in section.workers:
-            if (worker := find()) is None:
-                continue
-            room = yield from worker.filer.make_room()
-            for snapshot in worker.snapshots(room) if find() is worker else ():
-                ids = {"worker_id": worker_id, "dp_rank": snapshot.rank}
-                streams.append(ids | watermark_fields(snapshot.watermark))
-                for run in snapshot.runs():
-                    if run.block_size == section.block_size and not run.bigram:
-                        run.block_size = None
-                    yield b"," * bool(event_id) + encode_event(
-                        run, worker_id, snapshot.rank, event_id
-                    )
-                    event_id += 1
-        yield b'],"streams":%b}' % msgspec.json.encode(streams)
+        if position:
+            yield b","
+        yield from _section_pieces(section)
     yield b"}"
+
+
+def _section_pieces(section: Section) -> Iterator[bytes]:
+    fields = {"block_size": section.block_size, "salt_scheme": section.scheme}
+    # The slice drops the outer braces, and leaves the section's own object open.
+    head = msgspec.json.encode({section.title: fields})[1:-2]
+    yield head + b',"events":['
+    streams = []
+    event_id = 0
+    for worker_id, get_worker in section.workers:
+        worker = get_worker()
+        if worker is None:
+            continue
+        buffers = yield from worker.blocks.allocate_snapshot_buffers()
+        if get_worker() is not worker:
+            continue
+        for snapshot in worker.snapshots(buffers):
+            ids = {"worker_id": worker_id, "dp_rank": snapshot.rank}
+            streams.append(ids | watermark_fields(snapshot.watermark))
+            for run in snapshot.runs():
+                if run.block_size == section.block_size and not run.bigram:
+                    run.block_size = None
+                event = encode_event(run, worker_id, snapshot.rank, event_id)
+                yield b"," + event if event_id else event
+                event_id += 1
+    yield b'],"streams":%b}' % msgspec.json.encode(streams)

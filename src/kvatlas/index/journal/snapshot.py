@@ -1,66 +1,91 @@
-"""Copies of a worker's blocks, read back as runs."""
+"""A `RankSnapshot` copies a rank's blocks in one step, so that a dump can read them slowly."""
 
 from collections.abc import Generator, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kvatlas import _native
-from kvatlas._native import Table
-from kvatlas.events.model import Layers, Run, Tier, Watermark
-from kvatlas.index.layout import PLAIN, UNKNOWN, Layout
+from kvatlas._native import Snapshot, Table
+from kvatlas.events.model import Layers, Run, Watermark
+from kvatlas.index.cache_layout import DEFAULT_LAYERS, UNKNOWN_KIND, CacheLayout
 from kvatlas.index.rank import Rank
 
 MAX_RUN = 1024
+"""A run in a dump has at most this many blocks."""
 
-Room = dict[int, _native.Snapshot]
-"""Empty ones, by holder."""
+SnapshotBuffers = dict[int, Snapshot]
+"""This maps each holder to an empty native snapshot that has room for its blocks."""
 
 
-def make_room(table: Table, ranks: Iterable[Rank]) -> Generator[bytes, None, Room]:
-    """Get the memory for snapshots ready in small steps, with an empty piece after each."""
-    holders = [holder for rank in ranks for _, holder in rank.shelves()]
-    room = {holder: _native.Snapshot(table.places(holder)) for holder in holders}
-    for part in room.values():
-        while part.warm():
+def allocate_buffers(
+    table: Table, ranks: Iterable[Rank]
+) -> Generator[bytes, None, SnapshotBuffers]:
+    """Allocate and touch the memory for snapshots in small steps, so that the copy is quick.
+
+    An empty piece is yielded after each step, at which the caller lets other work run.
+    """
+    holders = [holder for rank in ranks for _, holder in rank.all_holders()]
+    buffers = {holder: Snapshot(table.places(holder)) for holder in holders}
+    for buffer in buffers.values():
+        while buffer.warm():
             yield b""
-    return room
+    return buffers
 
 
-class Snapshot:
+class RankSnapshot:
+    """This is a copy of one rank's blocks at the position `watermark` in its stream."""
+
     def __init__(
-        self, table: Table, layout: Layout, root: int, rank: Rank, watermark: Watermark, room: Room
+        self,
+        table: Table,
+        layout: CacheLayout,
+        model_root: int,
+        rank: Rank,
+        watermark: Watermark,
+        buffers: SnapshotBuffers,
     ) -> None:
-        self.rank, self.watermark = rank.number, watermark
-        self._root, geometry = root, layout.geometry
+        self.rank = rank.number
+        self.watermark = watermark
+        self._model_root = model_root
         self._groups = [*layout.groups.values()] if layout.hybrid else []
-        self._blank = Run(b"", b"", None, Tier.DEVICE, PLAIN, geometry.block_size, geometry.bigram)
-        self._blank.lookahead = geometry.lookahead
-        self._loaded_as = {
-            adapter: sorted(numbers) for adapter, numbers in rank.adapter_ids.items()
+        self._empty_run = Run(
+            labels=b"",
+            hashes=b"",
+            parent=None,
+            block_size=layout.block_spec.block_size,
+            bigram=layout.block_spec.bigram,
+            lookahead=layout.block_spec.lookahead,
+        )
+        self._adapter_engine_ids = {
+            adapter: sorted(engine_ids) for adapter, engine_ids in rank.adapter_engine_ids.items()
         }
-        self._parts: list[tuple[Run, _native.Snapshot]] = []
-        for (group, tier), holder in rank.shelves():
-            part = room.pop(holder) if holder in room else _native.Snapshot(0)
-            table.snapshot(holder, root, part)
-            layers = layout.groups.get(group) or (Layers(group, UNKNOWN) if group else PLAIN)
-            shared = replace(self._blank, tier=tier, layers=layers)
-            shared.loose, shared.lasting = (
-                rank.loose.get((group, tier)) == holder,
-                rank.chunk * (tier in rank.lasting),
-            )
-            shared.outlasted = tier in rank.lasting and rank.outlasted
-            self._parts.append((shared, part))
+        self._copies: list[tuple[Run, Snapshot]] = []
+        """For each holder, this has the fields that all its runs share, and its blocks."""
+        for (group, tier), holder in rank.all_holders():
+            copy = buffers.pop(holder) if holder in buffers else Snapshot(0)
+            table.snapshot(holder, model_root, copy)
+            default_layers = Layers(group, UNKNOWN_KIND) if group else DEFAULT_LAYERS
+            layers = layout.groups.get(group, default_layers)
+            template = replace(self._empty_run, tier=tier, layers=layers)
+            template.loose = rank.label_only_holders.get((group, tier)) == holder
+            if tier in rank.persistent_tiers:
+                template.lasting = rank.chunk_blocks
+                template.outlasted = rank.kept_through_clear
+            self._copies.append((template, copy))
 
     def runs(self) -> Iterator[Run]:
-        """Once only. Each comes after the one with its parent, if its group and tier hold that."""
-        for layers in self._groups:  # that a group exists matters, even if it is empty
-            yield replace(self._blank, layers=layers)
-        while self._parts:
-            shared, part = self._parts.pop(0)
-            while (found := part.next_run(MAX_RUN)) is not None:
-                run = replace(shared)
+        """Yield the blocks as runs. This consumes the snapshot, so it can be called only once.
+
+        A run comes after the run that has its parent, if the same group and tier hold the parent.
+        """
+        for layers in self._groups:  # A reader must learn of every group, even if it is empty.
+            yield replace(self._empty_run, layers=layers)
+        while self._copies:
+            template, copy = self._copies.pop(0)
+            while (found := copy.next_run(MAX_RUN)) is not None:
+                run = replace(template)
                 run.labels, run.hashes, parent, key, run.salt_seed, run.adapter, run.copies = found
                 if parent is not None and not run.loose:
-                    run.parent, run.key = parent, key ^ self._root
-                run.loaded_as = self._loaded_as.pop(run.adapter, ())
+                    run.parent = parent
+                    run.key = key ^ self._model_root
+                run.loaded_as = self._adapter_engine_ids.pop(run.adapter, ())
                 yield run

@@ -1,1 +1,1 @@
-"""Keeping a stream of event batches in order, and recovering the batches that were lost."""
+"""This package keeps a stream of event batches in order, and recovers batches that were lost."""

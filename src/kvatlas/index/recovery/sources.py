@@ -1,4 +1,4 @@
-"""Where lost batches can be fetched from, and when each may be asked again."""
+"""This file names the sources of lost batches, and decides which source to ask and when."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,11 +6,17 @@ from enum import Enum
 
 from kvatlas.events.model import Batch, Watermark
 
-STALL_SECONDS = 2.0
-_LONGEST_STALL, _LONGEST_PAUSE = 120.0, 30.0
+FETCH_TIMEOUT_SECONDS = 2.0
+
+_MAX_BACKGROUND_TIMEOUT_SECONDS = 120.0
+_FIRST_BACKOFF_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 30.0
+_MAX_DOUBLINGS = 9
 
 
-class Source(Enum):
+class RecoverySourceKind(Enum):
+    """These are the places that can supply lost batches. Messages quote the values."""
+
     REPLAY = "the replay endpoint"
     RECOVER = "/kv_recover"
     PEER = "a peer"
@@ -18,88 +24,105 @@ class Source(Enum):
 
 @dataclass(eq=False, slots=True)
 class Fetch:
-    """One request to a source. Its answers count only while it is the stream's current one."""
+    """A fetch is one request to a source. A stream ignores answers to fetches that it abandoned."""
 
-    source: Source
+    source: RecoverySourceKind
     start: int | None
-    """The first batch wanted. None asks for everything: a dump, or a replay from 0."""
+    """This is the first batch wanted. None asks for a full sync: a dump, or a replay from 0."""
     overlap: Batch | None = None
-    """Ours of that number. If the source's is another, the engine has restarted."""
-    stall: float = STALL_SECONDS
+    """The stream applied this batch at `start`. If the source's differs, the engine restarted."""
+    timeout: float = FETCH_TIMEOUT_SECONDS
+    """The fetch fails if the source is silent for this many seconds."""
     answering: bool = False
-    loading: bool = False
-    """A dump is on its way in."""
+    """The first batch of the answer has arrived and was accepted."""
+    loading_dump: bool = False
+    """A dump has begun to arrive, and has not ended."""
 
 
 @dataclass(slots=True)
-class _Health:
+class _SourceState:
     failures: int = 0
     retry_at: float = 0.0
-    has_answered: bool = False
+    answered_last_time: bool = False
 
 
-class Sources:
-    def __init__(self, sources: Collection[Source]) -> None:
-        self._all = [source for source in Source if source in sources]
-        self._health = {source: _Health() for source in self._all}
+class SourceSelector:
+    """This chooses among one stream's recovery sources, and backs off from sources that fail.
+
+    A selector is true if the stream has a source that it trusts.
+    """
+
+    def __init__(self, sources: Collection[RecoverySourceKind]) -> None:
+        self._all = [source for source in RecoverySourceKind if source in sources]
+        self._trusted = {source: _SourceState() for source in self._all}
         self.untried = set(sources)
-        """Those that have not yet been asked for everything since the last fault."""
+        """These sources have not answered a full sync since the last fault."""
         self._last_dump: Watermark | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._health)
+        return bool(self._trusted)
 
-    def distrust(self, source: Source) -> None:
-        """It is not about this stream, so it is not asked again until `trust_all`."""
-        self._health.pop(source, None)
+    def distrust(self, source: RecoverySourceKind) -> None:
+        """Stop asking a source that describes some other stream, until `trust_all` is called."""
+        self._trusted.pop(source, None)
         self.untried.discard(source)
 
     def trust_all(self) -> None:
-        self._health = {source: self._health.get(source) or _Health() for source in self._all}
-        self.renew()
+        self._trusted = {source: self._trusted.get(source, _SourceState()) for source in self._all}
+        self.retry_all()
 
-    def renew(self) -> None:
-        self.untried = set(self._health)
-        for health in self._health.values():
-            health.retry_at = 0
+    def retry_all(self) -> None:
+        """Let every trusted source be asked again at once, also for a full sync."""
+        self.untried = set(self._trusted)
+        for state in self._trusted.values():
+            state.retry_at = 0
 
-    def for_catching_up(self, now: float) -> Source | None:
-        """The engine's own replay never lags, so it comes first."""
-        return self._ready([*self._health], now)
+    def for_catching_up(self, now: float) -> RecoverySourceKind | None:
+        """Choose a source of recent batches. The engine's replay never lags, so it is preferred."""
+        return self._best_ready([*self._trusted], now)
 
-    def for_everything(self, now: float, *, untried_only: bool) -> Source | None:
-        """A dump always reaches back far enough, so it comes first."""
-        order = [*self._health][::-1]
-        return self._ready([s for s in order if s in self.untried or not untried_only], now)
+    def for_full_sync(self, now: float, *, untried_only: bool) -> RecoverySourceKind | None:
+        """Choose a source of all blocks. A dump reaches back furthest, so it is preferred."""
+        sources = [*reversed(self._trusted)]
+        if untried_only:
+            sources = [source for source in sources if source in self.untried]
+        return self._best_ready(sources, now)
 
-    def patience(self, source: Source) -> float:
-        """For a fetch that nothing waits for. A large dump may be slow to begin."""
-        return min(STALL_SECONDS * 2.0 ** min(self._health[source].failures, 9), _LONGEST_STALL)
+    def background_timeout(self, source: RecoverySourceKind) -> float:
+        """Return the timeout for a fetch that nothing waits for.
 
-    def dumped(self, source: Source, watermark: Watermark) -> None:
-        """One whose exact dumps keep moving on is worth asking again."""
-        if source in self._health and watermark.exact and watermark != self._last_dump:
+        The timeout doubles with each failure, since a large dump may be slow to begin.
+        """
+        doublings = min(self._trusted[source].failures, _MAX_DOUBLINGS)
+        return min(FETCH_TIMEOUT_SECONDS * 2.0**doublings, _MAX_BACKGROUND_TIMEOUT_SECONDS)
+
+    def record_dump(self, source: RecoverySourceKind, watermark: Watermark) -> None:
+        """Note a dump. A source whose exact dumps keep advancing is worth asking again."""
+        if source in self._trusted and watermark.exact and watermark != self._last_dump:
             self.untried.add(source)
         self._last_dump = watermark
 
-    def answered(self, source: Source) -> None:
-        if source in self._health:
-            self._health[source] = _Health(has_answered=True)
+    def record_answer(self, source: RecoverySourceKind) -> None:
+        if source in self._trusted:
+            self._trusted[source] = _SourceState(answered_last_time=True)
 
-    def pause(self, source: Source, until: float) -> None:
-        if source in self._health:
-            self._health[source].retry_at = until
+    def pause(self, source: RecoverySourceKind, until: float) -> None:
+        if source in self._trusted:
+            self._trusted[source].retry_at = until
 
-    def failed(self, source: Source, now: float, *, urgent: bool) -> bool:
-        """Returns whether it had answered the time before."""
-        if (health := self._health.get(source)) is None:
+    def record_failure(self, source: RecoverySourceKind, now: float, *, urgent: bool) -> bool:
+        """Back off from a source, and return whether it had answered the fetch before this one."""
+        state = self._trusted.get(source)
+        if state is None:
             return False
-        pause = min(
-            0.1 * 2.0 ** min(health.failures, 9), STALL_SECONDS if urgent else _LONGEST_PAUSE
-        )
-        self._health[source] = _Health(health.failures + 1, now + pause)
-        return health.has_answered
+        backoff = _FIRST_BACKOFF_SECONDS * 2.0 ** min(state.failures, _MAX_DOUBLINGS)
+        backoff = min(backoff, FETCH_TIMEOUT_SECONDS if urgent else _MAX_BACKOFF_SECONDS)
+        self._trusted[source] = _SourceState(failures=state.failures + 1, retry_at=now + backoff)
+        return state.answered_last_time
 
-    def _ready(self, order: list[Source], now: float) -> Source | None:
-        ready = [source for source in order if self._health[source].retry_at <= now]
-        return min(ready, key=lambda source: self._health[source].failures, default=None)
+    def _best_ready(
+        self, sources: list[RecoverySourceKind], now: float
+    ) -> RecoverySourceKind | None:
+        """Return the first source with the fewest failures, of those that may be asked now."""
+        ready = [source for source in sources if self._trusted[source].retry_at <= now]
+        return min(ready, key=lambda source: self._trusted[source].failures, default=None)
