@@ -193,6 +193,8 @@ class EventStream:
                 self._block(self.rank.partial_reason or "")
             self._drain()
 
+    live = on_live_batch
+
     def on_malformed(self, reason: str, seq: int | None) -> None:
         """Treat a message that could not be decoded as a lost batch."""
         if not self.sources and self._fetch is None:
