@@ -14,13 +14,13 @@ from kvatlas.feeds.endpoint import Endpoint, Side
         ("ipc:///run/kv", "ipc:///run/kv", Side.CONNECT),
     ],
 )
-def test_is_read(text, address, side):
+def test_an_endpoint_is_parsed_into_its_address_and_side(text, address, side):
     assert Endpoint.parse(text, Side.EITHER) == Endpoint(address, side)
 
 
 @pytest.mark.parametrize(
     "text", ["", "a:1", "tcp://a", "tcp://a:0", "tcp://a:65536", "http://a:1", "connect:tcp://*:1"]
 )
-def test_a_bad_one_is_named(text):
+def test_an_invalid_endpoint_is_refused(text):
     with pytest.raises(ValueError, match="invalid ZMQ endpoint"):
         Endpoint.parse(text, Side.CONNECT)

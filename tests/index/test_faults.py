@@ -1,4 +1,4 @@
-"""The seeded fault simulation. KVATLAS_FAULTS sets its length."""
+"""These tests run the seeded fault simulation. KVATLAS_FAULTS sets the number of faults."""
 
 import os
 
@@ -11,7 +11,7 @@ FAULTS_EACH = -(-int(os.environ.get("KVATLAS_FAULTS", 3000)) // len(SETUPS))
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_it_heals_where_it_can_and_never_over_reports(setup):
+def test_the_index_recovers_where_it_can_and_never_over_reports(setup):
     assert simulate(setup, 0, FAULTS_EACH).keys() == set(FAULTS)
 
 

@@ -1,4 +1,4 @@
-"""Layer groups, tiers and adapters, one case at a time. test_captures.py has real traffic."""
+"""These tests cover layer groups, tiers and adapters. test_captures.py has real traffic."""
 
 import pytest
 
@@ -11,7 +11,7 @@ LABELS = [1, 2, 3, 4, 5, 6]
 FULL = stored(LABELS, T, group_idx=0, kv_cache_spec_kind="full_attention")
 
 
-def state(*labels, group=1, **fields):
+def mamba_state(*labels, group=1, **fields):
     return stored([*labels], T, group_idx=group, kv_cache_spec_kind="mamba", **fields)
 
 
@@ -30,7 +30,7 @@ def cached(worker, length=25, **owner):
 
 def test_the_hit_is_where_all_groups_agree_and_not_the_least_of_their_longest():
     worker = Fed()
-    worker.send(state(2, 4, 6), window(1, 2, 4, 5, group=2), FULL)
+    worker.send(mamba_state(2, 4, 6), window(1, 2, 4, 5, group=2), FULL)
     assert (cached(worker), worker.matched(T), worker.status.view) == (8, 24, "exact")
     worker.send(window(3, group=2))
     assert cached(worker) == 16
@@ -48,12 +48,12 @@ def test_a_short_run_of_a_window_counts_only_from_the_start(kind):
     [
         (window(*LABELS, kind="new_kind"), 0, "new_kind"),
         (removed(1, group_idx=1), 0, "has not said"),
-        (state(6, group=2), 0, "1 of the 3 layer groups"),
+        (mamba_state(6, group=2), 0, "1 of the 3 layer groups"),
         (window(1, 2, 5, 6, kind="chunked_local_attention", size=None), 8, "whole prefix"),
         (window(1, 2, 5, 6, size=None), 8, "whole prefix"),
     ],
 )
-def test_a_group_that_we_cannot_follow_lowers_the_hit_and_says_why(event, hit, says):
+def test_a_group_that_cannot_be_predicted_lowers_the_hit_and_says_why(event, hit, says):
     worker = Fed()
     worker.send(FULL, event)
     assert (cached(worker), worker.status.view) == (hit, "partial")
@@ -62,13 +62,13 @@ def test_a_group_that_we_cannot_follow_lowers_the_hit_and_says_why(event, hit, s
 
 def test_too_many_groups_end_predictions():
     worker = Fed()
-    worker.send(FULL, *[state(6, group=n) for n in range(1, 70)])
+    worker.send(FULL, *[mamba_state(6, group=n) for n in range(1, 70)])
     assert (cached(worker), worker.status.view) == (0, "partial")
 
 
 def test_a_match_unit_that_the_events_contradict_is_reported():
     worker = Fed(match_unit=1)
-    worker.send(FULL, state(6))
+    worker.send(FULL, mamba_state(6))
     assert "is 2, not 1" in worker.send(stored([9], [7, 7], 8, block_size=2, group_idx=0))
     with pytest.raises(ValueError, match="does not divide"):
         Fed(match_unit=3)
@@ -100,12 +100,12 @@ def test_a_slower_tier_may_cover_the_last_token():
 
 def test_a_hybrid_loads_only_what_every_group_has_offloaded():
     worker = Fed()
-    worker.send(FULL, state(4, 6), *map(offloaded, LABELS), offloaded(4, group=1))
+    worker.send(FULL, mamba_state(4, 6), *map(offloaded, LABELS), offloaded(4, group=1))
     worker.send(removed(*LABELS, group_idx=0), removed(4, 6, group_idx=1))
     assert cached(worker) == 16
 
 
-def test_an_offloaded_block_keeps_its_salt_even_if_the_device_let_go_first():
+def test_an_offloaded_block_keeps_its_salt_even_if_the_device_evicted_it_first():
     worker = Fed()
     worker.send(stored([1, 2], T[:8], extra_keys=[["s"], None]), offloaded(1))
     worker.send(removed(2, 1))
@@ -120,88 +120,101 @@ def test_offloaded_children_may_come_before_their_parents():
     assert (cached(worker), worker.status.view) == (24, "exact")
 
 
-def test_only_vllms_connector_outlasts_a_clear_and_then_in_doubt():
-    connector, other = Fed(), Fed()
+def test_only_vllms_connector_survives_a_clear_and_its_hits_are_then_partial():
+    connector = Fed()
+    other = Fed()
     connector.send(FULL, offloaded(1), CLEARED)
     other.send(FULL, offloaded(1, "CPU_PINNED"), CLEARED)
     assert (cached(connector), connector.match(T).view, cached(other)) == (4, "partial", 0)
 
 
-def test_storing_a_kept_block_again_shows_that_the_clear_took_it():
+def test_storing_a_kept_block_again_shows_that_the_clear_emptied_its_tier():
     worker = Fed()
     worker.send(FULL, offloaded(1), offloaded(2), CLEARED)
     worker.send(stored([1], T[:4]), offloaded(1), removed(1))
     assert (cached(worker), worker.match(T).view) == (4, "exact")
 
 
-def test_a_drafters_block_depends_on_the_token_after_it():
+def test_a_speculative_decoding_block_depends_on_the_token_after_it():
     worker = Fed()
     worker.send(stored([1, 2], T[:8], lookahead_token_ids=[[5], [9]]))
     assert [worker.match(ids).cached_tokens for ids in (T[:9], [*T[:8], 0], T[:8])] == [8, 4, 4]
 
 
-def adapted(labels, token_ids, parent=None, name="a", number=1):
+def stored_with_adapter(labels, token_ids, parent=None, name="a", number=1):
     return stored(labels, token_ids, parent, lora_name=name, lora_id=number)
 
 
 @pytest.mark.parametrize("through_a_dump", [False, True])
 def test_an_adapter_that_is_reloaded_loses_its_old_blocks(through_a_dump):
     worker, journal = journalled() if through_a_dump else (Fed(), None)
-    worker.send(adapted(LABELS, T), adapted([11], T[:4], name="b"), stored([21], T[:4]))
+    worker.send(
+        stored_with_adapter(LABELS, T),
+        stored_with_adapter([11], T[:4], name="b"),
+        stored([21], T[:4]),
+    )
     if journal:
         worker = recovered(journal.recover(None, None))
         worker.seq = 1
-    worker.send(adapted([31, 32], T[:8]))
+    worker.send(stored_with_adapter([31, 32], T[:8]))
     assert [cached(worker, adapter=name) for name in ("a", "b", None)] == [8, 4, 4]
 
 
-def test_a_new_number_shows_a_reload_unless_the_labels_are_the_same():
+def test_a_new_lora_id_shows_a_reload_unless_the_labels_are_the_same():
     worker = Fed()
-    worker.send(adapted(LABELS[:5], T[:20]))
-    worker.send(adapted([6], T[20:], 5, number=2), adapted([40], tokens(1, 100), number=2))
+    worker.send(stored_with_adapter(LABELS[:5], T[:20]))
+    worker.send(
+        stored_with_adapter([6], T[20:], 5, number=2),
+        stored_with_adapter([40], tokens(1, 100), number=2),
+    )
     assert cached(worker, adapter="a") == 24
-    worker.send(adapted([50], tokens(1, 200), number=3))
+    worker.send(stored_with_adapter([50], tokens(1, 200), number=3))
     assert cached(worker, adapter="a") == 0
 
 
 def test_an_adapter_can_be_forgotten_on_every_tier():
     worker = Fed()
-    worker.send(adapted(LABELS, T), adapted(LABELS, T), offloaded(1), stored([21], T[:4]))
+    worker.send(
+        stored_with_adapter(LABELS, T),
+        stored_with_adapter(LABELS, T),
+        offloaded(1),
+        stored([21], T[:4]),
+    )
     worker.index.forget_adapter("w", "a")
     assert (cached(worker, adapter="a"), cached(worker), worker.status.blocks) == (0, 4, 1)
 
 
 def test_a_reload_shows_even_if_the_old_blocks_are_only_offloaded():
     worker = Fed()
-    worker.send(adapted(LABELS, T), *map(offloaded, LABELS), removed(*LABELS))
-    worker.send(adapted([31], T[:4]))
-    worker.send(*map(offloaded, LABELS))  # announced late
+    worker.send(stored_with_adapter(LABELS, T), *map(offloaded, LABELS), removed(*LABELS))
+    worker.send(stored_with_adapter([31], T[:4]))
+    worker.send(*map(offloaded, LABELS))  # The engine announces these offloads late.
     assert cached(worker, adapter="a") == 4
 
 
 @pytest.mark.parametrize("start", [0, None], ids=["replay", "dump"])
-def test_an_adapters_number_survives_a_recovery(start):
+def test_an_adapters_lora_id_survives_a_recovery(start):
     relay, journal = journalled()
-    relay.send(adapted(LABELS, T))
+    relay.send(stored_with_adapter(LABELS, T))
     worker = recovered(journal.recover(start, None))
     worker.seq = 1
-    worker.send(adapted([50], tokens(1, 200), number=2))
+    worker.send(stored_with_adapter([50], tokens(1, 200), number=2))
     assert cached(worker, adapter="a") == 0
 
 
 def test_a_recovery_does_not_bring_a_forgotten_adapter_back():
     relay, journal = journalled()
-    relay.send(adapted(LABELS, T), stored([21], T[:4]))
-    follower = recovered(journal.recover(None, None))
-    follower.index.forget_adapter("w", "a")
+    relay.send(stored_with_adapter(LABELS, T), stored([21], T[:4]))
+    client = recovered(journal.recover(None, None))
+    client.index.forget_adapter("w", "a")
     relay.send()
-    worker = follower.index.worker("w")
+    worker = client.index.worker("w")
     worker.on_disconnect("a break")
     worker.on_connect()
     reader = RecoverReader(worker, worker.main_stream.poll(2))
     reader.feed(b"".join(journal.recover(None, None)))
     reader.feed(b"")
-    assert (cached(follower, adapter="a"), cached(follower)) == (0, 4)
+    assert (cached(client, adapter="a"), cached(client)) == (0, 4)
 
 
 def test_a_chunk_of_offloaded_blocks_loads_only_as_a_whole():
@@ -218,7 +231,7 @@ def test_an_offload_cannot_strip_a_block_of_its_image():
     assert cached(worker) == 4
 
 
-def test_states_whose_labels_never_come_out_are_in_doubt():
+def test_states_whose_labels_cannot_be_recomputed_give_a_partial_match():
     worker = Fed()
-    worker.send(state(6, group=0))
+    worker.send(mamba_state(6, group=0))
     assert (cached(worker), worker.match(T).view) == (0, "partial")

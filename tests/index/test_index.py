@@ -1,3 +1,5 @@
+"""These tests use the public interface of `Index`, with workers that have full attention."""
+
 import random
 
 import pytest
@@ -41,7 +43,8 @@ def test_a_middle_block_that_returns_brings_its_descendants_back(worker):
 
 
 def test_evicting_an_adapters_old_blocks_keeps_those_of_its_reloaded_weights():
-    worker, owner = Fed(), scope(adapter="a")
+    worker = Fed()
+    owner = scope(adapter="a")
     worker.send(stored([1, 2], T[:8], lora_name="a"), stored([11, 12], T[:8], lora_name="a"))
     worker.send(removed(2, 1))
     assert worker.matched(T, owner) == 8
@@ -71,7 +74,8 @@ def test_equal_tokens_and_hashes_under_two_models_stay_apart(worker):
 
 
 def test_a_thousand_workers_share_a_block():
-    index, prompt = Index(), tokens(40)
+    index = Index()
+    prompt = tokens(40)
     workers = [Fed(index, str(n)) for n in range(1000)]
     for n, worker in enumerate(workers):
         worker.send(stored(list(range(1 + n % 40)), prompt[: 4 + n % 40 * 4]))
@@ -83,7 +87,8 @@ def test_a_thousand_workers_share_a_block():
 
 
 def test_workers_with_equal_matches_keep_their_own_rank_and_view(worker):
-    late, other_rank = Fed(worker.index, "late"), Fed(worker.index, "other rank")
+    late = Fed(worker.index, "late")
+    other_rank = Fed(worker.index, "other rank")
     late.seq = 5
     late.send(CHAIN)
     other_rank.send(CHAIN, rank=2)
@@ -99,7 +104,7 @@ def test_ranks_have_their_own_blocks_and_sequences(worker):
     assert (list(worker.match(T).ranks), worker.status.view) == ([1], "exact")
 
 
-def test_a_batch_without_a_rank_has_the_workers():
+def test_a_batch_without_a_rank_gets_the_workers_default_rank():
     worker = Fed(rank=3)
     worker.send(CHAIN, rank=None)
     assert list(worker.match(T).ranks) == [3]
@@ -110,7 +115,9 @@ def test_a_batch_without_a_rank_has_the_workers():
     [(3, "gaps"), (0, "restarts"), (1, "restarts")],
     ids=["gap", "restart", "late"],
 )
-def test_a_gap_or_restart_forgets_until_a_clear_makes_the_view_exact(worker, seq, counter):
+def test_a_gap_or_restart_drops_the_blocks_and_only_a_clear_makes_the_view_exact(
+    worker, seq, counter
+):
     worker.send()
     worker.seq = seq
     assert worker.send(stored([9], tokens(1, 100)))
@@ -156,13 +163,13 @@ def test_the_view_is_partial_before_the_first_batch_and_after_a_late_join():
         (stored([11], [], block_size=0), "left out"),
     ],
 )
-def test_a_block_of_uncertain_identity_is_not_filed(worker, event, says):
+def test_a_block_of_uncertain_identity_is_skipped(worker, event, says):
     assert says in worker.send(event)
     assert (worker.matched(tokens(3, 100)), worker.matched(T)) == (0, 16)
     assert (worker.status.view, worker.status.counts.skipped_blocks) == ("partial", 1)
 
 
-def test_a_store_with_too_few_tokens_files_its_whole_blocks():
+def test_a_store_with_too_few_tokens_indexes_its_whole_blocks():
     worker = Fed()
     worker.send(stored([1, 2, 3, 4], T[:10]))
     assert (worker.matched(T), worker.status.view) == (8, "partial")
@@ -202,7 +209,8 @@ def test_a_removed_worker_leaves_nothing_behind(worker):
 @pytest.mark.parametrize("scheme", SaltScheme)
 @pytest.mark.parametrize("order", ["tail first", "head first", "shuffled"])
 def test_memory_follows_live_blocks(order, scheme):
-    worker, rng = Fed(Index(salt_scheme=scheme)), random.Random(0)
+    worker = Fed(Index(salt_scheme=scheme))
+    rng = random.Random(0)
     used = worker.index._table.bytes_used
 
     def churn(numbers, live):
@@ -231,7 +239,7 @@ def test_a_sequence_that_slides_forever_keeps_no_ancestors():
     assert worker.index._table.bytes_used() < 2000
 
 
-def test_misuse_is_named(worker):
+def test_misuse_raises_an_error_that_names_the_cause(worker):
     index = worker.index
     with pytest.raises(ValueError, match="already in the index"):
         index.add_worker("w", model="m", block_size=4)

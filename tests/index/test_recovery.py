@@ -1,4 +1,4 @@
-"""Recovery without I/O: one case at a time. test_faults.py has them all at once."""
+"""These tests cover recovery without I/O, one fault at a time. test_faults.py mixes faults."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvatlas import Index, LocalIndexer, Media, Prompt, Scope
 from kvatlas.events.dynamo_reader import SectionEvent, SectionReader
 from kvatlas.events.model import MalformedError
-from kvatlas.index.recovery import reorder_buffer as held
+from kvatlas.index.recovery import reorder_buffer
 from kvatlas.index.recovery.readers import RecoverReader
 from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.keys import SaltScheme
@@ -22,7 +22,8 @@ from tests.support.wire import Fed, message, removed, scope, stored, tokens
 T = tokens(4)
 
 
-# For each part of an identity: first and later event fields, an owner's and a stranger's query.
+# Each part of a block's identity has the fields of a first and of a later event, a query that
+# must hit, and a query that must miss.
 IDENTITIES = {
     "model": ({}, {}, Prompt(T, scope()), Prompt(T, scope(model="other"))),
     "adapter": (*[{"lora_name": "a"}] * 2, Prompt(T, scope(adapter="a")), Prompt(T, scope())),
@@ -49,9 +50,8 @@ def test_live_replayed_and_dumped_blocks_answer_alike_and_can_be_continued(ident
     frames = message(0, stored([1, 2], T[:8], **first))
     replayed = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.REPLAY])
     worker = replayed.index.worker("w")
-    worker.main_stream.on_replayed_batch(
-        fetch := worker.main_stream.poll(1), worker.decode_replayed(frames)
-    )
+    fetch = worker.main_stream.poll(1)
+    worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
     worker.main_stream.on_replay_end(fetch)
     for each in (live, relay):
         each.index.feed("w", frames)
@@ -70,11 +70,11 @@ def test_copies_tiers_and_the_descendants_of_a_removed_block_survive(start):
     relay, journal = journalled()
     relay.send(stored([1, 2, 3, 4], T), stored([1], T[:4]))
     relay.send(stored([4], [], medium="CPU", block_size=0), removed(2), removed(4))
-    follower = recovered(journal.recover(start, None))
-    assert (follower.matched(T), follower.status.last_seq) == (4, 1)
-    follower.seq = 2
-    follower.send(stored([2], T[4:8], 1), removed(1))
-    hit = follower.match(T).ranks[0]
+    client = recovered(journal.recover(start, None))
+    assert (client.matched(T), client.status.last_seq) == (4, 1)
+    client.seq = 2
+    client.send(stored([2], T[4:8], 1), removed(1))
+    hit = client.match(T).ranks[0]
     assert (hit.device, hit.host) == (12, 16)
 
 
@@ -95,17 +95,17 @@ def test_a_relay_that_started_late_says_so_and_does_not_replace_a_better_view():
     relay, journal = journalled()
     relay.seq = 5
     relay.send(stored([1], T[:4]))
-    follower = recovered(journal.recover(None, None))
-    assert (follower.matched(T), follower.status.view) == (4, "partial")
+    client = recovered(journal.recover(None, None))
+    assert (client.matched(T), client.status.view) == (4, "partial")
 
-    follower = Fed(sources=[RecoverySourceKind.RECOVER])
-    follower.send(stored([1, 2, 3, 4], T))
-    worker = follower.index.worker("w")
+    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    client.send(stored([1, 2, 3, 4], T))
+    worker = client.index.worker("w")
     worker.main_stream.poll(1)
     reader = RecoverReader(worker, worker.main_stream.poll(3))
     reader.feed(b"".join(journalled()[1].recover(0, None)))
     reader.feed(b"")
-    assert (follower.matched(T), follower.status.view) == (16, "exact")
+    assert (client.matched(T), client.status.view) == (16, "exact")
 
 
 def test_a_journal_of_another_salt_scheme_is_refused():
@@ -122,11 +122,11 @@ def test_a_cached_dump_with_removals_and_signed_hashes_is_read():
     text = json.dumps(
         {"TreeDump": {"events": events, "last_event_id": 1, "reset_scope": "all"}}, indent=1
     )
-    follower = recovered([text.replace("\n", "\r\n").encode("utf-8-sig")])
-    assert (follower.matched(T), follower.status.view) == (4, "exact")
-    follower.seq = 2
-    follower.send(removed(-1))
-    assert follower.matched(T) == 0
+    client = recovered([text.replace("\n", "\r\n").encode("utf-8-sig")])
+    assert (client.matched(T), client.status.view) == (4, "exact")
+    client.seq = 2
+    client.send(removed(-1))
+    assert client.matched(T) == 0
 
 
 @given(st.data())
@@ -142,79 +142,84 @@ def test_an_answer_reads_the_same_however_it_is_cut_and_never_passes_for_whole_i
     items = [item for a, b in itertools.pairwise(cuts) for item in reader.feed(text[a:b])]
     assert [*items, *reader.feed(b"")] == list(SectionReader().feed(text))
     assert sum(isinstance(item, SectionEvent) for item in items) == 2
-    list((reader := SectionReader()).feed(text[: cuts[-2] or 1]))
+    reader = SectionReader()
+    list(reader.feed(text[: cuts[-2] or 1]))
     with pytest.raises(MalformedError, match="breaks off"):
         list(reader.feed(b""))
 
 
 @pytest.fixture
-def silent():
-    """A follower with a gap, whose replay endpoint never answers."""
-    follower = Fed(sources=[RecoverySourceKind.REPLAY])
-    follower.send(stored([1, 2, 3, 4], T))
-    main = follower.index.worker("w").main_stream
-    main.poll(1)
-    follower.seq = 2
-    follower.send(stored([9], tokens(1, 50)))
-    return follower, main
+def gap_with_silent_source():
+    """Return a worker that has a gap and a replay endpoint that never answers, and its stream."""
+    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    client.send(stored([1, 2, 3, 4], T))
+    stream = client.index.worker("w").main_stream
+    stream.poll(1)
+    client.seq = 2
+    client.send(stored([9], tokens(1, 50)))
+    return client, stream
 
 
-def test_it_holds_live_batches_then_gives_up_and_backs_off(silent):
-    follower, main = silent
-    assert (follower.status.view, follower.matched(T), follower.matched(tokens(1, 50))) == (
+def test_a_stream_buffers_live_batches_then_gives_up_and_backs_off(gap_with_silent_source):
+    client, stream = gap_with_silent_source
+    assert (client.status.view, client.matched(T), client.matched(tokens(1, 50))) == (
         "recovering",
         0,
         0,
     )
     for n in range(35):
-        main.poll(1 + n / 10)
-    assert (follower.status.view, follower.matched(T), follower.matched(tokens(1, 50))) == (
+        stream.poll(1 + n / 10)
+    assert (client.status.view, client.matched(T), client.matched(tokens(1, 50))) == (
         "partial",
         0,
         4,
     )
-    fetches = {(main.poll(5 + n / 10), main.background_fetch)[1] for n in range(6000)}
+    fetches = set()
+    for n in range(6000):
+        stream.poll(5 + n / 10)
+        fetches.add(stream.background_fetch)
     assert 5 < len(fetches) < 20
 
 
-def test_what_is_held_is_bounded(silent, monkeypatch):
-    monkeypatch.setattr(held, "MAX_BYTES", 50_000)
-    follower, main = silent
+def test_the_reorder_buffer_is_bounded(gap_with_silent_source, monkeypatch):
+    monkeypatch.setattr(reorder_buffer, "MAX_BYTES", 50_000)
+    client, stream = gap_with_silent_source
     for n in range(1000):
-        follower.send(stored([n + 10], tokens(1, n + 100)))
-    assert 20 < len(main._buffer) < 100
-    main.poll(9)
-    assert follower.matched(tokens(1, 1099)) == 4
+        client.send(stored([n + 10], tokens(1, n + 100)))
+    assert 20 < len(stream._buffer) < 100
+    stream.poll(9)
+    assert client.matched(tokens(1, 1099)) == 4
 
 
-def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_a_sign_of_life():
-    follower = Fed(sources=[RecoverySourceKind.REPLAY])
-    follower.index.feed("w", frames := message(0, stored([1, 2, 3, 4], T)))
-    worker = follower.index.worker("w")
+def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_the_next_batch():
+    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    frames = message(0, stored([1, 2, 3, 4], T))
+    client.index.feed("w", frames)
+    worker = client.index.worker("w")
     worker.main_stream.poll(1)
-    worker.main_stream.on_replayed_batch(
-        fetch := worker.main_stream.poll(2), worker.decode_replayed(frames)
-    )
+    fetch = worker.main_stream.poll(2)
+    worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
     worker.main_stream.on_replay_end(fetch)
     for tick in range(20):
         worker.main_stream.poll(2 + tick / 4)
-    assert follower.matched(T) == 0
-    follower.seq = 1
-    follower.send()
-    assert (follower.matched(T), follower.status.view) == (16, "exact")
+    assert client.matched(T) == 0
+    client.seq = 1
+    client.send()
+    assert (client.matched(T), client.status.view) == (16, "exact")
 
 
-def test_a_source_that_has_never_answered_says_nothing_of_the_engine():
-    follower = Fed(sources=[RecoverySourceKind.REPLAY])
-    follower.send(stored([1, 2, 3, 4], T))
+def test_a_source_that_has_never_answered_does_not_hide_the_blocks():
+    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    client.send(stored([1, 2, 3, 4], T))
     for tick in range(100):
-        follower.index.worker("w").main_stream.poll(1 + tick / 4)
-    assert (follower.matched(T), follower.status.view) == (16, "exact")
+        client.index.worker("w").main_stream.poll(1 + tick / 4)
+    assert (client.matched(T), client.status.view) == (16, "exact")
 
 
-def drive(follower, answer, since, seconds=5):
-    """Poll, with `answer(start)` as the journal and an empty replay. Returns its answers."""
-    worker, answers = follower.index.worker("w"), []
+def drive(client, answer, since, seconds=5):
+    """Poll with an empty replay and with `answer(start)` as the journal, and return its answers."""
+    worker = client.index.worker("w")
+    answers = []
     for tick in range(4 * seconds):
         for fetch in filter(
             None, (worker.main_stream.poll(since + tick / 4), worker.main_stream.background_fetch)
@@ -223,78 +228,83 @@ def drive(follower, answer, since, seconds=5):
                 worker.main_stream.on_replay_end(fetch)
             elif text := answer(fetch.start):
                 answers.append(text)
-                (reader := RecoverReader(worker, fetch)).feed(text.encode())
+                reader = RecoverReader(worker, fetch)
+                reader.feed(text.encode())
                 reader.feed(b"")
     return answers
 
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restarted):
-    follower, journal = Fed(sources=[RecoverySourceKind.RECOVER]), LocalIndexer(0, 4)
-    follower.send(stored([1, 2, 3, 4], T))
-    follower.send(removed(4, 3, 2))
+    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    journal = LocalIndexer(0, 4)
+    client.send(stored([1, 2, 3, 4], T))
+    client.send(removed(4, 3, 2))
     journal.apply_stored(0, T, [5, 6, 7, 8] if restarted else [1, 2, 3, 4])
-    answers = drive(follower, journal.get_events_json, 1)
-    assert (follower.matched(T), follower.status.view) == (16 if restarted else 4, "exact")
+    answers = drive(client, journal.get_events_json, 1)
+    assert (client.matched(T), client.status.view) == (16 if restarted else 4, "exact")
     assert sum("TreeDump" in text for text in answers) == restarted
 
 
 @pytest.mark.parametrize("source", [RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
 def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alone(source):
-    follower, empty = Fed(sources=[source]), LocalIndexer(0, 4)
-    follower.send(stored([9], tokens(1, 50)))
-    drive(follower, empty.get_events_json, 1)
-    assert (follower.matched(tokens(1, 50)), follower.status.view) == (0, "partial")
-    follower.send(stored([1, 2, 3, 4], T))
-    assert drive(follower, empty.get_events_json, 6) == []
-    assert (follower.matched(T), follower.status.view) == (16, "partial")
+    client = Fed(sources=[source])
+    empty = LocalIndexer(0, 4)
+    client.send(stored([9], tokens(1, 50)))
+    drive(client, empty.get_events_json, 1)
+    assert (client.matched(tokens(1, 50)), client.status.view) == (0, "partial")
+    client.send(stored([1, 2, 3, 4], T))
+    assert drive(client, empty.get_events_json, 6) == []
+    assert (client.matched(T), client.status.view) == (16, "partial")
 
 
 @pytest.mark.parametrize("arrives", ["live", "lost"])
-def test_a_dump_from_between_two_events_of_a_batch_is_made_good(arrives):
-    follower, journal = Fed(sources=[RecoverySourceKind.RECOVER]), LocalIndexer(0, 4)
+def test_a_dump_from_between_two_events_of_a_batch_is_repaired(arrives):
+    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    journal = LocalIndexer(0, 4)
     journal.apply_stored(0, T[:8], [1, 2])
     journal.apply_stored(1, T[8:], [3, 4], 2)
-    drive(follower, journal.get_events_json, 1, 1)
+    drive(client, journal.get_events_json, 1, 1)
     journal.apply_removed(1, [2])
     if arrives == "live":
-        follower.seq = 1
-        follower.send(stored([3, 4], T[8:], 2), removed(2))
-        assert follower.matched(T) == 0
-    drive(follower, journal.get_events_json, 2)
-    assert (follower.matched(T), follower.status.view) == (4, "exact")
+        client.seq = 1
+        client.send(stored([3, 4], T[8:], 2), removed(2))
+        assert client.matched(T) == 0
+    drive(client, journal.get_events_json, 2)
+    assert (client.matched(T), client.status.view) == (4, "exact")
 
 
 def test_a_dump_that_is_slow_to_begin_does_not_stop_the_idle_checks():
-    follower = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
-    follower.seq, worker, checks = 7, follower.index.worker("w"), []
-    follower.index.feed("w", frames := message(7, stored([1, 2, 3, 4], T)))
+    client = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
+    client.seq = 7
+    worker = client.index.worker("w")
+    checks = []
+    frames = message(7, stored([1, 2, 3, 4], T))
+    client.index.feed("w", frames)
     for tick in range(400):
-        if (
-            fetch := worker.main_stream.poll(1 + tick / 4)
-        ) and fetch.source is RecoverySourceKind.REPLAY:
+        fetch = worker.main_stream.poll(1 + tick / 4)
+        if fetch is not None and fetch.source is RecoverySourceKind.REPLAY:
             worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
             worker.main_stream.on_replay_end(fetch)
             checks.append(tick / 4)
     assert max(b - a for a, b in itertools.pairwise([*checks, 100])) < 2
-    assert (follower.matched(T), worker.main_stream.background_fetch.timeout > 10) == (16, True)
+    assert (client.matched(T), worker.main_stream.background_fetch.timeout > 10) == (16, True)
 
 
-def test_a_batch_that_is_malformed_in_the_replay_too_is_healed_by_a_dump():
-    follower, journal = (
-        Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER]),
-        LocalIndexer(0, 4),
-    )
-    worker, messages = follower.index.worker("w"), [message(0), [b"", (1).to_bytes(8), b"junk"]]
+def test_a_batch_that_is_malformed_in_the_replay_too_is_repaired_by_a_dump():
+    client = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
+    journal = LocalIndexer(0, 4)
+    worker = client.index.worker("w")
+    messages = [message(0), [b"", (1).to_bytes(8), b"junk"]]
     journal.apply_stored(1, T, [1, 2, 3, 4])
     for frames in messages:
-        follower.index.feed("w", frames)
+        client.index.feed("w", frames)
     fetch = worker.main_stream.poll(1)
     for frames in messages:
         worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
     worker.main_stream.on_replay_end(fetch)
-    drive(follower, journal.get_events_json, 1, 1)
-    assert (follower.matched(T), follower.status.view) == (16, "exact")
+    drive(client, journal.get_events_json, 1, 1)
+    assert (client.matched(T), client.status.view) == (16, "exact")
 
 
 def test_a_relay_that_sees_a_restarted_engines_first_batch_is_exact():

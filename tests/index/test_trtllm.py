@@ -1,3 +1,5 @@
+"""These tests feed the index TensorRT-LLM's events, whose scope may show only in hashes."""
+
 import itertools
 import json
 
@@ -22,9 +24,12 @@ VERSIONS = [{"salt": scheme} for scheme in trtllm.SALT_IDS] + [
 ]
 
 
-class Engine:
+class TrtllmWorker:
+    """This feeds a worker in an index with answers of `/kv_cache_events`."""
+
     def __init__(self, fed=None):
-        self.fed, self.number = fed or Fed(engine="trtllm"), Numbered()
+        self.fed = fed or Fed(engine="trtllm")
+        self.number = Numbered()
 
     def send(self, *events, **envelope):
         return self.fed.index.feed("w", [json.dumps(self.number(*events, **envelope)).encode()])
@@ -40,33 +45,35 @@ def test_each_scope_finds_its_own_blocks_whatever_the_events_leave_out(version, 
         relay, journal = journalled(engine="trtllm")
         options = {"shows_salt": shows_salt, **version}
         events = stored(T[:8], owner, **options), stored(T, owner, start=2, **options)
-        for engine in (Engine(), Engine(relay)):
+        for engine in (TrtllmWorker(), TrtllmWorker(relay)):
             engine.send(CREATED, *events)
             if engine.fed is relay:
                 engine.fed = recovered(journal.recover(None, None), engine="trtllm")
-            assert [engine.cached(scope=one) for one in SCOPES] == [
-                16 * (one == owner) for one in SCOPES
+            assert [engine.cached(scope=candidate) for candidate in SCOPES] == [
+                16 if candidate == owner else 0 for candidate in SCOPES
             ]
 
 
 @pytest.mark.parametrize("owner", SCOPES[:5])
-def test_so_it_does_over_zmq(owner):
+def test_each_scope_finds_only_its_own_blocks_over_zmq(owner):
     worker = Fed(engine="trtllm")
     keys = trtllm.v2_hashes(Prompt(T, owner), 4)
     labels = [int.from_bytes(key[:8], signed=True) for key in keys]
     worker.send(wire.stored(labels, T), wire.stored(labels, T), wire.removed(labels[3]))
-    assert [worker.matched(T, one) for one in SCOPES] == [12 * (one == owner) for one in SCOPES]
+    assert [worker.matched(T, candidate) for candidate in SCOPES] == [
+        12 if candidate == owner else 0 for candidate in SCOPES
+    ]
 
 
-def test_an_adapter_without_its_number_misses_in_doubt():
-    engine = Engine()
+def test_an_adapter_without_its_engine_id_misses_with_a_partial_view():
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T, SCOPES[3]), stored(T, PLAIN))
     match = engine.fed.match(T, wire.scope(adapter="a"))
     assert (match.cached_tokens, match.view) == (0, "partial")
 
 
 def test_updates_move_blocks_and_a_removal_takes_them_from_any_tier():
-    engine = Engine()
+    engine = TrtllmWorker()
     priority = {"type": "updated", "block_hash": H[0], "cache_level": None, "priority": {}}
     engine.send(
         CREATED, stored(T, PLAIN), stored(T, PLAIN), moved(H[2], 0, 1), moved(H[3], 0, 2), priority
@@ -81,16 +88,16 @@ def test_updates_move_blocks_and_a_removal_takes_them_from_any_tier():
 
 @pytest.mark.parametrize("owner", SCOPES[:4])
 def test_a_short_last_block_counts_if_the_prompt_has_all_of_it(owner):
-    engine = Engine()
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T[:10], owner))
     prompts = T[:10], T[:11], T, [*T[:9], 0, 0]
-    assert [engine.cached(one, owner) for one in prompts] == [8, 10, 10, 8]
+    assert [engine.cached(candidate, owner) for candidate in prompts] == [8, 10, 10, 8]
     engine.send(removed(hashes(Prompt(T[:10], owner))[2]), stored(T[:12], owner, start=2))
-    assert [engine.cached(one, owner) for one in prompts] == [8, 8, 12, 8]
+    assert [engine.cached(candidate, owner) for candidate in prompts] == [8, 8, 12, 8]
 
 
 def test_the_block_size_is_learned_from_the_events():
-    engine = Engine(Fed(engine="trtllm", block_size=32))
+    engine = TrtllmWorker(Fed(engine="trtllm", block_size=32))
     engine.send(CREATED, stored(T[:2], PLAIN), stored(T, PLAIN))
     assert (engine.cached(), engine.fed.status.block_size) == (16, 4)
 
@@ -99,7 +106,8 @@ def test_the_block_size_is_learned_from_the_events():
     "envelopes", [[{}, {"window": 9}], [{"layer_group_id": 0}, {"window": 9, "layer_group_id": 1}]]
 )
 def test_each_window_has_its_own_blocks(envelopes):
-    engine, (full, window) = Engine(), envelopes
+    engine = TrtllmWorker()
+    full, window = envelopes
     engine.send(CREATED, stored(T, PLAIN), **window)
     engine.send(stored(T, PLAIN), **full)
     engine.send(removed(H[0]), **window)
@@ -111,7 +119,9 @@ def test_each_window_has_its_own_blocks(envelopes):
 
 
 def test_images_and_extra_ids_are_part_of_a_block():
-    engine, cat, dog = Engine(), [Media("c" * 64, 2, 4)], [Media("d" * 64, 2, 4)]
+    engine = TrtllmWorker()
+    cat = [Media("c" * 64, 2, 4)]
+    dog = [Media("d" * 64, 2, 4)]
     with_ids = stored(T, PLAIN, extra_ids=[0] * 5 + [7] * 11)
     with_ids["blocks"][0]["block_hash"] = H[0]
     with_ids["blocks"][1]["tokens"][1]["token_extra_id"] = 7
@@ -120,7 +130,7 @@ def test_images_and_extra_ids_are_part_of_a_block():
 
 
 def test_ranks_count_their_own_events_and_a_gap_costs_only_its_rank():
-    engine = Engine()
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T[:8], PLAIN), rank=1)
     engine.send(CREATED, stored(T, PLAIN), rank=0)
     assert {n: hit.device for n, hit in engine.fed.match(T).ranks.items()} == {0: 16, 1: 8}
@@ -130,7 +140,7 @@ def test_ranks_count_their_own_events_and_a_gap_costs_only_its_rank():
 
 
 def test_a_restarted_engine_is_exact_again():
-    engine = Engine()
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T, PLAIN))
     engine.number = Numbered()
     engine.send(CREATED, stored(T[:4], PLAIN))
@@ -148,7 +158,7 @@ def test_a_restarted_engine_is_exact_again():
     ],
 )
 def test_a_malformed_answer_counts_as_lost(answer):
-    engine = Engine()
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T, PLAIN), {"type": "a new one"})
     assert (engine.cached(), engine.fed.status.counts.unknown_events) == (16, 1)
     assert "malformed" in engine.fed.index.feed("w", [answer])
@@ -156,7 +166,7 @@ def test_a_malformed_answer_counts_as_lost(answer):
 
 
 def test_a_restart_may_change_the_window():
-    engine = Engine()
+    engine = TrtllmWorker()
     engine.send(CREATED, stored(T, PLAIN))
     engine.number = Numbered()
     engine.send(CREATED, stored(T, PLAIN), window=8192)
@@ -165,6 +175,6 @@ def test_a_restart_may_change_the_window():
 
 def test_the_journal_of_another_rank_is_refused():
     relay, journal = journalled(engine="trtllm", rank=1)
-    Engine(relay).send(CREATED, stored(T, PLAIN), rank=1)
+    TrtllmWorker(relay).send(CREATED, stored(T, PLAIN), rank=1)
     with pytest.raises(MalformedError, match="another rank"):
         recovered(journal.recover(None, None), engine="trtllm")

@@ -1,7 +1,12 @@
-"""A simulated engine, network and clock, for the index's recovery."""
+"""This simulates an engine, a faulty network and a clock, to test the index's recovery.
+
+After each step, the simulation checks that the index reports no block that the engine lacked. After
+each burst of faults, it checks that the index becomes exact again if its sources allow that.
+"""
 
 import itertools
 import json
+import operator
 import random
 from array import array
 from collections import Counter, deque
@@ -13,10 +18,11 @@ from kvatlas.events.model import MalformedError
 from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.index.recovery.readers import RecoverReader
 from kvatlas.index.recovery.sources import RecoverySourceKind
-from tests.support.wire import BLOCK, CLEARED, removed, scope, stored
+from tests.support.wire import BLOCK, CLEARED, extra_keys, removed, scope, stored
 
 SCOPES = [scope(), scope(salt="x"), scope(adapter="x"), scope(adapter="x", salt="y")]
-# A block is one repeated token, with or without an image.
+# A path is a scope with a sequence of blocks, and a block is one repeated token with or without an
+# image. PROMPTS has the prompt of each path, and CHAINS has its labels.
 PATHS = [
     (owner, blocks)
     for owner in SCOPES
@@ -39,37 +45,43 @@ CHAINS = [
     [LABELS.setdefault((owner, blocks[: n + 1]), len(LABELS) + 1) for n in range(len(blocks))]
     for owner, blocks in PATHS
 ]
-TICK = 0.25
+TICK_SECONDS = 0.25
 
 
-class Engine:
-    """With `embedded`, it keeps a LocalIndexer, and sends one event to a message."""
+class SimulatedEngine:
+    """This engine stores and evicts blocks at random, and publishes vLLM's events for them.
+
+    With `embedded`, it also keeps a LocalIndexer, and sends one event in each message.
+    """
 
     def __init__(self, rng, buffer_steps, embedded):
-        self.rng, self.buffer_steps, self.embedded = rng, buffer_steps, embedded
+        self.rng = rng
+        self.buffer_steps = buffer_steps
+        self.embedded = embedded
         self.clock = itertools.count(1)
         self.restart()
 
     def restart(self):
-        self.seq, self.held = 0, {"GPU": Counter(), "CPU": Counter()}
-        # A LocalIndexer never sees a payload, so only labels can tell two of its lives apart.
-        offset = 100 * next(self.clock) * self.embedded
+        self.seq = 0
+        self.cached = {"GPU": Counter(), "CPU": Counter()}
+        # A LocalIndexer never sees a payload, so only new labels can show a restart.
+        offset = 100 * next(self.clock)
+        if not self.embedded:
+            offset = 0
         self.chains = [[label + offset for label in chain] for chain in CHAINS]
         self.buffer = deque(maxlen=self.buffer_steps)
         self.journal = LocalIndexer(0, BLOCK, self.rng.choice([2, 1000])) if self.embedded else None
 
-    def truth(self):
-        """For each prompt, its blocks on the device, and those continued on the host."""
-        found = []
+    def expected(self):
+        """Return each prompt's leading blocks on the device, and then including the host."""
+        counts = []
         for chain in self.chains:
-            device = len(list(itertools.takewhile(self.held["GPU"].get, chain)))
-            found += [
-                device,
-                device + len(list(itertools.takewhile(self.held["CPU"].get, chain[device:]))),
-            ]
-        return found
+            device = self._leading("GPU", chain)
+            counts += [device, device + self._leading("CPU", chain[device:])]
+        return counts
 
     def step(self):
+        """Change the cache at random, and return the message that says so."""
         count = 1 if self.embedded else self.rng.choice([0, 1, 1, 2, 4])
         payload = [float(next(self.clock)), [self._event() for _ in range(count)], 0]
         frames = [b"", self.seq.to_bytes(8), msgspec.msgpack.encode(payload)]
@@ -77,63 +89,91 @@ class Engine:
         self.seq += 1
         return frames
 
+    def _leading(self, medium, labels):
+        return len(list(itertools.takewhile(self.cached[medium].get, labels)))
+
     def _event(self):
-        rng, roll = self.rng, self.rng.random()
-        medium = "CPU" if rng.random() < 0.2 else "GPU"
+        roll = self.rng.random()
+        medium = "CPU" if self.rng.random() < 0.2 else "GPU"
         if roll < 0.01:
-            self.held = {"GPU": Counter(), "CPU": Counter()}
-            self.journal and self.journal.apply_cleared(self.seq)
-            return CLEARED
-        if roll < 0.6 and (labels := list(self.held[medium].elements())):
-            gone = rng.sample(labels, min(len(labels), rng.randint(1, 3)))
-            self.held[medium] -= Counter(gone)
-            self.journal and self.journal.apply_removed(self.seq, gone, storage_tier=medium)
-            return removed(*gone, medium=medium)
-        number = rng.randrange(len(PATHS))
-        (owner, blocks), chain = PATHS[number], self.chains[number]
-        start = rng.randrange(len(chain))
-        start = start if self.held["GPU"][chain[start - 1]] else 0
-        end = rng.randint(start + 1, len(chain))
-        labels, parent = chain[start:end], chain[start - 1] if start else None
-        medium = medium if all(map(self.held["GPU"].get, labels)) else "GPU"
-        self.held[medium].update(labels)
-        adapter = owner.adapter and owner.adapter.name
+            return self._clear()
+        if roll < 0.6 and self.cached[medium].total():
+            return self._evict(medium)
+        return self._store(medium)
+
+    def _clear(self):
+        self.cached = {"GPU": Counter(), "CPU": Counter()}
+        if self.journal is not None:
+            self.journal.apply_cleared(self.seq)
+        return CLEARED
+
+    def _evict(self, medium):
+        labels = list(self.cached[medium].elements())
+        evicted = self.rng.sample(labels, min(len(labels), self.rng.randint(1, 3)))
+        self.cached[medium] -= Counter(evicted)
+        if self.journal is not None:
+            self.journal.apply_removed(self.seq, evicted, storage_tier=medium)
+        return removed(*evicted, medium=medium)
+
+    def _store(self, medium):
+        number = self.rng.randrange(len(PATHS))
+        owner, blocks = PATHS[number]
+        chain = self.chains[number]
+        start = self.rng.randrange(len(chain))
+        if not self.cached["GPU"][chain[start - 1]]:
+            start = 0
+        end = self.rng.randint(start + 1, len(chain))
+        labels = chain[start:end]
+        parent = chain[start - 1] if start else None
+        if not all(map(self.cached["GPU"].get, labels)):
+            medium = "GPU"  # Only blocks that are on the device can be offloaded.
+        self.cached[medium].update(labels)
+
+        adapter = None if owner.adapter is None else owner.adapter.name
         tokens = [token for token, _ in blocks[start:end] for _ in range(BLOCK)]
-        names = [(image, n == 0 and owner.salt) for n, (_, image) in enumerate(blocks)][start:end]
-        if self.journal:
-            extras = [[cache_salt_extra_hash(name) for name in pair if name] for pair in names]
+        images_and_salts = [
+            (blocks[n][1], owner.salt if n == 0 else None) for n in range(start, end)
+        ]
+        if self.journal is not None:
+            extras = [
+                [cache_salt_extra_hash(name) for name in pair if name] for pair in images_and_salts
+            ]
             self.journal.apply_stored(
                 self.seq,
                 tokens,
                 labels,
                 parent,
-                0,
-                adapter,
+                lora_name=adapter,
                 block_extras=extras,
                 storage_tier=medium,
             )
         if medium == "CPU":
             return stored(labels, [], medium=medium, block_size=0)
-        keys = [
-            [key for key in (adapter, image and [image, 0], salt) if key] for image, salt in names
-        ]
+        keys = [extra_keys(adapter, image, salt) for image, salt in images_and_salts]
         return stored(labels, tokens, parent, lora_name=adapter, extra_keys=keys)
 
 
-class Follower:
-    """An index, with the driver that a server would give it."""
+class DrivenIndex:
+    """This is an index of one worker, with a driver that fetches as a server's driver would."""
 
-    def __init__(self, world, sources):
-        self.world, self.index = world, Index()
+    def __init__(self, simulation, sources):
+        self.simulation = simulation
+        self.index = Index()
         self.index.add_worker("w", model="m", block_size=BLOCK, sources=sources)
         self.worker = self.index.worker("w")
-        self.fetch, self.answer = None, iter(())
+        self.fetch = None
+        self.answer_steps = iter(())
 
-    def reports(self):
-        hits = (self.index.match(prompt)["w"].ranks.get(0) for prompt in PROMPTS)
-        return [n // BLOCK for hit in hits for n in ((hit.device, hit.host) if hit else (0, 0))]
+    def reported(self):
+        """Return what the index reports, in the form of `SimulatedEngine.expected`."""
+        counts = []
+        for prompt in PROMPTS:
+            hit = self.index.match(prompt)["w"].ranks.get(0)
+            counts += [0, 0] if hit is None else [hit.device // BLOCK, hit.host // BLOCK]
+        return counts
 
     def copies(self):
+        """Return how many copies of each block the index has, by medium and label."""
         found = {"GPU": Counter(), "CPU": Counter()}
         for run in self.worker.snapshots()[0].runs():
             labels = array("Q", run.labels)
@@ -142,31 +182,42 @@ class Follower:
         return found
 
     def tick(self, flaky):
-        """While the network is flaky, an answer comes in parts, between which things happen."""
-        stream, self.slow = self.worker.main_stream, flaky
-        if (fetch := stream.poll(self.world.now) or stream.background_fetch) is not self.fetch:
-            ask = fetch and (
-                self._replay if fetch.source is RecoverySourceKind.REPLAY else self._recover
-            )
-            self.fetch, self.answer = fetch, ask(fetch, flaky) if fetch else iter(())
-        next(self.answer, None)
+        """Poll the stream, and advance the answer to its fetch.
+
+        While the network is flaky, an answer pauses between its parts, and goes on at a later tick.
+        """
+        stream = self.worker.main_stream
+        self.slow = flaky
+        fetch = stream.poll(self.simulation.now) or stream.background_fetch
+        if fetch is not self.fetch:
+            self.fetch = fetch
+            if fetch is None:
+                self.answer_steps = iter(())
+            elif fetch.source is RecoverySourceKind.REPLAY:
+                self.answer_steps = self._replay(fetch, flaky)
+            else:
+                self.answer_steps = self._recover(fetch, flaky)
+        next(self.answer_steps, None)
 
     def _replay(self, fetch, flaky):
-        rng, stream = self.world.rng, self.worker.main_stream
-        for frames in [
-            f for f in self.world.engine.buffer if int.from_bytes(f[1]) >= (fetch.start or 0)
-        ]:
+        rng = self.simulation.rng
+        stream = self.worker.main_stream
+        start = fetch.start or 0
+        buffered = self.simulation.engine.buffer
+        for frames in [frames for frames in buffered if int.from_bytes(frames[1]) >= start]:
             if self.slow and rng.random() < 0.1:
                 yield
             if not flaky or not fetch.answering or rng.random() > 0.05:
                 stream.on_replayed_batch(fetch, self.worker.decode_replayed(frames))
-            elif rng.random() < 0.5 or frames is self.world.engine.buffer[-1]:
-                return  # it goes silent
+            elif rng.random() < 0.5 or frames is self.simulation.engine.buffer[-1]:
+                return  # The replay socket falls silent. Otherwise it has only dropped one batch.
         stream.on_replay_end(fetch)
 
     def _recover(self, fetch, flaky):
-        rng, reader = self.world.rng, RecoverReader(self.worker, fetch)
-        text, size = self.world.recover(fetch.start), rng.choice([61, 1000, 1 << 20])
+        rng = self.simulation.rng
+        reader = RecoverReader(self.worker, fetch)
+        text = self.simulation.recover(fetch.start)
+        size = rng.choice([61, 1000, 1 << 20])
         if flaky and rng.random() < 0.2:
             text = text[: rng.randrange(len(text))]
         try:
@@ -200,27 +251,34 @@ FAULTS = [
 ]
 
 
-class World:
+class FaultSimulation:
+    """This connects an engine to an index through a network that has faults."""
+
     def __init__(self, setup, seed):
-        self.setup, self.rng, self.now = setup, random.Random(seed), 1.0
+        self.setup = setup
+        self.rng = random.Random(seed)
+        self.now = 1.0
         steps = 4 if setup.startswith("short") else None
-        self.engine = Engine(self.rng, steps, embedded=setup == "LocalIndexer")
-        self.follower = Follower(self, SETUPS[setup])
-        self.states = []  # the engine's, from the newest batch that the follower has been shown
+        self.engine = SimulatedEngine(self.rng, steps, embedded=setup == "LocalIndexer")
+        self.client = DrivenIndex(self, SETUPS[setup])
+        # These are the engine's states, from the newest batch that the client has received on.
+        self.states = []
         self._start_relay()
 
     def recover(self, start):
+        """Return the body of `/kv_recover`, from the engine's own journal or the relay's."""
         if self.engine.journal:
             text = json.loads(self.engine.journal.get_events_json(start))
-            for body in text.values():  # as the wheel would write it
-                for ours in ("view", "watermark", "salt_scheme"):
-                    body.pop(ours, None)
+            for body in text.values():  # DeepInfra's wheel does not write these fields.
+                for name in ("view", "watermark", "salt_scheme"):
+                    body.pop(name, None)
             return json.dumps(text).encode()
         return b"".join(self.journal.recover(start, None))
 
-    def suffer(self):
-        """One fault, with some traffic around it. Returns its name."""
-        rng, fault = self.rng, self.rng.choice(FAULTS)
+    def inject_fault(self):
+        """Cause one fault with some traffic after it, and return the fault's name."""
+        rng = self.rng
+        fault = self.rng.choice(FAULTS)
         if self.engine.seq > 60:
             fault = "restart"
         getattr(self, f"_{fault.replace(' ', '_')}")()
@@ -231,22 +289,22 @@ class World:
         return fault
 
     def heal(self):
-        """Five seconds without faults, and mostly without traffic."""
+        """Run five seconds without faults, mostly without traffic, and check the recovery."""
         busy = self.rng.random() < 0.3
-        for _ in range(int(5 / TICK)):
+        for _ in range(int(5 / TICK_SECONDS)):
             if busy and self.rng.random() < 0.3:
                 self._deliver(self._step())
             self._tick(flaky=False)
         if self.setup not in CANNOT_HEAL:
-            assert self.follower.reports() == self.engine.truth(), self.follower.worker.status()
-            assert self.follower.worker.main_stream.rank.partial_reason is None
-            assert self.follower.copies() == self.engine.held
+            assert self.client.reported() == self.engine.expected(), self.client.worker.status()
+            assert self.client.worker.main_stream.rank.partial_reason is None
+            assert self.client.copies() == self.engine.cached
         elif SETUPS[self.setup]:
-            self.states = [self.engine.truth()]
+            self.states = [self.engine.expected()]
             self._check()
 
     def _start_relay(self):
-        self.relay = Follower(self, [])
+        self.relay = DrivenIndex(self, [])
         self.relay.worker.main_stream.start_empty()
         self.journal = StreamJournal(self.relay.worker, self.rng.choice([1, 5, 1000]))
 
@@ -254,30 +312,35 @@ class World:
         frames = self.engine.step()
         if "relay" in self.setup:
             self.relay.index.feed("w", frames)
-        self.states.append(truth := self.engine.truth())
-        return frames, truth
+        expected = self.engine.expected()
+        self.states.append(expected)
+        return frames, expected
 
     def _deliver(self, message):
-        frames, truth = message
-        self.follower.index.feed("w", frames)
-        del self.states[: next((n for n, state in enumerate(self.states) if state is truth), 0)]
+        frames, expected = message
+        self.client.index.feed("w", frames)
+        del self.states[: next((n for n, state in enumerate(self.states) if state is expected), 0)]
         self._check()
 
     def _tick(self, flaky):
-        self.now += TICK
-        self.follower.tick(flaky)
+        self.now += TICK_SECONDS
+        self.client.tick(flaky)
         if flaky:
             self._check()
 
     def _check(self):
-        """What it reports was true at some time since the newest thing that it has been shown."""
-        reports = self.follower.reports()
-        # A block that is missed on the device may be found on the host instead, which is no more.
-        assert not any(reports) or any(
-            all(map(int.__le__, reports[::2], state[::2]))
-            and (self.setup in CANNOT_HEAL or all(map(int.__le__, reports, state)))
-            for state in self.states
-        ), self.follower.worker.status()
+        """Check that the index reports only blocks that the engine has had since the last batch."""
+        reported = self.client.reported()
+        if any(reported):
+            explained = any(self._is_within(reported, state) for state in self.states)
+            assert explained, self.client.worker.status()
+
+    def _is_within(self, reported, state):
+        if self.setup in CANNOT_HEAL:
+            # A block that the index misses on the device may be found on the host instead. That is
+            # no over-report, so only the counts on the device are compared.
+            return all(map(operator.le, reported[::2], state[::2]))
+        return all(map(operator.le, reported, state))
 
     def _drop(self):
         for _ in range(self.rng.choice([1, 1, 2, 9])):
@@ -297,34 +360,35 @@ class World:
         self._deliver(late)
 
     def _truncate(self):
-        frames, truth = self._step()
+        frames, expected = self._step()
         cut = [*frames[:2], frames[2][: self.rng.randrange(len(frames[2]))]]
-        self._deliver((cut, truth))
+        self._deliver((cut, expected))
 
     def _disconnect(self, meanwhile=lambda: None):
-        self.follower.index.forget("w", "the connection broke")
-        assert not any(self.follower.reports())
+        self.client.index.forget("w", "the connection broke")
+        assert not any(self.client.reported())
         meanwhile()
         for _ in range(self.rng.choice([0, 1, 5, 20])):
             self._step()
             if self.rng.random() < 0.3:
                 self._tick(flaky=True)
-        self.follower.worker.on_connect()
+        self.client.worker.on_connect()
 
-    def _new_life(self):
+    def _restart_engine(self):
         self.engine.restart()
         self._start_relay()
-        self.states.append(self.engine.truth())
+        self.states.append(self.engine.expected())
 
     def _restart(self):
-        self._disconnect(self._new_life)
+        self._disconnect(self._restart_engine)
 
     def _silent_restart(self):
-        """One that breaks no connection, as behind a proxy.
+        """Restart the engine without breaking the connection, as happens behind a proxy.
 
-        Nothing could show it if the live stream, or a replay, began just where the follower is.
+        Nothing could show such a restart if the live stream or a replay resumed with exactly the
+        batch that the client expects, so those cases are avoided.
         """
-        stream = self.follower.worker.main_stream
+        stream = self.client.worker.main_stream
         if (
             self.setup == "short replay"
             or stream.blocked_reason
@@ -333,25 +397,31 @@ class World:
         ):
             self._restart()
             return
-        self._new_life()
+        self._restart_engine()
         missed = self.rng.choice([0, 0, self.rng.randrange(stream.last_seq + 6)])
-        for _ in range(missed + (missed == stream.last_seq + 1)):
+        if missed == stream.last_seq + 1:
+            missed += 1
+        for _ in range(missed):
             self._step()
         self._deliver(self._step())
 
     def _redeploy(self):
-        self.follower = Follower(self, SETUPS[self.setup])
-        if self.setup == "relay" and self.rng.random() < 0.5:  # and the relay, which replays
-            self.relay = Follower(self, [RecoverySourceKind.REPLAY])
+        self.client = DrivenIndex(self, SETUPS[self.setup])
+        if self.setup == "relay" and self.rng.random() < 0.5:
+            # The relay is redeployed too, and recovers from the engine's replay.
+            self.relay = DrivenIndex(self, [RecoverySourceKind.REPLAY])
             self.journal = StreamJournal(self.relay.worker, 5)
             self._tick(flaky=True)
             self.relay.tick(flaky=False)
 
 
 def simulate(setup, seed, faults):
-    """Faults come alone or in bursts. Returns how many of each there were."""
-    world, counts = World(setup, seed), Counter()
+    """Cause at least `faults` faults, alone or in bursts, and return the count of each kind."""
+    simulation = FaultSimulation(setup, seed)
+    counts = Counter()
     while counts.total() < faults:
-        counts.update(world.suffer() for _ in range(world.rng.choice([1, 1, 1, 2, 4])))
-        world.heal()
+        counts.update(
+            simulation.inject_fault() for _ in range(simulation.rng.choice([1, 1, 1, 2, 4]))
+        )
+        simulation.heal()
     return counts

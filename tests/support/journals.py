@@ -1,4 +1,4 @@
-"""Taking a worker's blocks through a journal, without I/O."""
+"""These helpers pass a worker's blocks through a journal to another index, without I/O."""
 
 from kvatlas import Index
 from kvatlas.index.journal.journal import StreamJournal
@@ -8,15 +8,16 @@ from tests.support.wire import Fed
 
 
 def journalled(capacity=100, scheme="deepinfra", **options):
-    """A relay does not know the model's name."""
+    """Return a worker and its journal. Like a relay, the worker does not know its model's name."""
     relay = Fed(Index(salt_scheme=scheme), model="", **options)
     return relay, StreamJournal(relay.index.worker("w"), capacity)
 
 
-def recovered(text, scheme="deepinfra", **options):
-    follower = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.RECOVER], **options)
-    worker = follower.index.worker("w")
+def recovered(pieces, scheme="deepinfra", **options):
+    """Return a worker in a new index, which has loaded the pieces of a `/kv_recover` answer."""
+    client = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.RECOVER], **options)
+    worker = client.index.worker("w")
     reader = RecoverReader(worker, worker.main_stream.poll(1))
-    reader.feed(b"".join(text))
+    reader.feed(b"".join(pieces))
     reader.feed(b"")
-    return follower
+    return client

@@ -1,4 +1,4 @@
-"""A slow, obvious index that knows nothing of a cache but its events."""
+"""This is a slow, obvious index, which knows nothing of a cache except its events."""
 
 from array import array
 from collections import Counter
@@ -7,15 +7,19 @@ from kvatlas.events.model import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Cleared,
 
 
 def prefix(scope, media, tokens):
+    """Return a value that identifies a prefix, with the media that begin within it."""
     return scope, tuple(tokens), frozenset(item for item in media if item.offset < len(tokens))
 
 
 class Listener:
+    """This checks that a cache's events are consistent, and predicts its hits from them."""
+
     def __init__(self, groups):
         self.groups = groups
-        self.copies = Counter()  # by label, group and tier
-        self.prefixes = {}  # by label, and forgotten with its last copy
-        self.kinds, self.unit = {}, None
+        self.copies = Counter()  # The keys are a label, a group and a tier.
+        self.prefixes = {}  # A label's prefix is forgotten with its last copy.
+        self.kinds = {}
+        self.unit = None
 
     def hear(self, events):
         for event in events:
@@ -37,10 +41,13 @@ class Listener:
     def _store(self, event):
         self.kinds[event.group] = event.kind, event.window, event.sinks
         unit = self.unit = event.block_size
-        labels, tokens = array("Q", event.labels), array("I", event.tokens)
+        labels = array("Q", event.labels)
+        tokens = array("I", event.tokens)
         assert len(tokens) == len(labels) * unit > 0
         if event.parent is None:
-            scope, before, media = event.scope, (), ()
+            scope = event.scope
+            before = ()
+            media = ()
         elif event.parent in self.prefixes:
             scope, before, media = self.prefixes[event.parent]
         else:
@@ -55,6 +62,7 @@ class Listener:
             self.copies[label, event.group, event.tier] += 1
 
     def probe(self, prompt):
+        """Return the longest prefix of a prompt from which every group can resume."""
         if not set(range(self.groups)) <= self.kinds.keys():
             return 0
         held = {(self.prefixes[label], group) for label, group, _ in self.copies}

@@ -1,4 +1,4 @@
-"""vLLM's messages, written by hand."""
+"""These helpers build vLLM's event messages, and feed them to an index."""
 
 import gzip
 import itertools
@@ -22,6 +22,7 @@ def load_json(name):
 
 
 def tokens(blocks, first=1):
+    """Return enough consecutive token ids to fill a number of blocks."""
     return list(range(first, first + blocks * BLOCK))
 
 
@@ -43,7 +44,14 @@ def removed(*labels, **fields):
     return {"type": "BlockRemoved", "block_hashes": list(labels), "medium": "GPU", **fields}
 
 
+def extra_keys(adapter, image, salt):
+    """Return the `extra_keys` of one block, in vLLM's order. Any argument may be None."""
+    keys = [adapter, None if image is None else [image, 0], salt]
+    return [key for key in keys if key is not None]
+
+
 def message(seq, *events, rank=0):
+    """Return the frames of a batch. Each message has a later timestamp than the one before."""
     batch = [float(next(_clock)), list(events), rank]
     return [b"kv", seq.to_bytes(8), msgspec.msgpack.encode(batch)]
 
@@ -53,10 +61,12 @@ def scope(*, model="m", adapter=None, salt=None):
 
 
 class Fed:
-    """One worker in an index, with its sequence numbers kept for it."""
+    """This is one worker in an index. `send` feeds it batches, and numbers them consecutively."""
 
     def __init__(self, index=None, name="w", model="m", **options):
-        self.index, self.name, self.seq = index or Index(), name, 0
+        self.index = index or Index()
+        self.name = name
+        self.seq = 0
         self.index.add_worker(name, model=model, **{"block_size": BLOCK, **options})
 
     def send(self, *events, rank=0):

@@ -1,3 +1,5 @@
+"""These tests cover `LocalIndexer`, and the answers that it gives for `/kv_recover`."""
+
 import json
 import threading
 
@@ -27,7 +29,7 @@ def blocks(body):
 
 @pytest.fixture
 def journal():
-    """The events of Dynamo's recorded local indexer, with room for three."""
+    """Return a journal with room for three events, fed like Dynamo's recorded local indexer."""
     journal = LocalIndexer(7, 4, 3)
     journal.apply_stored(1, tokens(2), [101, 102])
     journal.apply_stored(2, tokens(2, 9), [103, -104], 102, 0, None, block_extras=[[5], None])
@@ -36,7 +38,7 @@ def journal():
     return journal
 
 
-def test_it_has_the_wheels_name():
+def test_it_can_be_imported_under_the_name_of_deepinfras_wheel():
     assert kv_local_indexer.LocalIndexer is LocalIndexer
     assert kv_local_indexer.cache_salt_extra_hash("0123456789abcdef" * 4) == 0x0123456789ABCDEF
 
@@ -68,7 +70,7 @@ def test_a_replay_has_dynamos_hashes_and_shape(journal):
     assert offloaded["storage_tier"] == "host_pinned"
 
 
-def test_each_kind_of_answer(journal):
+def test_the_requested_range_decides_the_kind_of_answer(journal):
     assert summary(LocalIndexer(0, 4), 5) == summary(LocalIndexer(0, 4)) == ("TreeDump", [], 0)
     assert summary(journal) == summary(journal, 1) == ("TreeDump", [0, 1], 4)
     assert ask(journal, 3, 1) == ("InvalidRange", {"start_id": 3, "end_id": 1})
@@ -88,10 +90,8 @@ def test_a_hole_forces_a_dump_and_one_message_may_hold_several_events(journal):
 
 
 def test_a_salt_an_image_and_an_adapter_are_hashed_as_a_query_hashes_them():
-    journal, extras = (
-        LocalIndexer(0, 4),
-        [[cache_salt_extra_hash("a")], [cache_salt_extra_hash("cat")]],
-    )
+    journal = LocalIndexer(0, 4)
+    extras = [[cache_salt_extra_hash("a")], [cache_salt_extra_hash("cat")]]
     journal.apply_stored(0, np.array(tokens(2)), np.array([1, 2]), None, 0, "sql", None, extras)
     prompt = Prompt(tokens(2), scope(adapter="sql", salt="a"), [Media("cat", 4, 4)])
     for start in (None, 0):
@@ -140,7 +140,8 @@ def test_a_block_size_of_zero_raises_what_the_wheel_does():
 
 
 def test_a_dump_is_of_one_moment_while_another_thread_goes_on():
-    journal, done = LocalIndexer(0, 1, 10), threading.Event()
+    journal = LocalIndexer(0, 1, 10)
+    done = threading.Event()
 
     def engine():
         for seq in range(20_000):
