@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
-from kvatlas.routing.router import DEFAULT_POLICY, POLICIES
+from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
 from kvatlas.simulate.run import SimulationResult, simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig
 from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate, read_trace

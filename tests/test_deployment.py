@@ -6,7 +6,7 @@ import typer
 import yaml
 
 from kvatlas.cli import app
-from kvatlas.gateway.settings import WorkerSpec
+from kvatlas.fleet.settings import WorkerSpec
 
 FOLDER = Path(__file__).parent.parent / "deploy/kubernetes"
 

@@ -8,7 +8,7 @@ import pytest
 
 from kvatlas.engines import ENGINES
 from kvatlas.engines.prometheus import read_load
-from kvatlas.gateway.settings import WorkerSpec
+from kvatlas.fleet.settings import WorkerSpec
 from tests.support.models import FOLDER
 from tests.support.net import Publisher, free_port
 from tests.support.sglang import Sglang

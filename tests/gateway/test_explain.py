@@ -7,7 +7,8 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
-from kvatlas.gateway.explaining.story import MEANINGS, Cause
+from kvatlas.routing.miss_causes import MEANINGS
+from kvatlas.routing.types import MissCause
 from kvatlas.web.server import StartupError
 from kvatlas.worker.memory import CacheSizes
 from tests.support.net import until
@@ -286,7 +287,7 @@ async def log_probabilities(cluster):
 
 
 def test_every_cause_is_staged_and_has_a_meaning():
-    assert set(STAGES.values()) - {None} == set(Cause) == set(MEANINGS)
+    assert set(STAGES.values()) - {None} == set(MissCause) == set(MEANINGS)
 
 
 @pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.__name__)

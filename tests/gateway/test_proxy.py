@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import re
 
 import openai
 import pytest
@@ -46,7 +47,8 @@ async def test_a_stream_is_asked_for_its_usage_and_the_client_does_not_see_it(ga
     async with gateway.session.post(f"{engine.url}/v1/completions", data=body) as direct:
         expected = await direct.read()
     async with gateway.post(data=body) as response:
-        assert await response.read() == expected
+        # When it is asked for usage, vLLM moves this field into the chunk that is withheld.
+        assert await response.read() == re.sub(rb',"system_fingerprint":"[^"]*"', b"", expected)
     added = b',"stream_options":{"include_usage":true}'
     assert engine.received[1][0] == body[:-2] + added + b"}\n"
     assert await gateway.metric("prompt_tokens_total") == 7
@@ -61,7 +63,10 @@ async def test_the_openai_client_gets_the_usage_that_it_asks_for(gateway):
             stream_options={"include_usage": True},
         )
         chunks = [chunk async for chunk in stream]
-        assert (chunks[0].choices[0].delta.content, chunks[1].usage.prompt_tokens) == ("usage", 21)
+        assert (chunks[0].choices[0].delta.role, chunks[-1].usage.prompt_tokens) == (
+            "assistant",
+            21,
+        )
         with pytest.raises(openai.NotFoundError, match="`nope` does not exist; choose one of: m"):
             await client.embeddings.create(model="nope", input="hi")
 

@@ -12,7 +12,7 @@ from aiohttp import web
 from kvatlas import Scope
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.gateway import canaries
-from kvatlas.gateway.api import Api
+from kvatlas.gateway.frontends.proxy import Proxy
 from kvatlas.tenants.config import Tenant, key_digest
 from kvatlas.tenants.file import TenantFile, editing
 from kvatlas.tenants.isolation import REFUSED
@@ -35,7 +35,7 @@ STRANGERS = {
     "adapter": ("alice", {"model": "a"}),
     "salt": ("bob", {}),
 }
-ROUTED = set(Api(None, None, Mock(), None, 0).routes)
+ROUTED = set(Proxy(Mock(), 0).handlers)
 PROBES = {"/health", "/ready"}
 KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
 

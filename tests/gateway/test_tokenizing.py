@@ -1,6 +1,6 @@
 import pytest
 
-from kvatlas.gateway.tokenizing import PROOFS, SAMPLE_EVERY
+from kvatlas.gateway.tokenize.agreement import CONFIRMATIONS, SAMPLE_EVERY
 from kvatlas.tokenization.template import ChatTemplate
 from kvatlas.tokenization.tokenizer import LocalTokenizer
 from tests.support.tokenizer import TEMPLATE_WITH_TOOLS
@@ -28,20 +28,20 @@ async def calls_for(gateway, engine, count, **body):
 async def test_once_proved_the_local_tokenizer_is_only_sampled(cluster):
     engine = await cluster.engine()
     gateway = await with_local_tokenizer(cluster, engine)
-    assert await calls_for(gateway, engine, SAMPLE_EVERY + 5) == PROOFS + 1
+    assert await calls_for(gateway, engine, SAMPLE_EVERY + 5) == CONFIRMATIONS + 1
 
 
 async def test_a_long_prompt_is_tokenized_just_the_same(cluster):
     engine = await cluster.engine()
     gateway = await with_local_tokenizer(cluster, engine)
     long = [{"role": "user", "content": "word " * 2000}]
-    assert await calls_for(gateway, engine, 5, messages=long) == PROOFS
+    assert await calls_for(gateway, engine, 5, messages=long) == CONFIRMATIONS
 
 
 async def test_only_the_requests_on_which_we_differ_go_to_the_worker(cluster, caplog):
     engine = await cluster.engine(prints_tools=True)
     gateway = await with_local_tokenizer(cluster, engine)
-    assert await calls_for(gateway, engine, 8) == PROOFS
+    assert await calls_for(gateway, engine, 8) == CONFIRMATIONS
     assert await calls_for(gateway, engine, 8, tools=TOOLS) == 8
     assert await calls_for(gateway, engine, 8) == 0
     assert caplog.text.count("--chat-template") == 1
@@ -52,13 +52,13 @@ async def test_given_the_workers_template_tools_are_tokenized_locally(cluster, m
     engine = await cluster.engine(prints_tools=True)
     templates = {model: ChatTemplate(TEMPLATE_WITH_TOOLS)}
     gateway = await with_local_tokenizer(cluster, engine, chat_templates=templates)
-    assert await calls_for(gateway, engine, 8, tools=TOOLS) == PROOFS
+    assert await calls_for(gateway, engine, 8, tools=TOOLS) == CONFIRMATIONS
 
 
 async def test_a_wrong_count_in_an_answer_ends_the_trust(cluster):
     engine = await cluster.engine()
     gateway = await with_local_tokenizer(cluster, engine)
-    assert await calls_for(gateway, engine, 5, tools=TOOLS) == PROOFS
+    assert await calls_for(gateway, engine, 5, tools=TOOLS) == CONFIRMATIONS
     engine.prints_tools = True
     await gateway.ask("chat/completions", messages=MESSAGES, tools=TOOLS)
     assert await calls_for(gateway, engine, 5, tools=TOOLS) == 5
@@ -73,8 +73,8 @@ async def test_a_shape_that_tokenize_gets_wrong_is_not_predicted_while_it_does(c
     assert [reply.predicted > 0 for reply in replies] == [True] + [False] * 5
     await calls_for(gateway, engine, 2, tools=TOOLS)
     engine.prints_tools = False
-    replies = [await gateway.ask("chat/completions", **body) for _ in range(PROOFS + 1)]
-    assert [reply.predicted for reply in replies] == [0] * PROOFS + [replies[-1].cached]
+    replies = [await gateway.ask("chat/completions", **body) for _ in range(CONFIRMATIONS + 1)]
+    assert [reply.predicted for reply in replies] == [0] * CONFIRMATIONS + [replies[-1].cached]
 
 
 async def test_without_a_local_tokenizer_the_worker_is_asked(cluster, tmp_path, caplog):
@@ -87,7 +87,7 @@ async def test_without_a_local_tokenizer_the_worker_is_asked(cluster, tmp_path, 
 async def test_a_tokenizer_can_be_named(cluster, tmp_path, tokenizer_folder):
     engine = await cluster.engine(root=tmp_path / "on another machine")
     gateway = await with_local_tokenizer(cluster, engine, tokenizers={"m": str(tokenizer_folder)})
-    assert await calls_for(gateway, engine, 6) == PROOFS
+    assert await calls_for(gateway, engine, 6) == CONFIRMATIONS
 
 
 async def test_without_the_workers_tokenize_the_local_one_serves(cluster):

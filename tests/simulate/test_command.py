@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
-from kvatlas.routing.router import POLICIES
+from kvatlas.routing.policies import POLICIES
 from kvatlas.simulate.progress import SweepProgress
 
 ONE_REQUEST = '{"timestamp": 0, "input_length": 100, "output_length": 1, "hash_ids": [1]}'

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.gateway.app import running
-from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings
 from tests.support.engine import Engine
 from tests.support.net import until
 from tests.support.proxy import Proxy

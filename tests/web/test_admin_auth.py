@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 
 from kvatlas.cli import app
 from kvatlas.feeds.publisher import EventsConfig
+from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.gateway import doctor
-from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.web.admin_auth import AdminAuth, is_loopback
 from kvatlas.web.server import StartupError
 from tests.support.net import kvatlas_process, until

@@ -13,7 +13,7 @@ import typer
 from kvatlas.clients.credentials import Credentials
 from kvatlas.engines import ENGINES
 from kvatlas.feeds.endpoint import check_url
-from kvatlas.gateway.settings import WorkerSpec
+from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.web.server import StartupError, run_until_signalled
 
 if TYPE_CHECKING:

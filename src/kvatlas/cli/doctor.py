@@ -1,4 +1,4 @@
-"""`kvatlas doctor`."""
+"""The command `kvatlas doctor`."""
 
 import asyncio
 import json
@@ -18,16 +18,19 @@ from kvatlas.cli.common import (
     worker_specs,
 )
 from kvatlas.cli.config import Config
-from kvatlas.gateway.explaining.telling import printable
-from kvatlas.gateway.settings import GatewaySettings
-from kvatlas.web.admin_auth import AdminAuth
+from kvatlas.clients.credentials import Credentials
+from kvatlas.doctor.findings import LinkState
+from kvatlas.fleet.settings import FleetSettings
+from kvatlas.terminal import printable
+from kvatlas.tokenization.settings import TokenizerSettings
 
 
 def doctor(
     worker: Annotated[
         list[str],
         typer.Option(
-            metavar="URL[,OPTION=VALUE]...", help="As for `kvatlas serve`; repeat it for more."
+            metavar="URL[,OPTION=VALUE]...",
+            help="A worker, as for `kvatlas serve`; repeat it for more.",
         ),
     ],
     tokenizer: Tokenizers = None,
@@ -40,26 +43,28 @@ def doctor(
     ca_file: CaFile = None,
     config: Config = None,
 ) -> None:
-    """Test each link from a worker's cache to a prediction, and say what mends a broken one.
+    """Test each link from a worker's cache to a prediction, and say how to fix a broken one.
 
-    Exits with 1 if one is broken.
+    The exit code is 1 if a link is broken.
     """
-    settings = GatewaySettings(
-        worker_specs(worker, "--worker"),
-        tokenizers=by_model(tokenizer),
-        chat_templates={
-            name: read_template(path) for name, path in by_model(chat_template).items()
-        },
-        admin_auth=AdminAuth(token),
+    settings = FleetSettings(
+        workers=worker_specs(worker, "--worker"),
         worker_key=worker_key,
+        own_credentials=Credentials(token, ca_file),
         ca_file=ca_file,
     )
-    logging.getLogger("kvatlas").addHandler(logging.NullHandler())  # the findings say it all
-    raise typer.Exit(0 if asyncio.run(_run(settings, as_json=as_json)) else 1)
+    templates = {name: read_template(path) for name, path in by_model(chat_template).items()}
+    tokenizers = TokenizerSettings(by_model(tokenizer), templates)
+    # The findings say everything that the log would.
+    logging.getLogger("kvatlas").addHandler(logging.NullHandler())
+    is_healthy = asyncio.run(_examine_all(settings, tokenizers, as_json=as_json))
+    raise typer.Exit(0 if is_healthy else 1)
 
 
-async def _run(settings: GatewaySettings, *, as_json: bool) -> bool:
-    from kvatlas.gateway.doctor import State, examine  # so that other commands load no tokenizer
+async def _examine_all(
+    settings: FleetSettings, tokenizers: TokenizerSettings, *, as_json: bool
+) -> bool:
+    from kvatlas.doctor.checks import examine  # Other commands need not load a tokenizer.
 
     def say(line: str) -> None:
         if not as_json:
@@ -69,16 +74,15 @@ async def _run(settings: GatewaySettings, *, as_json: bool) -> bool:
     for spec in settings.workers:
         say(spec.url)
         findings = []
-        async for finding in examine(spec, settings):
+        async for finding in examine(spec, settings, tokenizers):
             findings.append(finding)
             say(f"  {finding.state:8}{finding.link:12}{finding.detail}")
-            if finding.remedy and finding.state is not State.OK:
-                say(f"{'':22}To mend it, {finding.remedy}")
-        broken = [one.link for one in findings if one.state is State.BROKEN]
+            if finding.remedy and finding.state is not LinkState.OK:
+                say(f"{'':22}To fix it, {finding.remedy}")
+        broken = [finding.link for finding in findings if finding.state is LinkState.BROKEN]
         say(f"Broken: {', '.join(broken)}." if broken else "No link is broken.")
-        results.append(
-            {"worker": spec.url, "broken": broken, "links": [one._asdict() for one in findings]}
-        )
+        links = [finding._asdict() for finding in findings]
+        results.append({"worker": spec.url, "broken": broken, "links": links})
     if as_json:
         typer.echo(json.dumps(results, indent=2))
     return not any(result["broken"] for result in results)

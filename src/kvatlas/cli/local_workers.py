@@ -14,8 +14,9 @@ from dataclasses import replace
 import typer
 
 from kvatlas.api import chat, embeddings
+from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.gateway.app import running
-from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
+from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.tokenization.files import ModelFiles
 from kvatlas.tokenization.tokenizer import load_tokenizer
 from kvatlas.web.server import StartupError

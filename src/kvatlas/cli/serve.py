@@ -26,7 +26,7 @@ from kvatlas.cli.common import (
 )
 from kvatlas.cli.config import Config
 from kvatlas.gateway.settings import GatewaySettings
-from kvatlas.routing.router import POLICIES
+from kvatlas.routing.policies import POLICIES
 from kvatlas.tenants.file import TenantFile
 from kvatlas.web.admin_auth import AdminAuth
 

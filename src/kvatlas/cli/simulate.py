@@ -13,7 +13,7 @@ import typer
 
 from kvatlas.cli.common import fail, split_commas
 from kvatlas.cli.config import Config
-from kvatlas.routing.router import POLICIES
+from kvatlas.routing.policies import POLICIES
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
 from kvatlas.simulate.trace import MAX_REQUESTS, TraceError, TraceRequest, read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate

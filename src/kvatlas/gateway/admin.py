@@ -1,7 +1,9 @@
-"""The admin port: what the gateway knows, for its operator."""
+"""The admin port: the dashboard, the metrics, request records, and editing the list of workers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
@@ -9,32 +11,29 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from kvatlas.feeds.endpoint import base_url
-from kvatlas.gateway.canaries import Canaries
-from kvatlas.gateway.explaining.history import History
-from kvatlas.gateway.fleet import Fleet
-from kvatlas.gateway.membership import Membership
-from kvatlas.gateway.metrics import GatewayMetrics
-from kvatlas.gateway.planner import Planner
-from kvatlas.gateway.replicas import dump_sections
-from kvatlas.gateway.settings import GatewaySettings, WorkerSpec
-from kvatlas.gateway.visitors import Door
-from kvatlas.gateway.worker import Worker
+from kvatlas.fleet.membership import Membership
+from kvatlas.fleet.settings import WorkerSpec
+from kvatlas.fleet.worker import Worker
+from kvatlas.gateway.pipeline import Pipeline
+from kvatlas.gateway.replicas.dump import dump_sections
+from kvatlas.gateway.settings import GatewaySettings
+from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.index.journal.dump import dump_pieces
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
 
-if TYPE_CHECKING:
-    from kvatlas.gateway.sharing import Sharing
+if TYPE_CHECKING:  # The Redis client is slow to load.
+    from kvatlas.gateway.replicas.sync import ReplicaSync
 
-MAX_LISTED = 1000
+MAX_LISTED_REQUESTS = 1000
 
-_PAGES = {
+_DASHBOARD_FILES = {
     "/": ("index.html", "text/html"),
     "/dashboard.js": ("dashboard.js", "text/javascript"),
     "/dashboard.css": ("dashboard.css", "text/css"),
 }
-_PAGE_HEADERS = [
+_DASHBOARD_HEADERS = [
     (
         "content-security-policy",
         "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
@@ -42,129 +41,138 @@ _PAGE_HEADERS = [
     ("x-content-type-options", "nosniff"),
     ("cache-control", "no-cache"),
 ]
-_FILTERS = ("request_id", "tenant", "worker", "model", "cause", "status")
+_OPEN_PATHS = frozenset(["/health", *_DASHBOARD_FILES])
+_REQUEST_FILTERS = ("request_id", "tenant", "worker", "model", "cause", "status")
 
 
-def is_private(path: str) -> bool:
-    """The dashboard's own files hold no data, and it asks for the token."""
-    return path != "/health" and path not in _PAGES
+def needs_token(path: str) -> bool:
+    """Tell whether a path is private. The dashboard's files hold no data, and ask for the token."""
+    return path not in _OPEN_PATHS
 
 
 @dataclass
-class Admin:
+class AdminApp:
     settings: GatewaySettings
-    fleet: Fleet
+    pipeline: Pipeline
     membership: Membership
-    planner: Planner
-    door: Door
-    history: History
-    metrics: GatewayMetrics
-    canaries: Canaries | None
-    sharing: "Sharing | None"
+    tokenizer: RequestTokenizer
+    replica_sync: "ReplicaSync | None"
     max_body_bytes: int = 64 << 10
 
     def __post_init__(self) -> None:
-        dumper = Dumper()
-        self._routes: dict[str, tuple[str, Callable[[Request], Answer]]] = {
-            **dict.fromkeys(_PAGES, ("GET", _page)),
-            "/overview": ("GET", self._overview),
-            "/requests": ("GET", self._requests),
-            "/workers": (
-                "GET",
-                lambda _: json_response([*map(self._describe, self.fleet.workers)]),
-            ),
-            "/dump": (
-                "GET",
-                lambda request: dumper.dump(request, dump_pieces(dump_sections(self.fleet))),
-            ),
-            "/metrics": ("GET", lambda _: metrics_response(self.metrics.registry)),
-            "/health": ("GET", lambda _: Response()),
+        self._fleet = self.pipeline.fleet
+        self._dumper = Dumper()
+        registry = self.pipeline.recorder.metrics.registry
+        self._routes: dict[str, dict[str, Callable[[Request], Answer]]] = {
+            **{
+                path: {"GET": partial(_dashboard_file, *file)}
+                for path, file in _DASHBOARD_FILES.items()
+            },
+            "/overview": {"GET": self._overview},
+            "/requests": {"GET": self._list_requests},
+            "/workers": {
+                "GET": lambda request: json_response(self._describe_workers()),
+                "POST": self._add_worker,
+                "DELETE": self._remove_worker,
+            },
+            "/dump": {"GET": self._dump},
+            "/metrics": {"GET": lambda request: metrics_response(registry)},
+            "/health": {"GET": lambda request: Response()},
         }
 
     def handle(self, request: Request) -> Answer:
-        if request.path == "/workers" and request.method == "POST":
-            return self._add(request)
-        if request.path == "/workers" and request.method == "DELETE":
-            self.membership.remove(
-                base_url(dict(parse_qsl(request.query)).get("url") or _spec(request).url)
-            )
-            return json_response({"status": "ok"})
         return find_route(self._routes, request)(request)
 
     def refuse(self, error: HttpError) -> Response:
         return json_response({"error": error.message}, error.status, error.headers)
 
-    async def _add(self, request: Request) -> Response:
-        """It answers once the worker has been asked, so that the caller learns how that went."""
-        self.membership.add(spec := _spec(request))
-        worker = next(worker for worker in self.fleet.workers if worker.spec == spec)
-        await self.fleet.settled([worker])
+    async def _add_worker(self, request: Request) -> Response:
+        """Answer once the worker has been polled, so that the caller learns how that went."""
+        spec = _read_spec(request)
+        self.membership.add(spec)
+        worker = self._fleet.workers[spec.url]
+        await self._fleet.wait_until_polled([worker])
         return json_response(self._describe(worker), 201)
 
-    def _requests(self, request: Request) -> Response:
+    def _remove_worker(self, request: Request) -> Response:
+        url = dict(parse_qsl(request.query)).get("url") or _read_spec(request).url
+        self.membership.remove(base_url(url))
+        return json_response({"status": "ok"})
+
+    def _dump(self, request: Request) -> Answer:
+        return self._dumper.dump(request, dump_pieces(dump_sections(self._fleet)))
+
+    def _list_requests(self, request: Request) -> Response:
         wanted = dict(parse_qsl(request.query))
         limit = wanted.pop("limit", "100")
-        if not (
-            limit.isascii() and limit.isdigit() and len(limit) < 9 and 0 < int(limit) <= MAX_LISTED
-        ):
-            raise HttpError(400, f"limit must be from 1 to {MAX_LISTED}")
-        if wanted.keys() - _FILTERS:
-            raise HttpError(400, f"requests can be chosen by {', '.join(_FILTERS)} and limit")
-        return json_response(self.history.latest(int(limit), wanted))
+        if not re.fullmatch("[0-9]{1,8}", limit) or not 0 < int(limit) <= MAX_LISTED_REQUESTS:
+            raise HttpError(400, f"limit must be from 1 to {MAX_LISTED_REQUESTS}")
+        if wanted.keys() - _REQUEST_FILTERS:
+            raise HttpError(
+                400, f"requests can be chosen by {', '.join(_REQUEST_FILTERS)} and limit"
+            )
+        return json_response(self.pipeline.recorder.history.latest(int(limit), wanted))
 
-    def _overview(self, _: Request) -> Response:
-        overview, sharing, tenants = self.history.overview(), self.sharing, self.door.tenants
+    def _overview(self, request: Request) -> Response:
+        overview = self.pipeline.recorder.history.overview()
         for tenant in overview["tenants"]:
-            tenant["in_flight"] = self.door.in_flight[tenant["name"]]
-        problems = [*self.membership.problems.values(), tenants and tenants.problem]
-        if sharing is not None and sharing.problem:
-            problems.append(f"no shared state: {sharing.problem}")
-        return json_response(
-            overview
-            | {
-                "policy": self.settings.policy,
-                "replicas": 1 + (len(sharing.replicas) if sharing else 0),
-                "problems": [*filter(None, problems)],
-                "workers": [*map(self._describe, self.fleet.workers)],
-            }
-        )
+            tenant["in_flight"] = self.pipeline.admission.in_flight(tenant["name"])
+        sync = self.replica_sync
+        overview["policy"] = self.settings.policy
+        overview["replicas"] = 1 if sync is None else 1 + len(sync.replicas)
+        overview["problems"] = self._problems()
+        overview["workers"] = self._describe_workers()
+        return json_response(overview)
+
+    def _problems(self) -> list[str]:
+        problems = self.membership.problems
+        tenants = self.settings.tenants
+        if tenants is not None and tenants.problem is not None:
+            problems.append(tenants.problem)
+        if self.replica_sync is not None and self.replica_sync.problem is not None:
+            problems.append(f"no shared state: {self.replica_sync.problem}")
+        return problems
+
+    def _describe_workers(self) -> list[dict[str, Any]]:
+        return [self._describe(worker) for worker in self._fleet.workers.values()]
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
-        requests, queued = self.planner.in_flight(worker)
-        return {
+        load = self._fleet.load_of(worker)
+        description: dict[str, Any] = {
             "url": worker.url,
             "source": self.membership.source_of(worker.base_url),
-            "up": worker.up,
+            "up": worker.is_up,
             "problem": worker.problem,
             "engine": worker.engine.name,
             "models": [model.id for model in worker.models],
-            "local_tokenizer": bool(
-                worker.base and self.planner.reader.tokenizer(worker.base).is_local
-            ),
-            "requests_in_flight": requests,
-            "other_requests": self.planner.others_requests(worker),
-            "queued_tokens": queued,
-            **({"isolation": self.canaries.describe(worker)} if self.canaries else {}),
+            "local_tokenizer": self.tokenizer.is_local(worker),
+            "requests_in_flight": load.requests,
+            "other_requests": load.external_requests,
+            "load_report_age_seconds": load.report_age_seconds,
+            "queued_tokens": load.queued_tokens,
             "listeners": [
-                {"endpoint": subscriber.address, **subscriber.describe(), "blocks": status.blocks}
-                for subscriber, status in worker.streams().values()
+                {"endpoint": one.address, **one.describe(), "blocks": one.worker.status().blocks}
+                for one in worker.subscriptions
             ],
         }
+        if self.pipeline.canaries is not None:
+            description["isolation"] = self.pipeline.canaries.describe(worker)
+        return description
 
 
-def _page(request: Request) -> Response:
-    name, kind = _PAGES[request.path]
+def _dashboard_file(name: str, content_type: str, request: Request) -> Response:
     body = (resources.files("kvatlas.gateway") / "dashboard" / name).read_bytes()
-    return Response(200, body, [("content-type", f"{kind}; charset=utf-8"), *_PAGE_HEADERS])
+    headers = [("content-type", f"{content_type}; charset=utf-8"), *_DASHBOARD_HEADERS]
+    return Response(200, body, headers)
 
 
-def _spec(request: Request) -> WorkerSpec:
+def _read_spec(request: Request) -> WorkerSpec:
     try:
         options = msgspec.json.decode(request.body.removeprefix(BOM), type=dict[str, str])
         if "url" not in options:
             raise ValueError("there is no url")
-        return WorkerSpec.parse(",".join([options.pop("url"), *map("=".join, options.items())]))
+        url = options.pop("url")
+        return WorkerSpec.parse(",".join([url, *map("=".join, options.items())]))
     except (ValueError, msgspec.DecodeError) as error:
-        raise HttpError(
-            400, f'expected {{"url": ...}} and options as for --worker: {error}'
-        ) from None
+        message = f'expected {{"url": ...}} and options as for --worker: {error}'
+        raise HttpError(400, message) from None

@@ -1,111 +1,154 @@
-"""Putting the gateway together."""
+"""Putting the gateway together, and running it."""
 
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from kvatlas.gateway.admin import Admin, is_private
-from kvatlas.gateway.api import Api
+from kvatlas.fleet.fleet import Fleet
+from kvatlas.fleet.membership import Membership
+from kvatlas.gateway.admin import AdminApp, needs_token
+from kvatlas.gateway.auth import Authenticator
 from kvatlas.gateway.canaries import Canaries
-from kvatlas.gateway.dispatch import Dispatcher
-from kvatlas.gateway.explaining.history import History
-from kvatlas.gateway.explaining.logs import Lines, Trace
-from kvatlas.gateway.fleet import Fleet
-from kvatlas.gateway.membership import Membership
-from kvatlas.gateway.metrics import GatewayMetrics
-from kvatlas.gateway.planner import Planner
-from kvatlas.gateway.records import Records
-from kvatlas.gateway.replicas import start_from_peers
+from kvatlas.gateway.frontends.proxy import Proxy
+from kvatlas.gateway.observability.history import History
+from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
+from kvatlas.gateway.observability.metrics import GatewayMetrics
+from kvatlas.gateway.observability.recorder import Recorder
+from kvatlas.gateway.pipeline import Pipeline
+from kvatlas.gateway.preparation import RequestPreparer
+from kvatlas.gateway.replicas.dump import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings
-from kvatlas.gateway.visitors import Door
-from kvatlas.gateway.worker import Worker
+from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.index import Index
+from kvatlas.routing.admission import Admission, Limits
+from kvatlas.routing.router import Router
 from kvatlas.web.admin_auth import TokenProtectedApp, is_loopback
 from kvatlas.web.server import StartupError, listening
 
+if TYPE_CHECKING:
+    from kvatlas.gateway.replicas.sync import ReplicaSync
+
 _log = logging.getLogger(__name__)
+_LARGEST_BODIES_IN_FLIGHT = 32
+_LEAST_BYTES_IN_FLIGHT = 1 << 30
 
 
-class Urls(NamedTuple):
+class GatewayUrls(NamedTuple):
     public: str
     admin: str
 
 
 @contextlib.asynccontextmanager
-async def running(settings: GatewaySettings) -> AsyncIterator[Urls]:
+async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
     """Run a gateway. It listens once every worker has been asked, whether or not it answered."""
     settings.admin_auth.check(settings.admin_host, "the admin port")
     if settings.worker_key and settings.tenants is None and not is_loopback(settings.host):
         _log.warning("the gateway has the workers' key, and asks clients for none; see --tenants")
     async with contextlib.AsyncExitStack() as stack:
-        enter, index = stack.enter_async_context, Index()
-        planner, sharing = Planner(settings, index), None
-        log = Lines(settings.request_log) if settings.request_log else None
-        trace = Trace(settings.record_trace) if settings.record_trace else None
-        for lines in filter(None, [log, trace.lines if trace else None]):
-            await enter(lines.writing())
-        if settings.shared_state is not None:
-            from kvatlas.gateway.sharing import Sharing  # its client is slow to load
+        request_log, trace = await _open_logs(stack, settings)
+        index = Index()
+        limits = _limits(settings)
+        admission = Admission(limits)
+        router = Router(index, settings.policy, limits)
+        replica_sync = await _start_replica_sync(stack, settings, router)
 
-            sharing = Sharing(
-                settings.shared_state, settings.ca_file, planner.ledger, planner.served_elsewhere
-            )
-            await enter(sharing.running())
-        fleet = Fleet(lambda spec: Worker(spec, settings, index, planner.events_arrived), planner)
-        await enter(fleet.watching(settings.poll_seconds))
-        await enter((membership := Membership(fleet, settings)).watching())
-        await fleet.settled(fleet.workers)
+        tokenizer = RequestTokenizer(settings.tokenization)
+        fleet = Fleet(settings.fleet, index, router)
+        fleet.on_join.append(tokenizer.worker_joined)
+        membership = Membership(fleet, settings.fleet)
+        await stack.enter_async_context(fleet.watching())
+        await stack.enter_async_context(membership.watching())
+        await fleet.wait_until_polled(list(fleet.workers.values()))
         await start_from_peers(fleet, settings)
-        door, canaries = Door(settings), None
-        if settings.tenants is not None:
-            canaries = Canaries(allow_inconclusive=settings.allow_inconclusive)
-            fleet.on_leave.append(canaries.forget)
-            stack.push_async_callback(canaries.close)
-            await enter(settings.tenants.watching())
-        history, metrics = (
-            History(settings.history),
-            GatewayMetrics(fleet, planner, door, canaries, sharing),
-        )
-        fleet.on_leave += [planner.worker_left, lambda _: metrics.prune()]
-        records = Records(history, metrics, log, trace)
 
-        # The admin port opens first, so that it can still be watched while the other drains.
-        admin = Admin(
-            settings, fleet, membership, planner, door, history, metrics, canaries, sharing
+        canaries = await _start_tenancy(stack, settings, fleet)
+        metrics = GatewayMetrics(
+            fleet, admission, tokenizer, settings.tenants, canaries, replica_sync
         )
-        private = await _open_admin(
-            stack, TokenProtectedApp(admin, settings.admin_auth, is_private), settings
-        )
-        api = Api(
+        fleet.on_leave.append(lambda worker: metrics.drop_departed_workers())
+        pipeline = Pipeline(
+            Authenticator(settings.tenants),
+            admission,
+            RequestPreparer(fleet, admission, router, tokenizer),
+            canaries,
+            router,
             fleet,
-            door,
-            Dispatcher(fleet, planner, records, canaries),
-            records,
-            settings.max_body_bytes,
+            Recorder(History(settings.history), metrics, request_log, trace),
         )
-        public = await enter(
+
+        # The admin port opens first, so that it can still be watched while the public one drains.
+        admin = AdminApp(settings, pipeline, membership, tokenizer, replica_sync)
+        admin_url = await _open_admin_port(stack, settings, admin)
+        public_url = await stack.enter_async_context(
             listening(
-                api,
+                Proxy(pipeline, settings.max_body_bytes),
                 settings.host,
                 settings.port,
                 drain_seconds=settings.drain_seconds,
                 stall_seconds=settings.client_timeout,
             )
         )
-        _log.info("kvatlas serves %s/v1, with its dashboard and /metrics on %s", public, private)
+        _log.info(
+            "kvatlas serves %s/v1, with its dashboard and /metrics on %s", public_url, admin_url
+        )
         try:
-            yield Urls(public, private)
+            yield GatewayUrls(public_url, admin_url)
         finally:
-            if count := door.in_flight.total():
-                _log.info("stopping; %d requests get %g s to finish", count, settings.drain_seconds)
+            if in_flight := len(admission):
+                seconds = settings.drain_seconds
+                _log.info("stopping; %d requests get %g s to finish", in_flight, seconds)
 
 
-async def _open_admin(
-    stack: contextlib.AsyncExitStack, admin: TokenProtectedApp, settings: GatewaySettings
+def _limits(settings: GatewaySettings) -> Limits:
+    body_bytes = max(_LARGEST_BODIES_IN_FLIGHT * settings.max_body_bytes, _LEAST_BYTES_IN_FLIGHT)
+    return Limits(settings.max_in_flight, body_bytes, settings.max_worker_requests)
+
+
+async def _open_logs(
+    stack: contextlib.AsyncExitStack, settings: GatewaySettings
+) -> tuple[JsonLines | None, TraceWriter | None]:
+    request_log = trace = None
+    if settings.request_log is not None:
+        request_log = JsonLines(settings.request_log)
+        await stack.enter_async_context(request_log.writing())
+    if settings.record_trace is not None:
+        trace = TraceWriter(settings.record_trace)
+        await stack.enter_async_context(trace.lines.writing())
+    return request_log, trace
+
+
+async def _start_replica_sync(
+    stack: contextlib.AsyncExitStack, settings: GatewaySettings, router: Router
+) -> "ReplicaSync | None":
+    if settings.shared_state is None:
+        return None
+    from kvatlas.gateway.replicas.sync import ReplicaSync  # The Redis client is slow to load.
+
+    replica_sync = ReplicaSync(settings.shared_state, settings.ca_file, router)
+    await stack.enter_async_context(replica_sync.running())
+    return replica_sync
+
+
+async def _start_tenancy(
+    stack: contextlib.AsyncExitStack, settings: GatewaySettings, fleet: Fleet
+) -> Canaries | None:
+    """With tenants, watch their file and return the canaries that guard the workers."""
+    if settings.tenants is None:
+        return None
+    canaries = Canaries(allow_inconclusive=settings.allow_inconclusive)
+    fleet.on_leave.append(canaries.forget)
+    stack.push_async_callback(canaries.close)
+    await stack.enter_async_context(settings.tenants.watching())
+    return canaries
+
+
+async def _open_admin_port(
+    stack: contextlib.AsyncExitStack, settings: GatewaySettings, admin: AdminApp
 ) -> str:
-    host, port = settings.admin_host, settings.admin_port
-    if port is None and settings.port != DEFAULT_ADMIN_PORT:
+    app = TokenProtectedApp(admin, settings.admin_auth, needs_token)
+    host = settings.admin_host
+    if settings.admin_port is None and settings.port != DEFAULT_ADMIN_PORT:
         with contextlib.suppress(StartupError):
-            return await stack.enter_async_context(listening(admin, host, DEFAULT_ADMIN_PORT))
-    return await stack.enter_async_context(listening(admin, host, port or 0))
+            return await stack.enter_async_context(listening(app, host, DEFAULT_ADMIN_PORT))
+    return await stack.enter_async_context(listening(app, host, settings.admin_port or 0))

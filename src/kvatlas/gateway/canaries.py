@@ -1,10 +1,11 @@
-"""Earning trust: an engine may accept a salt, and then drop it.
+"""Canaries: tests that a worker really keeps two salts apart, since an engine may drop a salt.
 
-A worker serves tenants on an entry only once two salts have been shown to be isolated there, in its
-present life. The test runs when the entry is first asked for.
+A worker serves tenants on a variant of a route only once that variant has passed its canary, and
+only until the worker restarts. A canary runs when its variant is first asked for.
 """
 
 import asyncio
+import functools
 import logging
 import math
 import time
@@ -12,234 +13,268 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvatlas.api.route import Route
 from kvatlas.engines.models import ServedModel
-from kvatlas.gateway.worker import Worker
+from kvatlas.fleet.worker import Worker
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import Budget
-from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant
+from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, variants_of
 from kvatlas.probing.verdict import Outcome, Verdict
 from kvatlas.tenants.isolation import RequestFeatures
 from kvatlas.web.http import HttpError
 
-PATIENCE_SECONDS = 60.0
+MAX_WAIT_SECONDS = 60.0
 RETRY_SECONDS = 5.0
-"""After a canary that was not conclusive. It doubles each time, up to ten minutes."""
+"""The pause after a canary that was not conclusive. It doubles each time, up to ten minutes."""
 
 _log = logging.getLogger(__name__)
+_MAX_RETRY_SECONDS = 600
 _STRAGGLER_SECONDS = 1.0
-_LONGEST_PROMPT, _MAX_REQUESTS, _MAX_TOKENS = 4096, 300, 20_000_000
+_LONGEST_PROMPT = 4096
+_MAX_REQUESTS = 300
+_MAX_TOKENS = 20_000_000
+_TENANT_SALT_LENGTH = 64
 
 
-class Lane(NamedTuple):
+class RequiredProbe(NamedTuple):
+    """A canary that a worker must have passed before it gets a request."""
+
     model: ServedModel
-    entry: ProbeVariant
-    optional: bool = False
-    """A variant, which need not be tested where the worker does not take it."""
+    variant: ProbeVariant
+    only_if_offered: bool = False
+    """The canary is waived on a worker that does not take such requests at all."""
 
 
-def lanes_of(
-    model: ServedModel, route: str, traits: RequestFeatures, *, follows: bool, long: bool
-) -> list[Lane]:
-    """What must be trusted for a request."""
-
-    def needed(entry: ProbeVariant) -> bool:
-        if entry.is_follow_up or entry.has_long_input:
-            return follows if entry.is_follow_up else long
-        return traits.media if entry.has_fixed_image else traits.tools
-
-    alike = [entry for entry in VARIANTS if entry.pooled or entry.stream == traits.stream]
-    plain, *_ = (entry for entry in alike if entry.route.path == route)
-    # The engines turn every API's images into a chat's.
-    variants = (
-        one
-        for one in alike
-        if one is not plain and (one.route.path == route or one.has_fixed_image)
-    )
+def required_probes(
+    model: ServedModel,
+    route: Route,
+    features: RequestFeatures,
+    *,
+    is_follow_up: bool,
+    may_be_split: bool,
+) -> list[RequiredProbe]:
+    """Return the canaries for a request: its route's plain one, and one for each feature."""
+    plain, *others = _variants_for(route, features.stream)
+    applies = {
+        None: True,
+        "tool_call": features.tools,
+        "image": features.media,
+        "follow_up": is_follow_up,
+        "long_input": may_be_split,
+    }
+    needed = (variant for variant in others if applies[variant.sample.variant])
     return [
-        Lane(model, plain),
-        *(Lane(model, one, optional=True) for one in variants if needed(one)),
+        RequiredProbe(model, plain),
+        *(RequiredProbe(model, variant, only_if_offered=True) for variant in needed),
     ]
 
 
+@functools.cache
+def _variants_for(route: Route, stream: bool) -> list[ProbeVariant]:
+    # The engines turn every API's images into a chat's, so the chat's canary covers them all.
+    images = [one for one in VARIANTS if one.has_fixed_image and one.route is not route]
+    variants = variants_of(route) + images
+    return [one for one in variants if one.stream == stream or one.route.stream is None]
+
+
 @dataclass
-class _Finding:
+class _CanaryState:
     verdict: Verdict | None = None
-    offered: bool = True
-    """Whether the worker takes such a request at all, without a salt."""
+    is_offered: bool = True
+    """The worker takes such a request at all, without a salt."""
     task: asyncio.Task[None] | None = None
     tries: int = 0
-    due: float = 0
+    due_at: float = 0
+
+    @property
+    def is_due(self) -> bool:
+        return self.task is None and time.monotonic() >= self.due_at
 
 
 @dataclass
-class _Record:
-    life: Hashable
-    findings: dict[tuple[ServedModel, ProbeVariant], _Finding] = field(default_factory=dict)
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Canaries that ran together would blur each other's counters."""
+class _WorkerCanaries:
+    """The canaries of one worker since its last restart."""
+
+    restart_signs: Hashable
+    states: dict[tuple[ServedModel, ProbeVariant], _CanaryState] = field(default_factory=dict)
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Canaries that ran together would blur each other's hit counters."""
+
+    def state(self, model: ServedModel, variant: ProbeVariant) -> _CanaryState:
+        return self.states.setdefault((model, variant), _CanaryState())
+
+    def cancel(self) -> set[asyncio.Task[None]]:
+        tasks = {state.task for state in self.states.values() if state.task is not None}
+        for task in tasks:
+            task.cancel()
+        return tasks
 
 
 class Canaries:
+    """Runs the canaries of all workers, and keeps their verdicts."""
+
     def __init__(self, *, allow_inconclusive: bool) -> None:
         self._allow_inconclusive = allow_inconclusive
-        self._records: dict[Worker, _Record] = {}
+        self._by_worker: dict[Worker, _WorkerCanaries] = {}
 
-    def trusts(self, worker: Worker, lanes: Collection[Lane]) -> bool:
-        return not any(self._objection(worker, lane) for lane in lanes)
+    async def trusted_workers(self, probes: dict[Worker, list[RequiredProbe]]) -> list[Worker]:
+        """Start the canaries that are due, and wait until some workers have passed all of theirs.
 
-    async def require(self, wanted: dict[Worker, list[Lane]]) -> None:
-        """Start the canaries that are due, and wait for a trusted worker. Raises HttpError."""
-        deadline, waited = time.monotonic() + PATIENCE_SECONDS, False
-        lanes = [(worker, lane) for worker, each in wanted.items() for lane in each]
-        running = {task for pair in lanes if (task := self._start(*pair))}
-        while not any(self.trusts(*pair) for pair in wanted.items()):
-            if not running or (left := deadline - time.monotonic()) <= 0:
-                errors = (self._objection(*pair) for pair in lanes)
-                raise max(filter(None, errors), key=lambda error: error.status == 503)
-            lives = [worker.life() for worker in wanted]
+        Return those workers, or raise HttpError with the reason why there are none.
+        """
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        running = self._start_all(probes)
+        if trusted := self._trusted(probes):
+            return trusted
+        while not self._trusted(probes):
+            seconds_left = deadline - time.monotonic()
+            if not running or seconds_left <= 0:
+                raise self._most_hopeful_objection(probes)
+            signs = [worker.restart_signs() for worker in probes]
             _, running = await asyncio.wait(
-                running, timeout=left, return_when=asyncio.FIRST_COMPLETED
+                running, timeout=seconds_left, return_when=asyncio.FIRST_COMPLETED
             )
-            if lives != [worker.life() for worker in wanted]:  # one has restarted meanwhile
-                running |= {task for pair in lanes if (task := self._start(*pair))}
-            waited = True
-        if waited and running:  # so that the first to pass does not get all the first traffic
+            if signs != [worker.restart_signs() for worker in probes]:
+                running |= self._start_all(probes)
+        if running:  # Otherwise the first worker to pass would get all the first traffic.
             await asyncio.wait(running, timeout=_STRAGGLER_SECONDS)
+        return self._trusted(probes)
 
     def describe(self, worker: Worker) -> list[dict[str, str]]:
+        """Return a worker's verdicts, as the admin port shows them."""
         return [
             {
                 "model": model.id,
-                "entry": entry.title,
-                "verdict": found.verdict.outcome,
-                "reason": found.verdict.reason,
+                "entry": variant.title,
+                "verdict": state.verdict.outcome,
+                "reason": state.verdict.reason,
             }
-            for (model, entry), found in self._record(worker).findings.items()
-            if found.verdict is not None
+            for (model, variant), state in self._of(worker).states.items()
+            if state.verdict is not None
         ]
 
     def forget(self, worker: Worker) -> None:
-        if worker in self._records:
-            _cancel(self._records.pop(worker))
+        if worker in self._by_worker:
+            self._by_worker.pop(worker).cancel()
 
     async def close(self) -> None:
-        tasks = [task for record in self._records.values() for task in _cancel(record)]
+        tasks = [task for canaries in self._by_worker.values() for task in canaries.cancel()]
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _record(self, worker: Worker) -> _Record:
-        record, life = self._records.get(worker), worker.life()
-        if worker.gone:
-            return _Record(life)
-        if record is None or record.life != life:
-            if record is not None:
-                _cancel(record)
-            record = self._records[worker] = _Record(life)
-        return record
+    def _of(self, worker: Worker) -> _WorkerCanaries:
+        """Return a worker's canaries, which start afresh if it may have restarted."""
+        signs = worker.restart_signs()
+        if worker.has_left:
+            return _WorkerCanaries(signs)
+        if worker not in self._by_worker or self._by_worker[worker].restart_signs != signs:
+            self.forget(worker)
+            self._by_worker[worker] = _WorkerCanaries(signs)
+        return self._by_worker[worker]
 
-    def _objection(self, worker: Worker, lane: Lane) -> HttpError | None:
-        found = self._record(worker).findings.get((lane.model, lane.entry))
-        retry, title = [("retry-after", "2")], lane.entry.title
-        if found is None or (verdict := found.verdict) is None:
-            return HttpError(
-                503, f"no worker has been tested for {title} yet", "isolation_unproven", retry
-            )
-        if verdict.outcome is Outcome.ISOLATED or (lane.optional and not found.offered):
+    def _trusted(self, probes: dict[Worker, list[RequiredProbe]]) -> list[Worker]:
+        return [worker for worker, needed in probes.items() if not self._objections(worker, needed)]
+
+    def _most_hopeful_objection(self, probes: dict[Worker, list[RequiredProbe]]) -> HttpError:
+        """Prefer a 503, since the request may then work later."""
+        errors = [error for pair in probes.items() for error in self._objections(*pair)]
+        return max(errors, key=lambda error: error.status == 503)
+
+    def _objections(self, worker: Worker, probes: Collection[RequiredProbe]) -> list[HttpError]:
+        canaries = self._of(worker)
+        errors = (self._objection(canaries.state(one.model, one.variant), one) for one in probes)
+        return [error for error in errors if error is not None]
+
+    def _objection(self, state: _CanaryState, probe: RequiredProbe) -> HttpError | None:
+        """Return the error for a request that needs this canary, or None if it has been passed."""
+        verdict = state.verdict
+        if verdict is not None and verdict.outcome is Outcome.ISOLATED:
             return None
-        if not found.offered:
-            return HttpError(
-                404,
-                f"no worker serves {title} for this model: {verdict.reason}",
-                "route_not_served",
-            )
+        title = probe.variant.title
+        if verdict is None:
+            return _unproven(f"no worker has been tested for {title} yet")
+        if not state.is_offered:
+            if probe.only_if_offered:
+                return None
+            message = f"no worker serves {title} for this model: {verdict.reason}"
+            return HttpError(404, message, "route_not_served")
         if verdict.outcome is Outcome.INCONCLUSIVE:
-            message = (
+            if self._allow_inconclusive:
+                return None
+            return _unproven(
                 f"no worker has shown that it keeps tenants apart on {title}: {verdict.reason}"
             )
-            return (
-                None
-                if self._allow_inconclusive
-                else HttpError(503, message, "isolation_unproven", retry)
-            )
-        why = (
-            "shares its cache across salts" if verdict.outcome is Outcome.LEAK else "takes no salt"
-        )
-        return HttpError(
-            403,
-            f"the worker is refused for {title}, where it {why}: {verdict.reason}",
-            "route_not_isolated",
-        )
+        leaks = verdict.outcome is Outcome.LEAK
+        fault = "shares its cache across salts" if leaks else "takes no salt"
+        message = f"the worker is refused for {title}, where it {fault}: {verdict.reason}"
+        return HttpError(403, message, "route_not_isolated")
 
-    def _start(self, worker: Worker, lane: Lane) -> asyncio.Task[None] | None:
-        record = self._record(worker)
-        found = record.findings.setdefault((lane.model, lane.entry), _Finding())
-        if found.task is None and time.monotonic() >= found.due and not worker.gone:
-            # Embeddings have only counters, so both are tested before either gets any traffic.
-            entries = (
-                [entry for entry in VARIANTS if entry.pooled] if lane.entry.pooled else [lane.entry]
-            )
-            findings = {e: record.findings.setdefault((lane.model, e), _Finding()) for e in entries}
-            due = {
-                e: one
-                for e, one in findings.items()
-                if one.task is None and time.monotonic() >= one.due
-            }
-            task = asyncio.create_task(self._run(worker, record, lane.model, due))
+    def _start_all(self, probes: dict[Worker, list[RequiredProbe]]) -> set[asyncio.Task[None]]:
+        """Start the canaries that are due. Return the tasks of all that are running."""
+        tasks = (self._start(worker, one) for worker, needed in probes.items() for one in needed)
+        return {task for task in tasks if task is not None}
+
+    def _start(self, worker: Worker, probe: RequiredProbe) -> asyncio.Task[None] | None:
+        canaries = self._of(worker)
+        state = canaries.state(probe.model, probe.variant)
+        if state.is_due and not worker.has_left:
+            # Pooling answers report no hits, so only quiet counters can show them. All variants of
+            # such a route are therefore tested before any of them gets traffic.
+            variants = variants_of(probe.variant.route) if probe.variant.pooled else [probe.variant]
+            states = {variant: canaries.state(probe.model, variant) for variant in variants}
+            due = {variant: one for variant, one in states.items() if one.is_due}
+            task = asyncio.create_task(_run(worker, canaries, probe.model, due))
             for one in due.values():
                 one.task = task
-        return found.task
+        return state.task
 
-    async def _run(
-        self, worker: Worker, record: _Record, model: ServedModel, due: dict[ProbeVariant, _Finding]
-    ) -> None:
-        async with record.turn:
-            results = [await self._test(worker, model, entry) for entry in due]
-        for (entry, found), (verdict, offered) in zip(due.items(), results, strict=True):
-            found.verdict, found.offered, found.task = verdict, offered, None
-            final = verdict.outcome in (Outcome.ISOLATED, Outcome.LEAK)
-            found.due = (
-                math.inf
-                if final
-                else time.monotonic() + min(RETRY_SECONDS * 2 ** min(found.tries, 7), 600)
-            )
-            found.tries += 1
-            level = (
-                logging.INFO
-                if verdict.outcome is Outcome.ISOLATED or not offered
-                else logging.WARNING
-            )
-            _log.log(
-                level,
-                "worker %s, canary on %s: %s (%s)",
-                worker.url,
-                entry.title,
-                verdict.outcome,
-                verdict.reason,
-            )
 
-    async def _test(
-        self, worker: Worker, model: ServedModel, entry: ProbeVariant
-    ) -> tuple[Verdict, bool]:
-        """Also returns whether the worker takes such requests at all."""
-        prober = worker.prober(Budget(_MAX_REQUESTS, _MAX_TOKENS))
-        trial = IsolationTest(
-            ProbeTarget(prober, model.id, model.max_model_len, _LONGEST_PROMPT), entry
+async def _run(
+    worker: Worker,
+    canaries: _WorkerCanaries,
+    model: ServedModel,
+    due: dict[ProbeVariant, _CanaryState],
+) -> None:
+    async with canaries.one_at_a_time:
+        results = [await _test(worker, model, variant) for variant in due]
+    for (variant, state), (verdict, is_offered) in zip(due.items(), results, strict=True):
+        state.verdict = verdict
+        state.is_offered = is_offered
+        state.task = None
+        if verdict.outcome in (Outcome.ISOLATED, Outcome.LEAK):
+            state.due_at = math.inf
+        else:
+            pause = min(RETRY_SECONDS * 2 ** min(state.tries, 7), _MAX_RETRY_SECONDS)
+            state.due_at = time.monotonic() + pause
+        state.tries += 1
+        is_fine = verdict.outcome is Outcome.ISOLATED or not is_offered
+        _log.log(
+            logging.INFO if is_fine else logging.WARNING,
+            "worker %s, canary on %s: %s (%s)",
+            worker.url,
+            variant.title,
+            verdict.outcome,
+            verdict.reason,
         )
-        try:
-            for _ in range(2):  # one refusal may be a passing one
-                if (obstacle := await trial.calibrate()) is None:
-                    # A tenant's salts have 64 characters.
-                    return (await trial.compare_salts(ProbeIdentity(model.id), [64]))[0], True
-                if obstacle.outcome is not Outcome.UNSUPPORTED:
-                    return obstacle, True
-        except Exception:
-            _log.exception("a canary on %s failed", worker.url)
-            return Verdict(Outcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"), True
-        assert obstacle is not None
-        return obstacle, False
 
 
-def _cancel(record: _Record) -> set[asyncio.Task[None]]:
-    tasks = {found.task for found in record.findings.values() if found.task is not None}
-    for task in tasks:
-        task.cancel()
-    return tasks
+async def _test(worker: Worker, model: ServedModel, variant: ProbeVariant) -> tuple[Verdict, bool]:
+    """Run one canary. Return its verdict, and whether the worker takes such requests at all."""
+    prober = worker.prober(Budget(_MAX_REQUESTS, _MAX_TOKENS))
+    test = IsolationTest(
+        ProbeTarget(prober, model.id, model.max_model_len, _LONGEST_PROMPT), variant
+    )
+    try:
+        obstacle = await test.calibrate()
+        if obstacle is not None and obstacle.outcome is Outcome.UNSUPPORTED:
+            obstacle = await test.calibrate()  # One refusal may be a passing one.
+        if obstacle is not None:
+            return obstacle, obstacle.outcome is not Outcome.UNSUPPORTED
+        verdict, _, _ = await test.compare_salts(ProbeIdentity(model.id), [_TENANT_SALT_LENGTH])
+    except Exception:
+        _log.exception("a canary on %s failed", worker.url)
+        return Verdict(Outcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"), True
+    return verdict, True
+
+
+def _unproven(message: str) -> HttpError:
+    return HttpError(503, message, "isolation_unproven", [("retry-after", "2")])

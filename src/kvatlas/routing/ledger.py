@@ -1,171 +1,221 @@
-"""The work in flight on each worker.
+"""The work in flight on each target.
 
-The start and the end of a request change it, and the workers' own reports add what others send.
-It also remembers the prompts in flight, since a worker is about to hold those although its events
-cannot say so yet. That is a hint for routing: it ends with the request, and never enters the index.
+A request changes the ledger when it is reserved, when its prefill ends, and when it is released.
+The workers' own load reports add the requests that others have sent them. Each target has a slot,
+which is its column in the arrays that policies read.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvatlas._native import Chain, Table
-from kvatlas.routing.hints import Hints, kept_keys, key_before, tokens_of
-from kvatlas.routing.pace import Pace, effort
-from kvatlas.scope import Prompt
+import numpy as np
+from numpy.typing import NDArray
+
+from kvatlas.routing.in_flight import InFlightPrefixes, sampled_keys
+from kvatlas.routing.prefill import PrefillRate, prefill_cost
+
+REPORT_LIFETIME_SECONDS = 60.0
+"""A load report stands while scrapes fail, but not for ever, or a full worker would stay full."""
+
+Floats = NDArray[np.float64]
 
 
-@dataclass(slots=True)
-class Load:
-    holder: int
-    requests: int = 0
-    queued_tokens: int = 0
-    """Prompt tokens that the worker has yet to compute."""
-    foreign: int = 0
-    """Requests from others, as far as the worker's last report shows."""
-    recent: int = 0
-    """Requests of ours that its next report may count."""
-    last_booked: int = 0
-    prefilling: dict["Booking", None] = field(default_factory=dict)
-    queued_effort: int = 0
-    active_tokens: int = 0
-    """Of the prompts in flight, counting once what they share."""
-    pace: Pace = field(default_factory=Pace)
+class LoadArrays(NamedTuple):
+    """The load of some targets, with one element for each."""
 
-    def backlog(self, now: float) -> float:
-        """The effort that is left.
+    requests: Floats
+    """The requests in flight, whoever sent them."""
+    queued_tokens: Floats
+    """The prompt tokens that the target has yet to compute."""
+    queued_cost: Floats
+    """The same work as a prefill cost."""
+    prefills: Floats
+    """The requests whose prefill has not ended."""
+    active_tokens: Floats
+    """The tokens of the prompts in flight, counting a shared prefix once."""
+    last_chosen: Floats
+    """A number that is higher for a target that was chosen more recently."""
+    prefill_rate: Floats
+    oldest_prefill_start: Floats
+    oldest_prefill_cost: Floats
 
-        Time is taken off the oldest prefill alone. So an error in the pace is bounded, and a
-        worker that has stopped answering does not come to look idle.
+    def backlog(self, now: float) -> Floats:
+        """Return the prefill cost that each target has left at this moment.
+
+        Elapsed time is taken off the oldest prefill alone. So an error in the rate is bounded, and
+        a worker that has stopped answering does not come to look idle.
         """
-        for oldest in self.prefilling:
-            done = self.pace.spent(oldest.booked_at, now) * self.pace.per_second
-            return self.queued_effort - min(done, oldest.effort)
-        return 0.0
+        done = np.maximum(now - self.oldest_prefill_start, 0.0) * self.prefill_rate
+        return self.queued_cost - np.minimum(done, self.oldest_prefill_cost)
 
 
 class Work(NamedTuple):
-    """All that one replica of the gateway tells another about a request."""
+    """A request as the ledger counts it. Replicas send each other this tuple as it is."""
 
-    worker: str
+    target: str
     tokens: int
-    uncached: int
+    uncached_tokens: int
     keys: bytes
-    """Of its prompt's blocks, if they are known."""
+    """The routing keys of its prompt, if the prompt is known."""
 
 
-class Booking:
-    """One request on one worker. Leaving its `with` block releases it."""
+@dataclass(slots=True)
+class TargetLoad:
+    """The load of one target. Only the ledger changes it."""
 
-    def __init__(
-        self, ledger: "Ledger", work: Work, prompt: Prompt | None, now: float, *, ours: bool
-    ) -> None:
-        self.work, self.worker, self.prompt, self.ours = work, work.worker, prompt, ours
-        self.booked_at, self.open = now, True
-        self._ledger, self._load = ledger, (load := ledger.load(work.worker))
-        self.effort = effort(known := work.tokens - work.uncached, work.tokens)
-        self._keys = keys = kept_keys(work.keys)
-        self._chain, self._fork = Chain.from_keys(keys), key_before(keys, known)
-        load.active_tokens += self._unshared()
-        ledger.table.store(load.holder, keys, None, self._chain, 0)
-        if self._fork:
-            ledger.forks[self._fork] += 1
-        load.requests += 1
-        load.recent = max(load.recent, load.requests)
-        load.queued_tokens += work.uncached
-        load.queued_effort += self.effort
-        load.prefilling[self] = None
-        self._changed()
+    slot: int
+    requests: int = 0
+    """The reserved requests, from this gateway and its replicas."""
+    external_requests: int = 0
+    """The requests from others, as far as the worker's last report shows."""
+    reported_at: float | None = None
+    peak_requests: int = 0
+    """The most reserved requests since the last report. The next report may count that many."""
+    queued_tokens: int = 0
+    queued_cost: int = 0
+    active_tokens: int = 0
+    last_chosen: int = 0
+    prefilling: dict["Reservation", None] = field(default_factory=dict)
+    """The reservations whose prefill has not ended, the oldest first."""
+    rate: PrefillRate = field(default_factory=PrefillRate)
+
+
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """The load of one request on one target."""
+
+    work: Work
+    load: TargetLoad
+    sampled_keys: bytes
+    cost: int
+    reserved_at: float
+    is_local: bool
+    """This gateway sent the request, and not one of its replicas."""
+    is_open: bool = True
 
     @property
     def is_prefilling(self) -> bool:
-        return self in self._load.prefilling
-
-    def prefilled(self, now: float) -> None:
-        """Its first token has come, or the worker's events show its prompt."""
-        if self._dequeue():
-            pace = self._load.pace
-            if self.ours:  # news of another replica's may be very late
-                pace.learn(self.effort, pace.spent(self.booked_at, now))
-            pace.last = now
-            self._changed()
-
-    def close(self) -> None:
-        if self.open:
-            self.open = False
-            self._dequeue()
-            self._load.requests -= 1
-            self._ledger.table.remove(self._load.holder, self._keys)
-            self._load.active_tokens -= self._unshared()
-            if (others := self._ledger.forks.pop(self._fork, 1) - 1) > 0:
-                self._ledger.forks[self._fork] = others
-            self._changed()
-
-    def __enter__(self) -> "Booking":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _unshared(self) -> int:
-        """Call it while its own keys are not in the table."""
-        shared = self._ledger.table.reach(self._load.holder, self._chain, 0)
-        return self.work.tokens - tokens_of(shared)
-
-    def _dequeue(self) -> bool:
-        if queued := self.is_prefilling:
-            del self._load.prefilling[self]
-            self._load.queued_tokens -= self.work.uncached
-            self._load.queued_effort -= self.effort
-        return queued
-
-    def _changed(self) -> None:
-        if self.ours and self._ledger.on_change is not None:
-            self._ledger.on_change(self)
+        return self in self.load.prefilling
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.table = Table()
-        self.forks: Counter[bytes] = Counter()
-        """The requests in flight, by the key of the last block that each found cached."""
-        self.on_change: Callable[[Booking], None] | None = None
-        """Called when a booking of our own begins, is prefilled, or ends."""
-        self._loads: dict[str, Load] = {}
-        self._clock = itertools.count(1)
+        self.in_flight = InFlightPrefixes()
+        self.on_change: Callable[[Reservation], None] | None = None
+        """Called when a local reservation is made, ends its prefill, or is released."""
+        self._loads: dict[str, TargetLoad] = {}
+        self._columns = np.zeros((len(LoadArrays._fields), 64))
+        self._choices = itertools.count(1)
 
-    def load(self, worker: str) -> Load:
-        if worker not in self._loads:
-            self._loads[worker] = Load(self.table.add_holder())
-        return self._loads[worker]
+    def load(self, target: str) -> TargetLoad:
+        """Return a target's load, giving the target a slot if it has none."""
+        if target not in self._loads:
+            load = self._loads[target] = TargetLoad(self.in_flight.add_slot())
+            if load.slot == self._columns.shape[1]:
+                self._columns = np.hstack([self._columns, np.zeros_like(self._columns)])
+            self._publish(load)
+        return self._loads[target]
 
-    def keep(self, workers: Container[str]) -> None:
-        """Forget the others, once they have no request left."""
+    def arrays(self, slots: NDArray[np.intp]) -> Floats:
+        """Return a copy of the loads in these slots, with a row for each field of LoadArrays."""
+        return self._columns.take(slots, axis=1)
+
+    def requests(self, slots: NDArray[np.intp]) -> Floats:
+        requests: Floats = self._columns[0].take(slots)
+        return requests
+
+    def keep_only(self, targets: Container[str]) -> None:
+        """Free the slots of all other targets, unless they still have requests."""
         for name, load in list(self._loads.items()):
-            if name not in workers and not load.requests:
-                self.table.drop_holder(self._loads.pop(name).holder)
+            if name not in targets and not load.requests:
+                self.in_flight.remove_slot(self._loads.pop(name).slot)
 
-    def reported(self, worker: str, requests: int) -> None:
-        """A report lags, so it may count as many of ours as there have been since the last."""
-        load = self.load(worker)
-        load.foreign, load.recent = max(requests - load.recent, 0), load.requests
+    def report(self, target: str, requests: int, now: float) -> None:
+        """Take in a worker's own count of its requests.
 
-    def hints(self, prompt: Prompt | None) -> Hints:
-        return Hints(prompt, self.table, self.forks)
+        A report lags, so it may count as many of the reserved requests as there have been at any
+        time since the last report. Only the rest are external.
+        """
+        load = self.load(target)
+        load.external_requests = max(requests - load.peak_requests, 0)
+        load.peak_requests = load.requests
+        load.reported_at = now
+        self._publish(load)
 
-    def book(self, worker: str, tokens: int, uncached: int, hints: Hints, now: float) -> Booking:
-        self.load(worker).last_booked = next(self._clock)
-        return Booking(
-            self, Work(worker, tokens, uncached, hints.keys), hints.prompt, now, ours=True
+    def expire_reports(self, now: float) -> None:
+        for load in self._loads.values():
+            if load.external_requests and now - (load.reported_at or 0) > REPORT_LIFETIME_SECONDS:
+                load.external_requests = 0
+                self._publish(load)
+
+    def reserve(self, work: Work, now: float, *, is_local: bool = True) -> Reservation:
+        load = self.load(work.target)
+        cached_tokens = work.tokens - work.uncached_tokens
+        cost = prefill_cost(cached_tokens, work.tokens)
+        reservation = Reservation(work, load, sampled_keys(work.keys), cost, now, is_local)
+        shared_tokens = self.in_flight.add(load.slot, reservation.sampled_keys, cached_tokens)
+        load.active_tokens += work.tokens - shared_tokens
+        load.requests += 1
+        load.peak_requests = max(load.peak_requests, load.requests)
+        load.queued_tokens += work.uncached_tokens
+        load.queued_cost += cost
+        load.prefilling[reservation] = None
+        load.last_chosen = next(self._choices)
+        self._changed(reservation)
+        return reservation
+
+    def end_prefill(self, reservation: Reservation, now: float) -> None:
+        """Note that a request's first token has come, or that the events show its whole prompt."""
+        if not self._dequeue(reservation):
+            return
+        rate = reservation.load.rate
+        if reservation.is_local:  # News of another replica's request may be very late.
+            rate.learn(reservation.cost, now - rate.start_of(reservation.reserved_at))
+        rate.last_finished = now
+        self._changed(reservation)
+
+    def release(self, reservation: Reservation) -> None:
+        """Take a request's load off its target. Releasing it again does nothing."""
+        if not reservation.is_open:
+            return
+        reservation.is_open = False
+        self._dequeue(reservation)
+        load = reservation.load
+        work = reservation.work
+        cached_tokens = work.tokens - work.uncached_tokens
+        shared_tokens = self.in_flight.remove(load.slot, reservation.sampled_keys, cached_tokens)
+        load.active_tokens -= work.tokens - shared_tokens
+        load.requests -= 1
+        self._changed(reservation)
+
+    def _dequeue(self, reservation: Reservation) -> bool:
+        """Take a prefill off its target's queue, and tell whether it was still there."""
+        load = reservation.load
+        if reservation not in load.prefilling:
+            return False
+        del load.prefilling[reservation]
+        load.queued_tokens -= reservation.work.uncached_tokens
+        load.queued_cost -= reservation.cost
+        return True
+
+    def _changed(self, reservation: Reservation) -> None:
+        self._publish(reservation.load)
+        if reservation.is_local and self.on_change is not None:
+            self.on_change(reservation)
+
+    def _publish(self, load: TargetLoad) -> None:
+        """Copy a target's load into its column, in the order of the fields of LoadArrays."""
+        oldest = next(iter(load.prefilling), None)
+        self._columns[:, load.slot] = (
+            load.requests + load.external_requests,
+            load.queued_tokens,
+            load.queued_cost,
+            len(load.prefilling),
+            load.active_tokens,
+            load.last_chosen,
+            load.rate.per_second,
+            0.0 if oldest is None else load.rate.start_of(oldest.reserved_at),
+            0.0 if oldest is None else oldest.cost,
         )
-
-    def adopt(self, work: Work, now: float) -> Booking:
-        """Book a request that another replica has sent."""
-        self.load(work.worker).last_booked = next(self._clock)
-        return Booking(self, work, None, now, ours=False)
-
-    def prefilling(self, worker: str, limit: int) -> list[Booking]:
-        """The oldest bookings whose prompts are not known to be computed."""
-        return list(itertools.islice(self.load(worker).prefilling, limit))

@@ -1,67 +1,267 @@
-"""Choosing a worker by a policy, and booking the request there."""
+"""The router, which is the only code that chooses a worker.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A request passes through it in three steps. `decide` chooses a target and reserves the request's
+load there. `first_token` ends its prefill. `finish` releases the load, corrects the index by what
+the engine reported, and explains any miss; an attempt that was not served ends with `release`.
+"""
 
-from kvatlas.routing import published
-from kvatlas.routing.delay import least_delay
-from kvatlas.routing.ledger import Booking, Ledger
-from kvatlas.routing.policy import Candidate, Option, Policy
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-POLICIES: dict[str, Policy] = {
-    "kvatlas": least_delay,
-    "round-robin": published.round_robin,
-    "least-load": published.least_load,
-    "lmetric": published.lmetric,
-    "dynamo": published.dynamo,
-    "llm-d": published.llm_d,
-    "trtllm": published.trtllm,
-}
-DEFAULT_POLICY = "kvatlas"
+import numpy as np
+
+from kvatlas.api.usage import TokenUsage
+from kvatlas.index import Index, View
+from kvatlas.index.worker_index import WorkerIndex
+from kvatlas.routing.admission import Limits
+from kvatlas.routing.approximate import ApproximateIndex
+from kvatlas.routing.in_flight import ROUTING_BLOCK_SIZE, routing_keys
+from kvatlas.routing.ledger import Ledger, Reservation, Work
+from kvatlas.routing.miss_causes import MissEvidence, PriorSend, explain
+from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
+from kvatlas.routing.pool_hits import PoolTargets
+from kvatlas.routing.prefix_history import PrefixHistory, fingerprints_of
+from kvatlas.routing.selection import Selection, Selector
+from kvatlas.routing.types import (
+    Decision,
+    Explanation,
+    MissCause,
+    Rejection,
+    RoutingRequest,
+    Target,
+    TokenizedRequest,
+)
+from kvatlas.scope import Prompt
+
+_WATCHED_PREFILLS = 16
+"""Only so many of a target's oldest prefills are compared with its events."""
+_EXPIRY_INTERVAL_SECONDS = 1.0
+_STAMP_FIELD_BITS = 21
+_STAMP_FIELD = (1 << _STAMP_FIELD_BITS) - 1
 
 
-class Score(NamedTuple):
-    """One worker, as it stood before the choice."""
+@dataclass(slots=True)
+class _Routed:
+    """A request between its decision and its release."""
 
-    worker: str
-    cost: float
-    known: int
-    requests: int
-    queued_tokens: int
-
-
-class Decision(NamedTuple):
-    booking: Booking
-    scores: list[Score]
-    """In the order of the candidates."""
+    request: TokenizedRequest
+    selection: Selection
+    reservation: Reservation
+    worker_index: WorkerIndex | None
+    drops: int
+    """How many removals the target's events had shown at the time of the decision."""
+    prior: PriorSend | None
 
 
 class Router:
-    def __init__(self, policy: str = DEFAULT_POLICY) -> None:
-        self.ledger, self._policy = Ledger(), POLICIES[policy]
+    """Chooses a target for each request, from the index and the load in its ledger."""
 
-    def route(self, candidates: Sequence[Candidate], now: float) -> Decision:
-        """Choose and book in one step, so that the next request already sees this one.
-
-        Ties go to the fewest requests, and then to the worker that was chosen longest ago.
-        """
-        ledger, hints, options = self.ledger, None, []
-        for candidate in candidates:
-            worker, tokens, cached, prompt = candidate
-            if hints is None or hints.prompt is not prompt:
-                hints = ledger.hints(prompt)
-            load = ledger.load(worker)
-            known = max(cached, hints.tokens(load.holder))
-            if known >= tokens:  # the last token is computed even if all of them are there
-                known = max(tokens - 1, 0)
-            options.append(Option(candidate, load, known, load.requests + load.foreign, hints))
-        scores, ranking = list[Score](), []
-        for (candidate, load, known, requests, _), cost in zip(
-            options, self._policy(options, now), strict=True
-        ):
-            ranking.append((cost, requests, load.last_booked, len(scores)))
-            scores.append(Score(candidate.worker, float(cost), known, requests, load.queued_tokens))
-        best, _, known, _, hints = options[min(ranking)[-1]]
-        return Decision(
-            ledger.book(best.worker, best.tokens, best.tokens - known, hints, now), scores
+    def __init__(
+        self, index: Index, policy: str = DEFAULT_POLICY, limits: Limits | None = None
+    ) -> None:
+        self.ledger = Ledger()
+        self._index = index
+        self._max_requests = (limits or Limits()).requests_per_target
+        self._approximate = ApproximateIndex()
+        self._history = PrefixHistory()
+        self._selector = Selector(
+            POLICIES[policy], self.ledger, self._approximate, self._max_requests
         )
+        self._targets: dict[str, Target] = {}
+        self._by_slot: dict[int, Target] = {}
+        self._pools: dict[str, PoolTargets] = {}
+        self._routed: dict[int, _Routed] = {}
+        self._watched_prompts: dict[Reservation, Prompt] = {}
+        self._next_expiry = float("-inf")
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        """Replace the targets. The ranks of a worker must be next to each other."""
+        before = self._targets
+        self._targets = {target.name: target for target in targets}
+        for name, old in before.items():
+            new = self._targets.get(name)
+            if new is None or new.epoch != old.epoch:
+                self._approximate.forget(self.ledger.load(name).slot)
+        self.ledger.keep_only(self._targets)
+        self._by_slot = {self.ledger.load(target.name).slot: target for target in targets}
+        self._pools = {}
+
+    def report_load(self, target: str, requests: int, now: float) -> None:
+        """Take in the requests that a target says it has. A failed scrape reports nothing."""
+        if target in self._targets:
+            self.ledger.report(target, requests, now)
+
+    def free_places(self, pools: Iterable[str], now: float) -> int:
+        """Return how many more requests the targets of these model pools may be given."""
+        self._expire(now)
+        free = 0
+        for pool in pools:
+            requests = self.ledger.requests(self._pool(pool).slots)
+            taken = np.add.reduce(np.minimum(requests, self._max_requests))
+            free += self._max_requests * len(requests) - int(taken)
+        return free
+
+    def decide(self, request: RoutingRequest, now: float) -> Decision | Rejection:
+        """Choose a target and reserve the load there, so that the next request already sees it."""
+        self._expire(now)
+        pools = [self._pool(variant.pool) for variant in request.variants]
+        selection = self._selector.select(request, pools, now)
+        if isinstance(selection, Rejection):
+            return selection
+        decision = selection.decision
+        variant = request.variants[decision.variant]
+        reservation = self.ledger.reserve(selection.work, now)
+        worker_index = self._index_of(decision.target)
+        if selection.work.keys and worker_index is not None and not request.shows_first_token:
+            self._watched_prompts[reservation] = max(variant.prompts, key=len)
+        drops = 0 if worker_index is None else worker_index.drops()
+        prior = self._prior_send(variant, decision)
+        self._routed[request.id] = _Routed(
+            variant, selection, reservation, worker_index, drops, prior
+        )
+        return decision
+
+    def first_token(self, request_id: int, now: float) -> None:
+        self.ledger.end_prefill(self._routed[request_id].reservation, now)
+
+    def events_arrived(self, target: str, now: float) -> None:
+        """End the prefills whose prompts a target's events now show.
+
+        An answer that is not streamed has no first token that could show the end of its prefill.
+        """
+        if not self._watched_prompts or target not in self._targets:
+            return
+        worker_index = self._index_of(self._targets[target])
+        if worker_index is None:
+            return
+        oldest = itertools.islice(self.ledger.load(target).prefilling, _WATCHED_PREFILLS)
+        for reservation in list(oldest):
+            prompt = self._watched_prompts.get(reservation)
+            if prompt is None:
+                continue
+            matched = self._index.match(prompt)[target].longest_matched
+            if len(prompt) - matched <= worker_index.block_size:
+                self.ledger.end_prefill(reservation, now)
+
+    def finish(self, request_id: int, usage: TokenUsage | None, now: float) -> Explanation:
+        """End a request that was served. `usage` is what the engine reported, if it did."""
+        routed = self._end(request_id)
+        decision = routed.selection.decision
+        reported = _reported_hit(routed.request, usage)
+        evicted_meanwhile = False
+        if reported is not None and 0 <= reported < decision.predicted_tokens:
+            evicted_meanwhile = self._correct_index(routed, reported)
+        if not routed.selection.is_certain and decision.target.name in self._targets:
+            self._remember_approximately(routed, reported, now)
+        self._record_in_history(routed)
+        worker_index = routed.worker_index
+        block_size = decision.target.block_size if worker_index is None else worker_index.block_size
+        evidence = MissEvidence(
+            routed.prior, block_size, routed.selection.longest_matched, evicted_meanwhile
+        )
+        return explain(routed.request, decision, evidence, usage)
+
+    def release(self, request_id: int) -> None:
+        """End an attempt that failed or was abandoned. It does nothing if there is none."""
+        if request_id not in self._routed:
+            return
+        was_prefilled = not self._routed[request_id].reservation.is_prefilling
+        routed = self._end(request_id)
+        if was_prefilled:
+            self._record_in_history(routed)
+
+    def served_by_replica(self, work: Work, now: float) -> None:
+        """Take in a request that another replica of the gateway has finished."""
+        target = self._targets.get(work.target)
+        if target is not None and self._view_of(target) is not View.EXACT:
+            self._approximate.add(self.ledger.load(target.name).slot, work.keys, None, now)
+
+    def _pool(self, pool: str) -> PoolTargets:
+        if pool not in self._pools:
+            members = {slot: one for slot, one in self._by_slot.items() if pool in one.pools}
+            self._pools[pool] = PoolTargets([*members.values()], [*members], self._index)
+        return self._pools[pool]
+
+    def _index_of(self, target: Target) -> WorkerIndex | None:
+        if target.has_events and self._index.has_worker(target.name):
+            return self._index.worker(target.name)
+        return None
+
+    def _view_of(self, target: Target) -> View:
+        worker_index = self._index_of(target)
+        return View.PARTIAL if worker_index is None else worker_index.view
+
+    def _expire(self, now: float) -> None:
+        if now >= self._next_expiry:
+            self._next_expiry = now + _EXPIRY_INTERVAL_SECONDS
+            self._approximate.expire(now)
+            self.ledger.expire_reports(now)
+
+    def _end(self, request_id: int) -> _Routed:
+        routed = self._routed.pop(request_id)
+        self.ledger.release(routed.reservation)
+        self._watched_prompts.pop(routed.reservation, None)
+        return routed
+
+    def _correct_index(self, routed: _Routed, reported: int) -> bool:
+        """Take a disproved hit out of the index. Tell whether evictions since then explain it."""
+        decision = routed.selection.decision
+        worker_index = routed.worker_index
+        if worker_index is None or worker_index is not self._index_of(decision.target):
+            return False  # The target has left, or has been subscribed to anew.
+        prompt = routed.request.prompts[0]
+        return worker_index.correct(prompt, reported, decision.predicted_tokens, routed.drops)
+
+    def _remember_approximately(self, routed: _Routed, reported: int | None, now: float) -> None:
+        cached_blocks = None
+        if reported is not None and routed.request.predictable:
+            cached_blocks = reported // ROUTING_BLOCK_SIZE
+        slot = routed.reservation.load.slot
+        for prompt in routed.request.prompts:
+            self._approximate.add(slot, routing_keys(prompt), cached_blocks, now)
+
+    def _record_in_history(self, routed: _Routed) -> None:
+        """Stamp a prompt with its target's slot, that target's cache lifetime, and its removals."""
+        if routed.prior is None:
+            return
+        stamp = routed.reservation.load.slot
+        for field in self._cache_lifetime(routed.selection.decision.target), routed.drops:
+            stamp = stamp << _STAMP_FIELD_BITS | field & _STAMP_FIELD
+        self._history.record(routed.prior.fingerprints, stamp)
+
+    def _prior_send(self, request: TokenizedRequest, decision: Decision) -> PriorSend | None:
+        """Consult the history now, since others may send the same prompt before the answer."""
+        if len(request.prompts) != 1:
+            return None
+        fingerprints = fingerprints_of(request.prompts[0])
+        sent = self._history.find(fingerprints)
+        cause = MissCause.EVICTED
+        if sent.tokens > decision.best_tokens:
+            cause = self._why_prefix_is_gone(sent.stamp, request.pool, decision.target)
+        return PriorSend(fingerprints, sent.tokens, cause, sent.tokens_in_any_scope)
+
+    def _why_prefix_is_gone(self, stamp: int, pool: str, chosen: Target) -> MissCause:
+        holder = self._by_slot.get(stamp >> 2 * _STAMP_FIELD_BITS)
+        lifetime = stamp >> _STAMP_FIELD_BITS & _STAMP_FIELD
+        if holder is None or pool not in holder.pools or self._cache_lifetime(holder) != lifetime:
+            return MissCause.LOST_STATE
+        worker_index = self._index_of(holder)
+        if worker_index is not None and worker_index.view is View.EXACT:
+            has_evicted = worker_index.drops() & _STAMP_FIELD != stamp & _STAMP_FIELD
+            return MissCause.EVICTED if has_evicted else MissCause.STALE_VIEW
+        # Without events to go by, only a miss on that very target shows an eviction.
+        return MissCause.EVICTED if holder.name == chosen.name else MissCause.STALE_VIEW
+
+    def _cache_lifetime(self, target: Target) -> int:
+        """Return a number that changes whenever the target may have lost its whole cache."""
+        worker_index = self._index_of(target)
+        resets = 0 if worker_index is None else worker_index.resets
+        return hash((target.name, target.epoch, resets)) & _STAMP_FIELD
+
+
+def _reported_hit(request: TokenizedRequest, usage: TokenUsage | None) -> int | None:
+    """Return the engine's hit, if its token count shows that it saw the one expected prompt."""
+    if usage is None or len(request.prompts) != 1 or usage.prompt_tokens != request.tokens:
+        return None
+    return usage.cached_tokens

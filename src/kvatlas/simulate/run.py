@@ -1,6 +1,7 @@
-"""One trace through one fleet under one policy. Every answer is streamed."""
+"""Running one trace through one simulated fleet under one policy. Every answer is streamed."""
 
 import heapq
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -9,11 +10,12 @@ from statistics import fmean
 
 import numpy as np
 
+from kvatlas.engines import REFERENCE_ENGINE
 from kvatlas.events.model import Batch
 from kvatlas.index import Index
-from kvatlas.routing.credit import credit
-from kvatlas.routing.policy import Candidate
+from kvatlas.routing.admission import NO_TENANT, Admission, Limits
 from kvatlas.routing.router import Router
+from kvatlas.routing.types import Rejection, RoutingRequest, Target, TokenizedRequest
 from kvatlas.scope import Prompt, Scope
 from kvatlas.simulate.reuse import assign_tenants
 from kvatlas.simulate.settings import SEGMENT, EngineConfig, FleetConfig
@@ -26,7 +28,7 @@ PERCENTILES = (*range(1, 100), 99.5, 99.9)
 
 @dataclass(frozen=True)
 class SimulationResult:
-    """Times are in seconds."""
+    """The figures of one run. Times are in seconds."""
 
     hit_rate: float
     host_hit_rate: float
@@ -36,21 +38,21 @@ class SimulationResult:
     ttft_p90: float
     ttft_p99: float
     tpot_mean: float | None
-    """Over the requests with more than one output token."""
+    """The mean time per output token, over the requests that have more than one."""
     load_skew: float
-    """The busiest worker's work, over the mean."""
+    """The busiest worker's work, divided by the mean of all workers."""
     utilization: float | None
-    """The fleet's work, over the time that it had until the last arrival."""
+    """The share of the time until the last arrival that the average worker spent working."""
     refused: int
-    """Requests that no worker's cache could hold. They count in no other figure."""
+    """The requests that no worker's cache could hold. They count in no other figure."""
     work_seconds: list[float]
-    """Of each worker."""
+    """The time that each worker spent working."""
     ttft_percentiles: list[float]
-    """At `PERCENTILES`."""
+    """The time to the first token at each of `PERCENTILES`."""
 
 
 def prompt_of(request: TraceRequest, tenant: int) -> Prompt:
-    """Each segment is its id, over and over: all that a cache asks of tokens is if they differ."""
+    """Make a prompt that repeats each segment's id, since a cache only compares tokens."""
     tokens = np.array(request.segments, np.uint32).repeat(SEGMENT)[: request.input_length]
     return Prompt(tokens, Scope(MODEL, None, str(tenant)))
 
@@ -62,18 +64,22 @@ def simulate(
     policy: str,
     on_request: Callable[[], None] = lambda: None,
 ) -> SimulationResult:
-    """Calls `on_request` as each is over. Raises TraceError if the caches do not suit them."""
+    """Run a trace, calling `on_request` as each request ends.
+
+    Raise TraceError if no request fits in the caches.
+    """
     engine = engine.fitted(fleet.layout)
     lengths = [request.input_length + max(request.output_length - 1, 0) for request in requests]
     enough_pages = sum(length // engine.block_size + 4 for length in lengths)
     simulation = _Simulation(fleet, engine, policy, enough_pages, on_request)
-    most = simulation.workers[0].cache.max_tokens
-    if min(lengths) > most:
-        raise TraceError(f"no request fits in {most:,} tokens; raise --cache-tokens")
-    rate, tenants = mean_rate(requests), assign_tenants(requests, fleet.tenants)
+    max_tokens = simulation.workers[0].cache.max_tokens
+    if min(lengths) > max_tokens:
+        raise TraceError(f"no request fits in {max_tokens:,} tokens; raise --cache-tokens")
+    rate = mean_rate(requests)
+    tenants = assign_tenants(requests, fleet.tenants)
     stretch = rate / fleet.rate if rate and fleet.rate else 1
     for request, tenant, length in zip(requests, tenants, lengths, strict=True):
-        if length <= most:
+        if length <= max_tokens:
             prompt = prompt_of(request, tenant)
             simulation.arrive(prompt, length - len(prompt), request.at * stretch)
         else:
@@ -83,6 +89,8 @@ def simulate(
 
 
 class _Simulation:
+    """A fleet of simulated workers behind the gateway's own admission, router and index."""
+
     def __init__(
         self,
         fleet: FleetConfig,
@@ -92,57 +100,79 @@ class _Simulation:
         on_end: Callable[[], None],
     ) -> None:
         self._on_end = on_end
-        self._router, self._index, self._lag = Router(policy), Index(), engine.event_lag
+        self._event_lag = engine.event_lag
+        self._index = Index()
+        self._admission = Admission(Limits())
+        self._router = Router(self._index, policy)
         self.workers = [
-            SimulatedWorker(make_cache(fleet, engine, enough_pages), engine)
+            SimulatedWorker(
+                make_cache(fleet, engine, enough_pages), engine, self._router.first_token
+            )
             for _ in range(fleet.workers)
         ]
-        for name in map(str, range(fleet.workers)):
+        names = [str(number) for number in range(fleet.workers)]
+        for name in names:
             self._index.add_worker(
-                name, model=MODEL, block_size=engine.block_size, engine="kvatlas"
+                name, model=MODEL, block_size=engine.block_size, engine=REFERENCE_ENGINE.name
             )
-            self._index.worker(name).main.start_empty()
-        self._agenda: list[tuple[float, int]] = []
-        """A heap of the times at which workers are due, or once were."""
-        self._events: deque[tuple[float, int, Batch]] = deque()
-        self._published = [0] * fleet.workers
+            self._index.worker(name).start_empty()
+        self._router.set_targets([Target(name, name, frozenset([MODEL])) for name in names])
+        self._request_ids = itertools.count()
+        self._due_times: list[tuple[float, int]] = []
+        """A heap of the times at which workers are due. An entry may be out of date."""
+        self._event_batches: deque[tuple[float, int, Batch]] = deque()
+        """The batches on their way to the index, each with its time of arrival and its worker."""
+        self._next_seq = [0] * fleet.workers
         self._tokens = self._hits = self._host_hits = 0
         self._ttfts: list[float] = []
         self._tpots: list[float] = []
 
-    def arrive(self, prompt: Prompt, decodes: int, now: float) -> None:
+    def arrive(self, prompt: Prompt, decode_steps: int, now: float) -> None:
+        """Route a request that arrives at the time `now`, and hand it to its worker."""
         self.run_until(now)
-        while self._events and self._events[0][0] <= now:
-            _, number, batch = self._events.popleft()
-            self._index.worker(str(number)).main.live(batch)
-        tokens = len(prompt)
-        candidates = [
-            Candidate(name, tokens, credit(hit.cached_tokens, hit.loaded) if hit else 0, prompt)
-            for name, match in self._index.match(prompt).items()
-            for hit in [match.ranks.get(0)]
-        ]
-        booking = self._router.route(candidates, now).booking
-        worker = self.workers[number := int(booking.worker)]
-        worker.add(
-            SimulatedSequence(prompt=prompt, booking=booking, arrived=now, decodes=decodes), now
+        while self._event_batches and self._event_batches[0][0] <= now:
+            _, number, batch = self._event_batches.popleft()
+            self._index.worker(str(number)).apply(batch)
+        request_id = next(self._request_ids)
+        variants = [TokenizedRequest(MODEL, len(prompt), [prompt])]
+        request = RoutingRequest(request_id, variants, shows_first_token=True)
+        rejection = self._admission.offer(request_id, NO_TENANT, 0)
+        decision = rejection or self._router.decide(request, now)
+        if isinstance(decision, Rejection):
+            self._end(request_id)
+            return
+        number = int(decision.target.name)
+        worker = self.workers[number]
+        sequence = SimulatedSequence(
+            prompt=prompt, request_id=request_id, arrived=now, decode_steps=decode_steps
         )
-        heapq.heappush(self._agenda, (worker.due, number))
+        worker.add(sequence, now)
+        heapq.heappush(self._due_times, (worker.due, number))
 
     def run_until(self, end: float) -> None:
-        while self._agenda and self._agenda[0][0] < end:
-            now, number = heapq.heappop(self._agenda)
-            if (worker := self.workers[number]).due != now:
+        """Advance every worker up to the time `end`."""
+        while self._due_times and self._due_times[0][0] < end:
+            now, number = heapq.heappop(self._due_times)
+            worker = self.workers[number]
+            if worker.due != now:
                 continue
             for sequence in worker.advance():
                 self._count(sequence, now)
-                self._on_end()
+                self._end(sequence.request_id)
             if worker.due < math.inf:
-                heapq.heappush(self._agenda, (worker.due, number))
-            # Once the last request is routed, nobody reads the index.
-            if (events := worker.cache.take_events()) and end < math.inf:
-                batch = Batch(self._published[number], 0, events)
-                self._events.append((now + self._lag, number, batch))
-                self._published[number] += 1
+                heapq.heappush(self._due_times, (worker.due, number))
+            events = worker.cache.take_events()
+            # Once the last request is routed, nothing reads the index.
+            if events and end < math.inf:
+                batch = Batch(self._next_seq[number], 0, events)
+                self._event_batches.append((now + self._event_lag, number, batch))
+                self._next_seq[number] += 1
+
+    def _end(self, request_id: int) -> None:
+        # Simulated events are never lost, so there is nothing for `Router.finish` to correct.
+        self._router.release(request_id)
+        self._admission.release(request_id)
+        self._on_end()
 
     def _count(self, sequence: SimulatedSequence, now: float) -> None:
         assert sequence.first_token is not None
@@ -150,8 +180,8 @@ class _Simulation:
         self._hits += sequence.cached_tokens or 0
         self._host_hits += sequence.host_tokens or 0
         self._ttfts.append(sequence.first_token - sequence.arrived)
-        if sequence.decodes:
-            self._tpots.append((now - sequence.first_token) / sequence.decodes)
+        if sequence.decode_steps:
+            self._tpots.append((now - sequence.first_token) / sequence.decode_steps)
 
     def outcome(self, requests: int, seconds: float) -> SimulationResult:
         work = [worker.work_seconds for worker in self.workers]

@@ -2,12 +2,13 @@
 
 Prompts go through the scheduler step by step. Decoding would be millions of steps that differ in
 nothing, so a sequence takes the pages for its whole answer with its first token, and leaves the
-scheduler. From then on it rides along: it adds its cost to every step, and ends at a known one.
+scheduler. From then on it only adds its cost to every step, until the step at which it ends.
 """
 
 import heapq
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvatlas.cache import (
@@ -20,7 +21,6 @@ from kvatlas.cache import (
     Tier,
 )
 from kvatlas.cache.groups import MAX_PAGES
-from kvatlas.routing.ledger import Booking
 from kvatlas.scheduling.scheduler import Job, Scheduler
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
 from kvatlas.simulate.trace import TraceError
@@ -28,22 +28,22 @@ from kvatlas.simulate.trace import TraceError
 
 @dataclass(eq=False, kw_only=True)
 class SimulatedSequence(Job):
-    booking: Booking
+    request_id: int
     arrived: float
-    decodes: int
-    """Steps after the one that gives its first token."""
+    decode_steps: int
+    """The steps after the one that gives the first token."""
     first_token: float | None = None
     host_tokens: int | None = None
-    """Of its hit. What comes back after a preemption is no hit."""
+    """The part of the hit that came from the host. A reload after a preemption does not count."""
 
     @property
     def context(self) -> int:
-        """Its mean length while it decodes."""
-        return len(self.prompt) + self.decodes // 2
+        """The sequence's mean length while it decodes."""
+        return len(self.prompt) + self.decode_steps // 2
 
 
 def make_cache(fleet: FleetConfig, engine: EngineConfig, enough: int) -> PrefixCache:
-    """No tier gets more than `enough` pages, which stands in for unlimited."""
+    """Make one worker's cache. No tier gets more than `enough` pages, which means unlimited."""
     block = engine.block_size
 
     def tiers(each: int) -> list[int]:
@@ -65,83 +65,102 @@ def make_cache(fleet: FleetConfig, engine: EngineConfig, enough: int) -> PrefixC
 
 
 class SimulatedWorker:
-    """Call `advance` at the time `due`, and `add` whenever a request comes."""
+    """One simulated engine. Call `add` when a request comes, and `advance` at the time `due`."""
 
-    def __init__(self, cache: PrefixCache, engine: EngineConfig) -> None:
-        self.cache, self.due = cache, math.inf
+    def __init__(
+        self, cache: PrefixCache, engine: EngineConfig, on_first_token: Callable[[int, float], None]
+    ) -> None:
+        self.cache = cache
+        self.due = math.inf
+        self._on_first_token = on_first_token
         self.work_seconds = 0.0
-        """It leaves out what a step costs by itself, which a fuller batch would share."""
+        """The time spent working, without a step's fixed cost, which a fuller batch would share."""
         self._engine = engine
         self._scheduler = Scheduler[SimulatedSequence](
             cache, engine.batch_tokens, engine.batch_requests
         )
         self._decoding: list[tuple[int, int, SimulatedSequence]] = []
-        """A heap, by the step at which each ends."""
-        self._order, self._context, self._steps = itertools.count(), 0, 0
-        # In progress: so many equal steps, of which there is only one if they have a batch.
+        """A heap of the decoding sequences, by the step at which each ends."""
+        self._order = itertools.count()
+        self._decoding_tokens = 0
+        self._steps_done = 0
+        # A run of equal steps is in progress. A run that has a batch of prefills has one step.
         self._batch: list[tuple[SimulatedSequence, Step]] = []
-        self._began, self._each, self._count = 0.0, 0.0, 0
+        self._began = 0.0
+        self._step_seconds = 0.0
+        self._step_count = 0
 
     def add(self, sequence: SimulatedSequence, now: float) -> None:
         self._scheduler.add(sequence)
-        if not self._count:
+        if not self._step_count:
             self.due = now
-        elif not self._batch:  # it joins the next step
-            self._count = min(self._count, int((now - self._began) / self._each) + 1)
-            self.due = self._began + self._count * self._each
+        elif not self._batch:  # The sequence joins the next step.
+            self._step_count = min(
+                self._step_count, int((now - self._began) / self._step_seconds) + 1
+            )
+            self.due = self._began + self._step_count * self._step_seconds
 
     def advance(self) -> list[SimulatedSequence]:
-        """Complete the steps in progress, and begin the next. Returns the sequences that ended."""
-        now, batch, ended = self.due, self._batch, []
-        self._steps += self._count
-        self.work_seconds += self._count * (self._each - self._engine.step_seconds)
+        """Complete the steps in progress, and begin the next. Return the sequences that ended."""
+        now = self.due
+        batch = self._batch
+        ended = []
+        self._steps_done += self._step_count
+        self.work_seconds += self._step_count * (self._step_seconds - self._engine.step_seconds)
         for sequence, step in batch:
             assert sequence.lease is not None
             sequence.lease.commit(step)
         for sequence, step in batch:
             if step.end >= len(sequence.prompt):
                 self._begin_decoding(sequence, now)
-        while self._decoding and self._decoding[0][0] <= self._steps:
-            ended.append(sequence := heapq.heappop(self._decoding)[2])
+        while self._decoding and self._decoding[0][0] <= self._steps_done:
+            sequence = heapq.heappop(self._decoding)[2]
+            ended.append(sequence)
             assert sequence.lease is not None
             sequence.lease.close()
-            sequence.booking.close()
-            self._context -= sequence.context
+            self._decoding_tokens -= sequence.context
         self._begin_steps(now)
         return ended
 
     def _begin_decoding(self, sequence: SimulatedSequence, now: float) -> None:
-        """One that finds no pages stays with the scheduler, which makes room for it."""
+        """Take the pages for a whole answer. Without them, the scheduler keeps the sequence."""
         lease = sequence.lease
         assert lease is not None
         if sequence.first_token is None:
             sequence.first_token = now
-            sequence.booking.prefilled(now)
-            lease.stop_committing()  # a trace does not say which later prompt repeats an answer
-            lease.append(memoryview(bytes(4 * sequence.decodes)).cast("I"))
+            self._on_first_token(sequence.request_id, now)
+            lease.stop_committing()  # A trace does not say which prompt repeats an answer.
+            lease.append(memoryview(bytes(4 * sequence.decode_steps)).cast("I"))
         while lease.unplanned:
-            if (step := lease.plan(lease.unplanned)) is None:
+            step = lease.plan(lease.unplanned)
+            if step is None:
                 return
             self.cache.take_offloads()
             lease.commit(step)
         self._scheduler.running.remove(sequence)
-        self._context += sequence.context
-        end = self._steps + sequence.decodes
+        self._decoding_tokens += sequence.context
+        end = self._steps_done + sequence.decode_steps
         heapq.heappush(self._decoding, (end, next(self._order), sequence))
 
     def _begin_steps(self, now: float) -> None:
-        engine, riders = self._engine, len(self._decoding)
-        self._batch = self._scheduler.schedule(riders)
-        self._each = engine.step_seconds + engine.decode_seconds(riders, self._context)
+        engine = self._engine
+        external_decodes = len(self._decoding)
+        self._batch = self._scheduler.schedule(external_decodes)
+        self._step_seconds = engine.step_seconds + engine.decode_seconds(
+            external_decodes, self._decoding_tokens
+        )
         for sequence, step in self._batch:
             loads = (c for c in step.copies if c.group == 0 and c.source_tier is Tier.HOST)
             loaded = sum(len(copy.sources) for copy in loads) * engine.block_size
-            self._each += engine.prefill_seconds(step.start, step.end) + loaded / engine.host_rate
+            self._step_seconds += (
+                engine.prefill_seconds(step.start, step.end) + loaded / engine.host_rate
+            )
             if sequence.host_tokens is None:
                 sequence.host_tokens = loaded
         self.cache.take_offloads()
         if self._batch:
-            self._count = 1
+            self._step_count = 1
         else:
-            self._count = self._decoding[0][0] - self._steps if riders else 0
-        self._began, self.due = now, now + self._count * self._each if self._count else math.inf
+            self._step_count = self._decoding[0][0] - self._steps_done if external_decodes else 0
+        self._began = now
+        self.due = now + self._step_count * self._step_seconds if self._step_count else math.inf

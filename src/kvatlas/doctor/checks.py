@@ -1,0 +1,314 @@
+"""The doctor's checks. They use the gateway's own parts, on the worker's first rank."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+import msgspec
+
+from kvatlas.api import chat, completions, embeddings
+from kvatlas.api.inputs import ChatInput, TextInput
+from kvatlas.clients.engine import EngineError
+from kvatlas.doctor.findings import CheckResult, Finding, LinkState, broken, ok, skipped, weak
+from kvatlas.engines.models import ServedModel
+from kvatlas.feeds.subscription import Subscription
+from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.fleet.worker import Worker
+from kvatlas.index import Index
+from kvatlas.index.hit_arrays import WorkerSelection
+from kvatlas.probing.prober import Budget, ProbeError, Sample
+from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text, variants_of
+from kvatlas.scope import Prompt, Scope
+from kvatlas.tokenization.settings import TokenizerSettings
+from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
+
+MAX_WAIT_SECONDS = 5.0
+
+_FEWEST_LETTERS = 96
+_COMPLETION = variants_of(completions.ROUTE)[0]
+_CHAT = variants_of(chat.ROUTE)[0]
+_EMBEDDING = variants_of(embeddings.ROUTE)[0]
+_CHAT_TEXT = "Tokens: 12,345 é ✓"
+
+
+async def examine(
+    spec: WorkerSpec, settings: FleetSettings, tokenizers: TokenizerSettings
+) -> AsyncIterator[Finding]:
+    """Give a finding for each link. The worker gets a few short requests, and nothing else."""
+    async with _subscribed_worker(spec, settings) as (worker, index):
+        checks = _Checks(worker, index, settings, tokenizers)
+        broken_links = set[str]()
+        for link, check, prerequisites in (
+            ("reachable", checks.reachable, []),
+            ("events", checks.events, ["reachable"]),
+            ("block size", checks.block_size, ["reachable", "events"]),
+            ("tokenizer", checks.tokenizer, ["reachable"]),
+            ("replay", checks.replay, ["reachable", "events"]),
+            ("prediction", checks.prediction, ["reachable", "events", "tokenizer"]),
+        ):
+            lacking = [name for name in prerequisites if name in broken_links]
+            try:
+                result = skipped(f"it needs the link `{lacking[0]}`") if lacking else await check()
+            except ProbeError as error:
+                result = broken(str(error), "see the engine's log")
+            if result.state is LinkState.BROKEN:
+                broken_links.add(link)
+            yield Finding(link, *result)
+
+
+@contextlib.asynccontextmanager
+async def _subscribed_worker(
+    spec: WorkerSpec, settings: FleetSettings
+) -> AsyncIterator[tuple[Worker, Index]]:
+    index = Index()
+    worker = Worker(spec, settings, index)
+    async with worker.session:
+        try:
+            await worker.refresh()
+            yield worker, index
+        finally:
+            worker.leave()
+
+
+async def _wait_for(condition: Callable[[], object], seconds: float | None = None) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds or MAX_WAIT_SECONDS):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+    return bool(condition())
+
+
+class _Checks:
+    """The checks of one worker. Later checks use the test prompt that `reachable` has sent."""
+
+    _model: ServedModel
+    _variant: ProbeVariant
+    """The kind of request that the model takes: a completion, or else an embedding."""
+    _text: str
+    _first_answer: Sample
+    _prompt: Prompt
+
+    def __init__(
+        self, worker: Worker, index: Index, settings: FleetSettings, tokenizers: TokenizerSettings
+    ) -> None:
+        self._worker = worker
+        self._index = index
+        self._settings = settings
+        self._tokenizers = tokenizers
+        self._flags = worker.engine.setup_flags
+        self._subscription = next(iter(worker.subscriptions), None)
+        self._prober = worker.prober(Budget(50, 10**8))
+        self._blocks_before_prompt = 0
+
+    async def reachable(self) -> CheckResult:
+        worker = self._worker
+        if worker.base_model is None or not worker.is_up:
+            problem, _, remedy = str(worker.problem).partition("; ")
+            return broken(problem, remedy or "check its URL, and its --host and --port")
+        self._model = worker.base_model
+        try:
+            await self._send_new_prompt(_COMPLETION)
+        except ProbeError as error:
+            if not error.declined:
+                raise
+            await self._send_new_prompt(_EMBEDDING)
+        detail = f"{worker.engine.name} serves {self._model.id}"
+        ranks = len(worker.subscriptions.ranks)
+        return ok(f"{detail}, on {ranks} ranks" if ranks > 1 else detail)
+
+    async def events(self) -> CheckResult:
+        worker = self._worker
+        option = f"--worker {worker.url},events=tcp://HOST:PORT"
+        if self._subscription is None:
+            problem = worker.subscriptions.problem or "it names no endpoint for KV events"
+            return broken(
+                problem, f"start it with {self._flags.events}; if it has that, give {option}"
+            )
+        bound = {source.endpoint for source in worker.info.sources if source.listens}
+        for subscription in worker.subscriptions:
+            if not await _wait_for(subscription.connected.is_set):
+                remedy = f"open that port; if it is reached at another address, give {option}"
+                if subscription.address not in bound:
+                    remedy += ". If it connects to a gateway, stop that first"
+                return broken(f"nothing publishes at {subscription.address}", remedy)
+        if await self._blocks_arrive():
+            return ok(f"blocks arrive from {self._subscription.address}")
+        counts = self._subscription.worker.counts
+        if counts.malformed_messages or counts.unknown_events or counts.skipped_blocks:
+            return broken(
+                f"its events are of no use: {counts.malformed_messages} are malformed, "
+                f"{counts.unknown_events} unknown, and {counts.skipped_blocks} blocks skipped",
+                f"if it is not {worker.engine.name}, say so: --worker {worker.url},engine=NAME",
+            )
+        return broken(
+            f"a new prompt brought no block from {self._subscription.address}",
+            f"{self._flags.caching}, and check that the endpoint is this worker's",
+        )
+
+    async def block_size(self) -> CheckResult:
+        worker_index = self._events.worker
+        if worker_index.layout_problem:
+            remedy = "restart it with a replay endpoint, so that all of its layer groups are seen"
+            return broken(worker_index.layout_problem, remedy)
+        stated = self._worker.info.block_size
+        seen = worker_index.block_size
+        if stated != seen:
+            remedy = f"kvatlas goes by the events; routers that you configure need the size {seen}"
+            return weak(f"it states {stated} tokens, but its events have {seen}", remedy)
+        return ok(f"{seen} tokens, as it states and as its events have it")
+
+    async def tokenizer(self) -> CheckResult:
+        local, problem = await asyncio.to_thread(self._load_tokenizer)
+        results = [
+            await self._compare_tokens(
+                self._variant, self._text, self._first_answer, local, problem
+            )
+        ]
+        if not self._variant.pooled and results[0].state is not LinkState.BROKEN:
+            try:
+                answer = await self._send(_CHAT, _CHAT_TEXT)
+            except ProbeError as error:
+                if not error.declined:  # A model without a chat template declines.
+                    raise
+            else:
+                results.append(
+                    await self._compare_tokens(_CHAT, _CHAT_TEXT, answer, local, problem)
+                )
+        return next((one for one in results[::-1] if one.state is not LinkState.OK), results[0])
+
+    async def replay(self) -> CheckResult:
+        url = self._worker.url
+        command = f"kvatlas relay --source {url}"
+        relay = f"run `{command}` beside it, and name that: --worker {url},recover=URL"
+        if not self._events.worker.has_recovery_sources:
+            remedy = f"{self._flags.replay}, or {relay}" if self._flags.replay else relay
+            return weak("it has none, so lost events stay lost and gateways start cold", remedy)
+        if self._events.bound or self._events.drains:
+            return skipped("only one subscriber can have its events")
+        async with _subscribed_worker(self._worker.spec, self._settings) as (late_joiner, _):
+            late = next(iter(late_joiner.subscriptions), None)
+            recovered = late is not None and await _wait_for(lambda: late.worker.counts.recoveries)
+            reason = late_joiner.problem if late is None else late.worker.status().reason
+        if not recovered:
+            remedy = f"open its port, or name it: --worker {url},replay=EP or recover=URL"
+            return broken(f"a subscriber that joins late gets nothing: {reason}", remedy)
+        if reason is not None:
+            return weak(
+                f"a subscriber that joins late gets only part of its cache: {reason}", relay
+            )
+        return ok("a subscriber that joins late learns of the earlier blocks")
+
+    async def prediction(self) -> CheckResult:
+        await _wait_for(self._predict)
+        predicted = self._predict()
+        answer = await self._send(self._variant, self._text, counters=True)
+        if not predicted:
+            remedy = "check that the endpoint is this worker's, and give kvatlas its --tokenizer"
+            return broken("its events do not match the prompt that it was sent", remedy)
+        report_usage = None
+        if self._flags.usage is not None:
+            report_usage = (
+                f"start it with {self._flags.usage}, so that misses can be explained and corrected"
+            )
+        if answer.cached is None:
+            return weak(
+                f"kvatlas predicts {predicted} cached tokens, but it reports none", report_usage
+            )
+        detail = f"kvatlas predicted {predicted} cached tokens, and it reported {answer.cached}"
+        if answer.cached < predicted:
+            remedy = f"{self._flags.caching}, and give the URL of one engine, not of a balancer"
+            return broken(detail, remedy)
+        if not answer.reported and not self._variant.pooled:
+            return weak(f"{detail}, but only in its metrics", report_usage)
+        return ok(detail)
+
+    @property
+    def _events(self) -> Subscription:
+        """The first rank's subscription, for the checks that run only if there is one."""
+        assert self._subscription is not None
+        return self._subscription
+
+    async def _compare_tokens(
+        self,
+        variant: ProbeVariant,
+        text: str,
+        answer: Sample,
+        local: LocalTokenizer | None,
+        load_problem: str | None,
+    ) -> CheckResult:
+        """Compare the local tokens of a request with the worker's, and with its answer's count."""
+        body = msgspec.json.encode(variant.body(ProbeIdentity(self._model.id), text))
+        [item] = variant.route.parse_body(body).inputs
+        assert isinstance(item, TextInput | ChatInput)
+        local_tokens = None if local is None else local.tokenize(item)
+        tokens = await self._tokenize_on_worker(item) or local_tokens
+        flag = "--chat-template" if isinstance(item, ChatInput) else "--tokenizer"
+        if tokens is None:
+            problem = load_problem or "kvatlas has no template"
+            return broken(f"it has no /tokenize, and {problem}", f"give kvatlas {flag}")
+        token_ids = memoryview(tokens).cast("I")
+        if variant is self._variant:
+            self._prompt = Prompt(token_ids, Scope(self._model.id, None, None))
+        remedy = f"give kvatlas the {flag} that the engine has"
+        if answer.tokens not in (None, len(token_ids)):
+            counts = f"{answer.tokens} tokens for {variant.name}, and kvatlas {len(token_ids)}"
+            return broken(f"it counts {counts}", remedy)
+        if local is None:
+            remedy = "give kvatlas --tokenizer NAME_OR_FOLDER, to save a call for each request"
+            return weak(f"the worker has to tokenize for kvatlas: {load_problem}", remedy)
+        if local_tokens != tokens:
+            detail = f"the local tokens differ for {variant.name}, so the worker has to tokenize"
+            return weak(detail, remedy)
+        return ok("the local tokenizer agrees with the engine's")
+
+    async def _tokenize_on_worker(self, item: TextInput | ChatInput) -> bytes | None:
+        body = {"model": self._model.id, **item.tokenize_body()}
+        try:
+            return await self._worker.client.tokenize(body, None)
+        except EngineError:
+            return None
+
+    def _load_tokenizer(self) -> tuple[LocalTokenizer | None, str | None]:
+        """Return the model's tokenizer, or the reason why it cannot be loaded."""
+        source = self._tokenizers.source_of(self._model, self._worker.info.tokenizer)
+        if source is None:
+            return None, "it does not say where its model is from"
+        try:
+            return load_tokenizer(source, self._tokenizers.template_of(self._model)), None
+        except ValueError as error:
+            return None, str(error)
+
+    async def _blocks_arrive(self) -> bool:
+        def have_arrived() -> bool:
+            return self._stored_blocks() > self._blocks_before_prompt
+
+        if not await _wait_for(have_arrived, MAX_WAIT_SECONDS / 5):
+            # The first prompt may have been sent before the subscription took effect.
+            await self._send_new_prompt(self._variant)
+        return await _wait_for(have_arrived)
+
+    async def _send_new_prompt(self, variant: ProbeVariant) -> None:
+        """Send a random prompt of more than two blocks, or as long as the model allows."""
+        self._variant = variant
+        block_size = self._worker.info.block_size
+        if self._subscription is not None:
+            block_size = self._subscription.worker.block_size
+        letters = max(_FEWEST_LETTERS, 2 * block_size + 8)
+        short_answer = await self._send(variant, random_text(8))
+        tokens_per_letter = max((short_answer.tokens or 8) / 8, 1)
+        if self._model.max_model_len:
+            letters = min(letters, int((self._model.max_model_len - 8) / tokens_per_letter))
+        self._text = random_text(max(letters, 1))
+        self._blocks_before_prompt = self._stored_blocks()
+        self._first_answer = await self._send(variant, self._text, counters=True)
+
+    async def _send(self, variant: ProbeVariant, text: str, *, counters: bool = False) -> Sample:
+        identity = ProbeIdentity(self._model.id)
+        return await self._prober.sample(variant, identity, text, counters=counters)
+
+    def _stored_blocks(self) -> int:
+        return 0 if self._subscription is None else self._subscription.worker.counts.stored_blocks
+
+    def _predict(self) -> int:
+        first_rank = WorkerSelection(self._index, [self._worker.subscriptions.ranks[0].name])
+        return int(first_rank.match(self._prompt).cached_tokens[0])

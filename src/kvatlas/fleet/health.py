@@ -1,0 +1,73 @@
+"""Telling a worker's failure from a request's own.
+
+An error answer never counts against a worker, or any client could take the fleet out. It only makes
+the gateway run checks of its own, and their results decide.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from kvatlas.clients.engine import EngineClient, EngineError
+
+ERRORS_BEFORE_TEST = 5
+"""After so many error answers in a row, the worker must generate a token for the gateway."""
+
+_UNHEALTHY_STATUSES = (None, 500, 502, 503)
+
+
+class Health:
+    """The health checks of one worker."""
+
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._errors_in_a_row = 0
+        self._last_check_failed = False
+        self._shared_check: asyncio.Task[EngineError | None] | None = None
+
+    def after_success(self) -> None:
+        self._errors_in_a_row = 0
+
+    async def after_error(self) -> str | None:
+        """Check the worker after an error answer, and return the reason if it is dead.
+
+        Requests that fail together share one check.
+        """
+        self._errors_in_a_row += 1
+        if self._shared_check is None or self._shared_check.done():
+            self._shared_check = asyncio.create_task(self._check())
+        error = await asyncio.shield(self._shared_check)
+        return None if error is None or error.timed_out else str(error)
+
+    def after_timeout(self) -> None:
+        """Have the next poll test the worker, since it has left a request unanswered."""
+        self._errors_in_a_row = ERRORS_BEFORE_TEST
+
+    async def at_poll(self, model: str, *, routine: bool, has_backup: Callable[[], bool]) -> None:
+        """Run the periodic health check, and raise EngineError if the worker must be ejected.
+
+        Without `routine`, `/health` is called only if it failed last time. A model's last worker is
+        not ejected for failing the test generation, so that clients see the engine's own errors.
+        """
+        if routine or self._last_check_failed:
+            failure = await self._check()
+            if failure is not None:
+                raise failure
+        if self._errors_in_a_row < ERRORS_BEFORE_TEST or not has_backup():
+            return
+        try:
+            await self._client.generate_one_token(model)
+        except EngineError as error:
+            if (error.timed_out or error.status in (500, 502)) and has_backup():
+                message = f"it fails the smallest request: {error}"
+                raise EngineError(message, timed_out=error.timed_out) from None
+        self._errors_in_a_row = 0
+
+    async def _check(self) -> EngineError | None:
+        """Call `/health`, and return its error if that shows an unhealthy worker."""
+        try:
+            await self._client.check_health()
+        except EngineError as error:
+            self._last_check_failed = error.status in _UNHEALTHY_STATUSES
+            return error if self._last_check_failed else None
+        self._last_check_failed = False
+        return None

@@ -1,0 +1,176 @@
+"""Which workers belong to the fleet, according to the flags, a file, DNS and the admin API."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from kvatlas.fleet.fleet import Fleet
+from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.warn_once import WarnOnce
+from kvatlas.web.http import HttpError
+from kvatlas.web.server import StartupError
+from kvatlas.web.text import read_text
+
+MAX_WORKERS = 1024
+
+_FROM_FLAGS = "--worker"
+_FROM_FILE = "--workers-file"
+_FROM_API = "the admin API"
+_log = logging.getLogger(__name__)
+_COMMENT = re.compile(r"(^|\s)#.*")
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
+_ReadSource = Callable[[], Awaitable[list[WorkerSpec]]]
+
+
+class Membership:
+    """Merges the sources of workers. A worker that several name has the options of the first."""
+
+    def __init__(self, fleet: Fleet, settings: FleetSettings) -> None:
+        self._fleet = fleet
+        self._poll_seconds = settings.poll_seconds
+        self._watched: dict[str, _ReadSource] = {}
+        if settings.workers_file is not None:
+            self._watched[_FROM_FILE] = partial(
+                asyncio.to_thread, read_workers, settings.workers_file
+            )
+        for text in settings.workers_dns:
+            self._watched[f"--workers-dns {WorkerSpec.parse(text).url}"] = partial(resolve, text)
+        self._warnings = {source: WarnOnce(_log) for source in self._watched}
+        self._specs: dict[str, list[WorkerSpec]] = {
+            _FROM_FLAGS: list(settings.workers),
+            **{source: [] for source in self._watched},
+            _FROM_API: [],
+        }
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with the sources that are empty or cannot be read."""
+        return [one.problem for one in self._warnings.values() if one.problem is not None]
+
+    @contextlib.asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Follow the file and DNS. Raise StartupError if the file is bad from the start."""
+        self._set(_FROM_FLAGS, self._specs[_FROM_FLAGS])
+        for source in self._watched:
+            specs = await self._read(source)
+            if specs is not None:
+                self._set(source, specs)
+            elif source == _FROM_FILE:
+                raise StartupError(self._warnings[source].problem)
+        tasks = [asyncio.create_task(self._watch(source)) for source in self._watched]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def source_of(self, base_url: str) -> str | None:
+        return next((source for source in self._specs if self._names(source, base_url)), None)
+
+    def add(self, spec: WorkerSpec) -> None:
+        """Add a worker, or change its options. Raise HttpError if that is not possible."""
+        source = self._editable_source(spec.base_url) or _FROM_API
+        if len(self._fleet.workers) >= MAX_WORKERS:
+            raise HttpError(409, f"a gateway can have at most {MAX_WORKERS} workers")
+        self._set(source, [*self._without(source, spec.base_url), spec])
+
+    def remove(self, base_url: str) -> None:
+        """Remove a worker. Raise HttpError if that is not possible."""
+        if self._editable_source(base_url) is None:
+            raise HttpError(404, f"there is no worker {base_url}")
+        for source in _FROM_FLAGS, _FROM_API:
+            self._set(source, self._without(source, base_url))
+
+    def _names(self, source: str, base_url: str) -> bool:
+        return any(spec.base_url == base_url for spec in self._specs[source])
+
+    def _without(self, source: str, base_url: str) -> list[WorkerSpec]:
+        return [spec for spec in self._specs[source] if spec.base_url != base_url]
+
+    def _editable_source(self, base_url: str) -> str | None:
+        """Return a worker's source. Raise HttpError if that source would undo an edit."""
+        for source in self._watched:
+            if self._names(source, base_url):
+                raise HttpError(409, f"{base_url} comes from {source}; change it there")
+        return self.source_of(base_url)
+
+    def _set(self, source: str, specs: Sequence[WorkerSpec]) -> None:
+        self._specs[source] = list(specs)
+        merged: dict[str, WorkerSpec] = {}
+        for listed in self._specs.values():
+            for spec in listed:
+                merged.setdefault(spec.base_url, spec)
+        for worker in self._fleet.workers.values():
+            if worker.base_url not in merged:
+                _log.info("worker %s has left %s", worker.url, source)
+        self._fleet.set_workers(list(merged.values()))
+
+    async def _watch(self, source: str) -> None:
+        """Apply a change once it has been read twice, since a file may be caught half written."""
+        previous = None
+        while True:
+            await asyncio.sleep(self._poll_seconds / 2)
+            specs = await self._read(source)
+            if specs is not None and specs == previous and specs != self._specs[source]:
+                self._set(source, specs)
+            previous = specs
+
+    async def _read(self, source: str) -> list[WorkerSpec] | None:
+        """Return a source's workers, or None if it cannot be read."""
+        warning = self._warnings[source]
+        try:
+            specs = await self._watched[source]()
+            if len(specs) > MAX_WORKERS:
+                raise ValueError(f"{source} names over {MAX_WORKERS} workers")
+        except ValueError as error:
+            consequence = "keeping the workers as they were: " if self._specs[source] else ""
+            warning.warn(f"{consequence}{error}")
+            return None
+        if specs:
+            warning.reset()
+        else:
+            warning.warn(f"{source} names no worker")
+        return specs
+
+
+def read_workers(path: Path) -> list[WorkerSpec]:
+    """Read a file with one worker on each line, as for `--worker`, or raise ValueError."""
+    specs: dict[str, WorkerSpec] = {}
+    location = str(path)
+    try:
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            location = f"{path}, line {number}"
+            if text := _COMMENT.sub("", line).strip():
+                spec = WorkerSpec.parse(text)
+                if specs.setdefault(spec.base_url, spec) != spec:
+                    raise ValueError(f"{spec.url} is named twice, with other options")
+    except ValueError as error:
+        raise ValueError(f"{location}: {error}") from None
+    return list(specs.values())
+
+
+async def resolve(text: str) -> list[WorkerSpec]:
+    """Return a worker for each address of the host in `text`. Raise ValueError if DNS fails.
+
+    The address takes the host name's place in the options too.
+    """
+    name = urlsplit(WorkerSpec.parse(text).url).hostname or ""
+    try:
+        found = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, socket.gaierror) and error.errno in _NO_SUCH_NAME:
+            return []  # A headless service without a ready pod has no name.
+        raise ValueError(f"cannot resolve {name}: {error}") from None
+    # A pod with both an IPv4 and an IPv6 address is still one worker.
+    ipv4 = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
+    hosts = ipv4 or {f"[{address[0]}]" for *_, address in found}
+    host_name = re.compile(rf"(?<=://){re.escape(name)}(?![\w.-])", re.IGNORECASE)
+    specs = (WorkerSpec.parse(host_name.sub(host, text)) for host in sorted(hosts))
+    return [replace(spec, server_name=name) for spec in specs]

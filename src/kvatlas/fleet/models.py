@@ -1,0 +1,108 @@
+"""Which workers serve each model name that a client may ask for."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvatlas.engines.models import ServedModel
+from kvatlas.fleet.worker import Worker
+from kvatlas.scope import Adapter, Scope
+
+
+@dataclass(eq=False)
+class ModelPool:
+    """The workers on which one model name means the same weights."""
+
+    id: str
+    """The pool's name in the router."""
+    name: str
+    base_model: ServedModel
+    adapter: Adapter | None
+    workers: list[Worker] = field(default_factory=list)
+    workers_up: list[Worker] = field(default_factory=list)
+
+    @property
+    def display_name(self) -> str:
+        return self.base_model.id if self.adapter is None else self.adapter.name
+
+    def scope(self, salt: str | None) -> Scope:
+        return Scope(self.base_model.id, self.adapter, salt)
+
+
+MayUse = Callable[[str, ModelPool], bool]
+"""Tells whether a caller may use a model pool under a name."""
+
+
+class ModelCatalog:
+    """The fleet's model pools. A pool lasts as long as some worker lists its model."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, ModelPool] = {}
+        self._by_name: dict[str, list[ModelPool]] = {}
+        self._memberships: dict[Worker, dict[ModelPool, dict[str, Any]]] = {}
+        """For each worker, its pools, each with the worker's entry in `/v1/models`."""
+
+    def update(self, worker: Worker) -> frozenset[str]:
+        """Take in a worker's models and state. Return the ids of the pools that it serves now."""
+        before = self._memberships.pop(worker, {})
+        for pool in before:
+            pool.workers = [other for other in pool.workers if other is not worker]
+            pool.workers_up = [other for other in pool.workers_up if other is not worker]
+        pools = {}
+        if not worker.has_left:
+            pools = {self._pool_of(worker, model): entry for model, entry in worker.models.items()}
+            self._memberships[worker] = pools
+        for pool in pools:
+            pool.workers.append(worker)
+            if worker.is_up:
+                pool.workers_up.append(worker)
+        for pool in before:
+            if not pool.workers:
+                self._remove(pool)
+        return frozenset(pool.id for pool in pools if worker.is_up)
+
+    def available(self, name: str | None, may_use: MayUse) -> list[ModelPool]:
+        """Return the pools that can serve a name now, and that the caller may use."""
+        if not name:  # As with vLLM itself, the name may be left out if there is no choice.
+            base_names = {pool.base_model.id for pool in self._by_id.values()}
+            name = base_names.pop() if len(base_names) == 1 else ""
+        return [pool for pool in self.named(name) if pool.workers_up and may_use(name, pool)]
+
+    def named(self, name: str) -> list[ModelPool]:
+        """Return the pools of a name. A LoRA adapter may also be named as `BASE:ADAPTER`."""
+        if name in self._by_name:
+            return self._by_name[name]
+        base_name, _, adapter_name = name.partition(":")
+        pools = self._by_name.get(adapter_name, ())
+        return [pool for pool in pools if pool.adapter and pool.base_model.id == base_name]
+
+    def current(self, pool: ModelPool) -> ModelPool:
+        """Return the pool that has taken this one's place, if all of its workers were replaced."""
+        return self._by_id.get(pool.id, pool)
+
+    def entries(self, workers: Iterable[Worker], may_use: MayUse) -> list[dict[str, Any]]:
+        """Return the entries for `/v1/models`, each as the first worker that is up lists it."""
+        entries: dict[str, dict[str, Any]] = {}
+        for worker in workers:
+            for pool, entry in self._memberships.get(worker, {}).items():
+                if worker.is_up and pool.name not in entries and may_use(pool.name, pool):
+                    entries[pool.name] = entry
+        return list(entries.values())
+
+    def _pool_of(self, worker: Worker, model: ServedModel) -> ModelPool:
+        assert worker.base_model is not None
+        adapter = None if model.parent is None else Adapter(model.id, None, model.lora_int_id)
+        # Further names for the same weights share the cache of the first name.
+        shares_weights = adapter is not None or model.root == worker.base_model.root
+        base_model = worker.base_model if shares_weights else model
+        pool_id = ascii((model.id, base_model, adapter))
+        if pool_id not in self._by_id:
+            self._by_id[pool_id] = ModelPool(pool_id, model.id, base_model, adapter)
+            self._by_name.setdefault(model.id, []).append(self._by_id[pool_id])
+        return self._by_id[pool_id]
+
+    def _remove(self, pool: ModelPool) -> None:
+        del self._by_id[pool.id]
+        self._by_name[pool.name].remove(pool)
+        if not self._by_name[pool.name]:
+            del self._by_name[pool.name]

@@ -1,0 +1,27 @@
+"""The errors with which the gateway itself answers."""
+
+from kvatlas.clients.upstream import UpstreamError, UpstreamFault
+from kvatlas.routing.selection import NO_WORKER
+from kvatlas.routing.types import Rejection
+from kvatlas.web.http import HttpError
+
+
+def overloaded(reason: str) -> HttpError:
+    return HttpError(429, reason, "too_many_requests", [("retry-after", "1")])
+
+
+def unavailable(reason: str = NO_WORKER.message) -> HttpError:
+    message = f"{reason}; the gateway's log says why"
+    return HttpError(503, message, "no_worker", [("retry-after", "2")])
+
+
+def rejected(rejection: Rejection) -> HttpError:
+    if rejection.kind == "overloaded":
+        return overloaded(rejection.message)
+    return unavailable(rejection.message)
+
+
+def worker_failed(error: UpstreamError) -> HttpError:
+    if error.fault is UpstreamFault.SILENT:
+        return HttpError(504, f"the worker timed out: {error}", "worker_timeout")
+    return HttpError(502, f"the worker's connection failed: {error}", "worker_failed")

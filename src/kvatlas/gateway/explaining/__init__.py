@@ -1,1 +1,0 @@
-"""Why each request hit what it did."""

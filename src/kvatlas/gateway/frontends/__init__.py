@@ -1,0 +1,1 @@
+"""The front ends, which carry requests and answers for the pipeline."""

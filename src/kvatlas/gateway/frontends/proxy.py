@@ -1,0 +1,150 @@
+"""The HTTP proxy on the public port. It carries requests to workers, and their answers back.
+
+An answer's bytes pass through unchanged. A stream's chunks go from the worker's socket to the
+client's without waking a task.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import partial
+
+from kvatlas.api import ROUTES
+from kvatlas.api.route import Route
+from kvatlas.clients.upstream import UpstreamConnection, UpstreamError
+from kvatlas.gateway.errors import unavailable, worker_failed
+from kvatlas.gateway.pipeline import Forward, Pipeline, RequestContext
+from kvatlas.gateway.response_reader import ResponseReader
+from kvatlas.gateway.stored_responses import RESPONSE_ID
+from kvatlas.web.http import (
+    Answer,
+    HttpError,
+    Request,
+    Response,
+    find_route,
+    json_response,
+    shutting_down,
+)
+from kvatlas.web.openai import error_response, request_id_of
+
+_Handler = Callable[[Request], Answer]
+
+
+class Proxy:
+    """The app of the public port. Every route but `/health` and `/ready` needs the API key."""
+
+    def __init__(self, pipeline: Pipeline, max_body_bytes: int) -> None:
+        self.max_body_bytes = max_body_bytes
+        self._pipeline = pipeline
+        self.handlers: dict[str, tuple[str, _Handler]] = {}
+        self._routes_with_id: list[tuple[re.Pattern[str], Route]] = []
+        for route in ROUTES.values():
+            if route.kind == "stored":
+                pattern = route.path.format(id=f"({RESPONSE_ID.pattern})")
+                self._routes_with_id.append((re.compile(pattern, re.ASCII), route))
+            else:
+                self.handlers[route.path] = (route.method, partial(self._serve, route, None))
+        self.handlers["/v1/models"] = ("GET", self._list_models)
+        self.handlers["/health"] = ("GET", lambda request: Response())
+        self.handlers["/ready"] = ("GET", self._ready)
+
+    def handle(self, request: Request) -> Answer:
+        handlers = self.handlers
+        if request.path not in handlers:
+            for pattern, route in self._routes_with_id:
+                if found := pattern.fullmatch(request.path):
+                    handlers = {request.path: (route.method, partial(self._serve, route, found[1]))}
+        return find_route(handlers, request)(request)
+
+    def refuse(self, error: HttpError, request_id: str | None = None) -> Response:
+        self._pipeline.recorder.metrics.count_refusal(error)
+        return error_response(error, request_id)
+
+    def _ready(self, request: Request) -> Response:
+        if self._pipeline.fleet.has_worker_up():
+            return Response()
+        return error_response(unavailable("no worker is up"), None)
+
+    def _list_models(self, request: Request) -> Response:
+        request_id = request_id_of(request)
+        try:
+            entries = self._pipeline.list_models(request, request_id)
+        except HttpError as error:
+            return self.refuse(error, request_id)
+        return json_response(
+            {"object": "list", "data": entries}, 200, [("x-request-id", request_id)]
+        )
+
+    async def _serve(
+        self, route: Route, response_id: str | None, request: Request
+    ) -> Response | None:
+        """Serve one request. If the client leaves, this is cancelled, which ends the attempt."""
+        request_id = request_id_of(request)
+        try:
+            with self._pipeline.begin(route, request, request_id, response_id) as context:
+                await context.prepare()
+                return await _try_workers(context, request)
+        except HttpError as error:
+            return self.refuse(error, request_id)
+
+
+async def _try_workers(context: RequestContext, request: Request) -> Response | None:
+    response = None
+    while forward := await context.next_attempt():
+        try:
+            response = await _attempt(context, forward, request)
+        except UpstreamError as error:
+            context.on_failure(error)
+            continue
+        if not await context.end_attempt():
+            return response
+    # Every worker that was tried is busy, so the client gets the last one's answer.
+    assert response is not None
+    if all(name != "retry-after" for name, _ in response.headers):
+        response.headers = [*response.headers, ("retry-after", "1")]
+    return response
+
+
+async def _attempt(context: RequestContext, forward: Forward, request: Request) -> Response | None:
+    """Send a request to one worker, and return its answer, or None once a stream is delivered.
+
+    UpstreamError is raised only while the client has been sent nothing.
+    """
+    worker, method, path_and_query, headers, body = forward
+    with await worker.connections.send(method, path_and_query, headers, body) as upstream:
+        reader = context.on_response(upstream.status, upstream.headers)
+        if reader.is_stream:
+            first_bytes = b""
+            while not first_bytes and (chunk := await upstream.next()):
+                first_bytes = reader.on_chunk(chunk)
+        else:
+            first_bytes = await upstream.read()
+            reader.on_body(first_bytes)
+        if reader.is_error:
+            await context.check_worker()
+        if not reader.is_stream:
+            return Response(reader.status, first_bytes, reader.client_headers)
+        await _relay_stream(upstream, reader, request, first_bytes)
+    return None
+
+
+async def _relay_stream(
+    upstream: UpstreamConnection, reader: ResponseReader, request: Request, first_events: bytes
+) -> None:
+    """Write a stream to the client in whole events. If it breaks, its last event is an error."""
+    write = request.start_stream(reader.status, reader.client_headers)
+    send = write.nowait
+    read = reader.on_chunk
+    try:
+        send(first_events)
+        while not await upstream.pump(lambda chunk: send(read(chunk))):
+            await write(b"")  # The client is behind, so wait for it.
+        write.end(reader.on_last_chunk(await upstream.read()))
+    except UpstreamError as error:
+        if not reader.has_ended:
+            write.end(reader.interrupt(worker_failed(error)))
+    except asyncio.CancelledError:
+        # A client may leave at the last event. A client that is still there has met a shutdown.
+        if not reader.has_ended:
+            write.end(reader.interrupt(shutting_down()))
+            raise

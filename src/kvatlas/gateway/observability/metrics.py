@@ -1,0 +1,188 @@
+"""The gateway's Prometheus metrics. No label takes its value from a client."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prometheus_client import Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvatlas.fleet.fleet import Fleet
+from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.observability.record import RequestRecord
+from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
+from kvatlas.routing.admission import Admission
+from kvatlas.routing.types import MissCause
+from kvatlas.tenants.file import TenantFile
+from kvatlas.web.http import HttpError
+from kvatlas.web.metrics import index_metrics, new_registry
+
+if TYPE_CHECKING:  # The Redis client is slow to load.
+    from kvatlas.gateway.replicas.sync import ReplicaSync
+
+# Each counter has its help text, and then its labels. Counting in a plain dictionary is several
+# times cheaper than counting in prometheus_client.
+_COUNTERS = {
+    "requests": ("Answers from workers", "worker", "route", "status"),
+    "refusals": ("Requests that the gateway itself answered with an error", "code"),
+    "worker_failures": ("Attempts that got no answer", "worker"),
+    "prompt_tokens": ("Prompt tokens, as workers reported them", "worker"),
+    "best_tokens": ("Tokens of the longest hit that any worker had", "worker"),
+    "predicted_tokens": ("Cached tokens, as the gateway predicted them", "worker"),
+    "cached_tokens": ("Cached tokens, as workers reported them", "worker"),
+    "predictions": ("Predictions: exact, under, over or unreported", "worker", "outcome"),
+    "misses": ("Requests, by the main cause of their miss", "cause"),
+    "missed_tokens": ("Prompt tokens that were computed, by cause", "cause"),
+    "tenant_requests": ("Requests that were admitted", "tenant"),
+    "tenant_prompt_tokens": ("Prompt tokens", "tenant"),
+    "tenant_cached_tokens": ("Cached tokens", "tenant"),
+}
+_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+@dataclass
+class GatewayMetrics:
+    """Counts requests, and reads the state of the other parts at each scrape."""
+
+    fleet: Fleet
+    admission: Admission
+    tokenizer: RequestTokenizer
+    tenants: TenantFile | None
+    canaries: Canaries | None
+    replica_sync: "ReplicaSync | None"
+
+    def __post_init__(self) -> None:
+        self._counts = {name: Counter[tuple[str, ...]]() for name in _COUNTERS}
+        for name in "misses", "missed_tokens":  # Starting at 0 makes a first miss show as a rise.
+            self._counts[name].update({(cause,): 0 for cause in MissCause})
+        self.registry = new_registry(self._collect)
+        self._first_token = Histogram(
+            "kvatlas_first_token_seconds",
+            "Time until a stream's first token, or until all of an answer that is not streamed",
+            buckets=_FIRST_TOKEN_BUCKETS,
+            registry=self.registry,
+        )
+
+    def count_refusal(self, error: HttpError) -> None:
+        self._counts["refusals"][str(error.code),] += 1
+
+    def count_admitted(self, tenant: str | None) -> None:
+        if tenant is not None:
+            self._counts["tenant_requests"][tenant,] += 1
+
+    def count_worker_failure(self, worker: str) -> None:
+        self._counts["worker_failures"][worker,] += 1
+
+    def count_answer(self, worker: str, record: RequestRecord) -> None:
+        self._counts["requests"][worker, record.route, str(record.status)] += 1
+
+    def count_served(self, worker: str, record: RequestRecord) -> None:
+        counts = self._counts
+        prompt_tokens = max(record.prompt_tokens or 0, 0)
+        cached_tokens = max(record.cached_tokens or 0, 0)
+        counts["predictions"][worker, _prediction_outcome(record)] += 1
+        counts["prompt_tokens"][worker,] += prompt_tokens
+        counts["best_tokens"][worker,] += record.best_tokens
+        counts["predicted_tokens"][worker,] += record.predicted_tokens
+        counts["cached_tokens"][worker,] += cached_tokens
+        if record.tenant is not None:
+            counts["tenant_prompt_tokens"][record.tenant,] += prompt_tokens
+            counts["tenant_cached_tokens"][record.tenant,] += cached_tokens
+        if record.cause is not None:
+            counts["misses"][record.cause,] += 1
+        for cause, tokens in record.missed_tokens.items():
+            counts["missed_tokens"][cause,] += max(tokens, 0)
+        self._first_token.observe(record.first_token_seconds or 0)
+
+    def drop_departed_workers(self) -> None:
+        """Drop the series of workers that have left, since pods come under ever new addresses."""
+        for name, counts in self._counts.items():
+            if _COUNTERS[name][1] == "worker":
+                for labels in [labels for labels in counts if labels[0] not in self.fleet.workers]:
+                    del counts[labels]
+
+    def _collect(self) -> Iterator[Metric]:
+        yield from self._worker_gauges()
+        yield from self._request_counters()
+        yield self._tokenizer_counter()
+        yield from self._replica_gauges()
+        yield from self._tenant_gauges()
+
+    def _worker_gauges(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"kvatlas_{name}", meaning, labels=["worker"])
+
+        up = gauge("worker_up", "1 if the worker is up")
+        requests = gauge("requests_in_flight", "Requests from this gateway and its replicas")
+        queued = gauge("queued_tokens", "Prompt tokens that the worker has yet to compute")
+        statuses = []
+        for url, worker in self.fleet.workers.items():
+            load = self.fleet.load_of(worker)
+            up.add_metric([url], worker.is_up)
+            requests.add_metric([url], load.requests)
+            queued.add_metric([url], load.queued_tokens)
+            for name, _, subscription in worker.subscriptions.ranks:
+                statuses.append(([name], subscription.worker.status()))
+        yield from (up, requests, queued)
+        yield from index_metrics(["worker"], statuses)
+
+    def _request_counters(self) -> Iterator[Metric]:
+        self.drop_departed_workers()
+        for name, (meaning, *label_names) in _COUNTERS.items():
+            family = CounterMetricFamily(f"kvatlas_{name}", meaning, labels=label_names)
+            for labels, count in self._counts[name].items():
+                family.add_metric(labels, count)
+            yield family
+
+    def _tokenizer_counter(self) -> Metric:
+        counts = Counter[tuple[str, str]]()
+        for model, tokenizer in self.tokenizer.models.items():
+            counts.update({(model.id, source): n for source, n in tokenizer.counts.items()})
+        family = CounterMetricFamily(
+            "kvatlas_tokenized", "Prompts, by who tokenized them", labels=["model", "source"]
+        )
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        return family
+
+    def _replica_gauges(self) -> Iterator[Metric]:
+        sync = self.replica_sync
+        if sync is None:
+            return
+        yield GaugeMetricFamily(
+            "kvatlas_shared_state_up", "1 while Valkey or Redis is reached", sync.connected
+        )
+        yield GaugeMetricFamily(
+            "kvatlas_replicas", "Replicas that are heard, this one included", len(sync.replicas) + 1
+        )
+
+    def _tenant_gauges(self) -> Iterator[Metric]:
+        if self.tenants is None or self.canaries is None:
+            return
+        yield GaugeMetricFamily(
+            "kvatlas_tenant_file_ok",
+            "0 while the tenant file's last edit is refused",
+            self.tenants.problem is None,
+        )
+        in_flight = GaugeMetricFamily(
+            "kvatlas_tenant_requests_in_flight", "Requests not yet answered", labels=["tenant"]
+        )
+        for name in self.tenants.config.tenants:
+            in_flight.add_metric([name], self.admission.in_flight(name))
+        verdicts = GaugeMetricFamily(
+            "kvatlas_canaries", "Canaries, by their verdict", labels=["worker", "verdict"]
+        )
+        for url, worker in self.fleet.workers.items():
+            counts = Counter(canary["verdict"] for canary in self.canaries.describe(worker))
+            for verdict, count in counts.items():
+                verdicts.add_metric([url, verdict], count)
+        yield from (in_flight, verdicts)
+
+
+def _prediction_outcome(record: RequestRecord) -> str:
+    if record.cached_tokens is None:
+        return "unreported"
+    if record.predicted_tokens == record.cached_tokens:
+        return "exact"
+    return "under" if record.predicted_tokens < record.cached_tokens else "over"

@@ -1,0 +1,46 @@
+"""The record that is kept of each request. It holds no prompt, salt or key."""
+
+import time
+
+from msgspec import Struct
+
+from kvatlas.routing.types import MissCause, WorkerScore
+
+CLIENT_LEFT = 499
+"""The status that is recorded if the client left before the answer was complete."""
+
+
+class FailedAttempt(Struct, gc=False):
+    worker: str
+    outcome: str
+
+
+class RequestRecord(Struct):
+    """One request, as `/requests`, the request log and `kvatlas explain` show it."""
+
+    request_id: str
+    time: float
+    """When the request arrived, in seconds since the epoch."""
+    route: str
+    tenant: str | None
+    model: str | None = None
+    status: int = CLIENT_LEFT
+    error: str | None = None
+    """The code of the gateway's own error, which may have ended a stream."""
+    worker: str | None = None
+    prompt_tokens: int | None = None
+    best_tokens: int = 0
+    predicted_tokens: int = 0
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    cause: MissCause | None = None
+    """The main cause of the miss. It is None if nothing more could be cached, or on a failure."""
+    missed_tokens: dict[MissCause, int] = {}
+    first_token_seconds: float | None = None
+    seconds: float = 0.0
+    failed_attempts: list[FailedAttempt] = []
+    scores: list[WorkerScore] = []
+
+    def elapsed(self) -> float:
+        """Return the seconds since the request arrived, which are never 0."""
+        return round(max(time.time() - self.time, 1e-6), 6)

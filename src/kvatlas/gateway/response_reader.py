@@ -1,0 +1,103 @@
+"""Watching a worker's answer go by, for its first token, its usage, its end and its errors."""
+
+import re
+from collections.abc import Callable
+
+from kvatlas.api.sse import EventBuffer, event_data, split_events
+from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
+from kvatlas.api.usage import TokenUsage, read_usage
+from kvatlas.web.http import Headers, HttpError
+from kvatlas.web.openai import error_body
+
+_USAGE = re.compile(rb'"usage"\s*:\s*\{')
+
+
+class ResponseReader:
+    """Reads one answer, and says which bytes the client gets. No method waits."""
+
+    def __init__(
+        self,
+        status: int,
+        worker_headers: Headers,
+        client_headers: Headers,
+        stream_format: StreamFormat | None,
+        *,
+        withhold_usage: bool,
+        on_first_token: Callable[[], None],
+    ) -> None:
+        """With `withhold_usage`, the usage chunk that only the gateway asked for is removed."""
+        self.status = status
+        self.client_headers = client_headers
+        content_type = next((value for name, value in worker_headers if name == "content-type"), "")
+        self.is_stream = status == 200 and content_type.lower().startswith("text/event-stream")
+        self.usage: TokenUsage | None = None
+        self.failure: HttpError | None = None
+        """Why a stream failed."""
+        self._format = stream_format or CHOICE_CHUNKS
+        self._withhold_usage = withhold_usage
+        self._on_first_token = on_first_token
+        self._awaits_token = True
+        self._buffer = EventBuffer()
+        self._latest_events = b""
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the answer so far is a failure, which may be the request's or the worker's.
+
+        An engine sends a stream's status before it can know, so the events count too.
+        """
+        return self.status >= 500 or self.failure is not None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the stream has had its final event or an error, after which a client may go."""
+        if self.failure is not None:
+            return True
+        return self._format.final_event.search(self._latest_events) is not None
+
+    def on_body(self, body: bytes) -> None:
+        """Read the whole of an answer that is not a stream."""
+        self.usage = read_usage(body)
+
+    def on_chunk(self, chunk: bytes) -> bytes:
+        """Read the next piece of a stream. Return the whole events that the client gets now."""
+        events = self._buffer.complete(chunk)
+        if not events:
+            return events
+        self._latest_events = events
+        may_be_error = b"error" in events or b"failed" in events
+        if may_be_error and self._format.error_event.search(events):
+            self.failure = HttpError(502, "the worker has sent an error event", "worker_error")
+            self._awaits_token = False
+        elif self._awaits_token and self._format.token_event.search(events):
+            self._awaits_token = False
+            self._on_first_token()
+        if b'"usage"' in events and _USAGE.search(events):
+            return self._take_usage(events)
+        return events
+
+    def on_last_chunk(self, chunk: bytes) -> bytes:
+        """Like `on_chunk`, but also return the bytes of an event that was never completed."""
+        return self.on_chunk(chunk) + self._buffer.rest()
+
+    def interrupt(self, error: HttpError) -> bytes:
+        """Note that the stream cannot go on. Return the event that tells the client."""
+        self.failure = error
+        return self._format.encode_error(error_body(error))
+
+    def _take_usage(self, events: bytes) -> bytes:
+        kept = []
+        for event in split_events(events):
+            usage = read_usage(event_data(event)) if _USAGE.search(event) else None
+            if usage is not None:
+                self._merge_usage(usage)
+            if not (self._withhold_usage and usage is not None and usage.alone):
+                kept.append(event)
+        return b"".join(kept)
+
+    def _merge_usage(self, usage: TokenUsage) -> None:
+        """Keep the latest usage. On the Messages API, the last one may count only the output."""
+        if self.usage is not None and usage.prompt_tokens is None:
+            self.usage = self.usage._replace(output_tokens=usage.output_tokens)
+        else:
+            self.usage = usage

@@ -1,0 +1,51 @@
+"""When a request is tried again on another worker.
+
+A request whose worker is busy or dead is retried until the client has been sent a byte. An error
+that is the request's own is passed on. A request that timed out is not retried, since it would take
+as long again.
+"""
+
+from kvatlas.clients.upstream import UpstreamError, UpstreamFault
+from kvatlas.gateway.errors import overloaded, worker_failed
+from kvatlas.web.http import HttpError
+
+BUSY_STATUSES = (429, 502, 503)
+MAX_BUSY_WORKERS = 3
+MAX_BROKEN_CONNECTIONS = 2
+"""A request that kills its worker must not go on to kill them all."""
+
+
+class Retries:
+    """The failed attempts of one request."""
+
+    busy_workers: frozenset[str] = frozenset()
+    failed_workers: frozenset[str] = frozenset()
+    last_error: HttpError | None = None
+    """The answer for the client if no attempt follows. After a busy answer it is None."""
+    _broken_connections = 0
+
+    @property
+    def is_first_attempt(self) -> bool:
+        return not (self.busy_workers or self.failed_workers)
+
+    @property
+    def may_try_again(self) -> bool:
+        return (
+            len(self.busy_workers) < MAX_BUSY_WORKERS
+            and self._broken_connections < MAX_BROKEN_CONNECTIONS
+        )
+
+    def after_busy_answer(self, worker: str) -> None:
+        self.busy_workers |= {worker}
+        self.last_error = None
+
+    def after_failure(self, worker: str, error: UpstreamError) -> None:
+        """Count an attempt that got no answer. Raise HttpError if no other worker may be tried."""
+        if error.fault is UpstreamFault.EXHAUSTED:
+            raise overloaded(f"the gateway {error}")
+        if error.fault is UpstreamFault.SILENT:
+            raise worker_failed(error)
+        if error.fault is UpstreamFault.BROKEN:
+            self._broken_connections += 1
+        self.failed_workers |= {worker}
+        self.last_error = worker_failed(error)

@@ -1,0 +1,180 @@
+"""Turning a parsed request into the prompts that one model pool's workers will see."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from kvatlas.api.inputs import Input, RenderInput
+from kvatlas.api.request import ParsedRequest
+from kvatlas.api.route import Route
+from kvatlas.api.usage import TokenUsage
+from kvatlas.engines.models import ServedModel
+from kvatlas.fleet.models import ModelPool
+from kvatlas.fleet.worker import Worker
+from kvatlas.gateway.tokenize.agreement import TokenizerAgreement
+from kvatlas.gateway.tokenize.model_tokenizer import ModelTokenizer, TokenizedInput
+from kvatlas.routing.types import TokenizedRequest
+from kvatlas.scope import Prompt, Scope
+from kvatlas.tokenization.settings import TokenizerSettings
+
+_BYTES_PER_TOKEN = 4
+_MAX_GUESSED_TOKENS = 8192
+"""An image is large in bytes and small in tokens, so a guess from the size is capped."""
+_MAX_PIECES = 1024
+"""An input to a pooling route may be split into at most so many pieces."""
+
+
+@dataclass(slots=True)
+class PoolRequest:
+    """A request as one model pool will see it, with the origin of its tokens."""
+
+    pool: ModelPool
+    tokenized: TokenizedRequest
+    inputs: list[TokenizedInput] = field(default_factory=list)
+
+    @property
+    def may_be_split(self) -> bool:
+        """Whether the engine may embed some input in several pieces."""
+        prompts = self.tokenized.prompts
+        return self.tokenized.pooled and (not prompts or len(prompts) > len(self.inputs))
+
+    def check_against(self, usage: TokenUsage, predicted_tokens: int) -> None:
+        """Learn from an answer's usage whether the tokens were right."""
+        if usage.prompt_tokens is None:
+            return
+        count_agrees = usage.prompt_tokens == self.tokenized.tokens
+        over_predicted = usage.cached_tokens is not None and predicted_tokens > usage.cached_tokens
+        for item in self.inputs:
+            if item.agreement is not None:
+                item.agreement.after_answer(
+                    was_local=item.is_local,
+                    count_agrees=count_agrees,
+                    over_predicted=over_predicted,
+                )
+
+
+class RequestTokenizer:
+    """Tokenizes requests, with one `ModelTokenizer` for each base model."""
+
+    def __init__(self, settings: TokenizerSettings) -> None:
+        self.models: dict[ServedModel, ModelTokenizer] = {}
+        self._settings = settings
+
+    def worker_joined(self, worker: Worker) -> None:
+        """Start loading the worker's tokenizer, and check it anew, since flags may have changed."""
+        if worker.base_model is not None:
+            self._of_model(worker.base_model, worker.info.tokenizer).forget_agreements()
+
+    def is_local(self, worker: Worker) -> bool:
+        """Tell whether the gateway has loaded the tokenizer of a worker's model."""
+        return worker.base_model in self.models and self.models[worker.base_model].is_local
+
+    async def tokenize(
+        self,
+        route: Route,
+        request: ParsedRequest,
+        pool: ModelPool,
+        body_size: int,
+        authorization: str | None,
+    ) -> PoolRequest:
+        """Tokenize a request. If that is not possible, the result only guesses its length."""
+        if not route.uses_cache:
+            return PoolRequest(pool, TokenizedRequest(pool.id, 0))
+        pooled = route.kind == "pool"
+        max_length = pool.base_model.max_model_len
+        if request.inputs and not _is_far_too_long(request.inputs[0], body_size, max_length):
+            scope = pool.scope(request.salt)
+            inputs = await self._tokenize_inputs(request, pool, scope, body_size, authorization)
+            tokenized = _to_prompts(inputs, request, pool, scope, pooled=pooled)
+            if tokenized is not None:
+                return PoolRequest(pool, tokenized, [item for item in inputs if item is not None])
+        guess = min(body_size // _BYTES_PER_TOKEN, max_length or body_size, _MAX_GUESSED_TOKENS)
+        return PoolRequest(pool, TokenizedRequest(pool.id, guess, pooled=pooled))
+
+    async def _tokenize_inputs(
+        self,
+        request: ParsedRequest,
+        pool: ModelPool,
+        scope: Scope,
+        body_size: int,
+        authorization: str | None,
+    ) -> list[TokenizedInput | None]:
+        tokenizer = self._of_model(pool.base_model)
+        calls = [
+            tokenizer.tokenize(item, scope, body_size, pool.workers_up, authorization)
+            for item in request.inputs
+        ]
+        return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
+
+    def _of_model(self, model: ServedModel, stated_source: str | None = None) -> ModelTokenizer:
+        if model not in self.models:
+            source = self._settings.source_of(model, stated_source)
+            self.models[model] = ModelTokenizer(model, source, self._settings.template_of(model))
+        return self.models[model]
+
+
+def _to_prompts(
+    inputs: list[TokenizedInput | None],
+    request: ParsedRequest,
+    pool: ModelPool,
+    scope: Scope,
+    *,
+    pooled: bool,
+) -> TokenizedRequest | None:
+    """Cut and split the tokens as the engine will. Return None if its prompts cannot be known."""
+    max_length = pool.base_model.max_model_len
+    result = TokenizedRequest(pool.id, 0, predictable=request.reads_cache, pooled=pooled)
+    for item in inputs:
+        tokens = None if item is None else _truncate(item.tokens, request, max_length)
+        if item is None or tokens is None:
+            return None
+        if item.media and tokens.nbytes < len(item.tokens):
+            return None  # The cut would move or split the images.
+        if max_length and len(tokens) > max_length * (_MAX_PIECES if pooled else 1):
+            return None  # The engine will refuse the request.
+        prompt = Prompt(tokens, scope, item.media)
+        result.tokens += len(prompt)
+        if max_length and len(prompt) > max_length:
+            result.prompts += prompt.pieces(max_length)  # Each piece is a request of its own.
+        else:
+            result.prompts.append(prompt)
+        if _is_in_doubt(item.agreement):
+            result.predictable = False
+            result.tokens_in_doubt = True
+    return result
+
+
+def _is_in_doubt(agreement: TokenizerAgreement | None) -> bool:
+    return agreement is not None and agreement.is_in_doubt
+
+
+def _is_far_too_long(item: Input, body_size: int, max_length: int | None) -> bool:
+    """Tell whether a request's text cannot possibly fit, so that it is not worth tokenizing."""
+    if max_length is None:
+        return False
+    limit = (1 << 20) + 64 * max_length
+    return body_size > limit and body_size - _media_bytes(item) > limit
+
+
+def _media_bytes(item: Input) -> int:
+    """Estimate the bytes of a request's images. A body that is not understood may be all images."""
+    if not isinstance(item, RenderInput):
+        return 0
+    if item.chat is None:
+        return len(item.body)
+    total = 0
+    for part in item.chat.media():
+        for value in part.values() if isinstance(part, dict) else ():
+            texts = value.values() if isinstance(value, dict) else [value]
+            total += sum(len(text) for text in texts if isinstance(text, str))
+    return total
+
+
+def _truncate(packed: bytes, request: ParsedRequest, max_length: int | None) -> memoryview | None:
+    """Apply `truncate_prompt_tokens`. Return None if the request does not say where to cut."""
+    tokens = memoryview(packed).cast("I")
+    limit = max_length if request.truncate_to == -1 else request.truncate_to
+    if limit is None or len(tokens) <= limit:
+        return tokens
+    if request.truncate_side is None or request.truncate_to == -1 or limit < 1:
+        return None
+    return tokens[-limit:] if request.truncate_side == "left" else tokens[:limit]

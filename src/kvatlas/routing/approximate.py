@@ -1,0 +1,86 @@
+"""An approximate index of what was lately sent to targets whose events do not tell everything.
+
+These are hints for routing. They expire, and never enter a prediction or a dump.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvatlas._native import Chain, Table
+from kvatlas.routing.in_flight import KEY_BYTES
+
+LIFETIME_SECONDS = 900.0
+MAX_KEYS = 1 << 18
+"""The limit for each target, counting a prefix as often as it was sent."""
+
+_FEWEST_KEYS_TO_LEARN_FROM = 16
+
+
+@dataclass(slots=True)
+class _SentPrompts:
+    prompts: deque[tuple[float, bytes]] = field(default_factory=deque)
+    """The time at which each prompt expires, and its keys, the oldest first."""
+    key_count: int = 0
+
+
+class ApproximateIndex:
+    """Remembers chains of prefix keys by the slot of the target that served each."""
+
+    def __init__(self) -> None:
+        self._table = Table()
+        self._slots: list[_SentPrompts] = []
+
+    def leading_keys(self, keys: bytes, slots: NDArray[np.intp]) -> NDArray[np.intp] | None:
+        """Return how many leading keys each slot was sent, or None if no slot was sent any."""
+        leading = self._table.leading(Chain.from_keys(keys))
+        if not any(leading):
+            return None
+        # A slot beyond the table has never been sent anything, and is clipped to the final 0.
+        return np.array([*leading, 0]).take(slots, mode="clip")
+
+    def add(self, slot: int, keys: bytes, cached_keys: int | None, now: float) -> None:
+        """Remember a served prompt. `cached_keys` is the hit that the engine reported, if any."""
+        while len(self._slots) <= slot:
+            self._table.add_holder()
+            self._slots.append(_SentPrompts())
+        chain = Chain.from_keys(keys)
+        if cached_keys is not None:
+            self._learn_from_miss(slot, chain, keys, cached_keys)
+        self._table.store(slot, keys, None, chain, 0)
+        sent = self._slots[slot]
+        sent.prompts.append((now + LIFETIME_SECONDS, keys))
+        sent.key_count += len(chain) + 1
+        while sent.key_count > MAX_KEYS:
+            self._drop_oldest(slot)
+
+    def forget(self, slot: int) -> None:
+        if slot < len(self._slots):
+            self._table.clear(slot)
+            self._slots[slot] = _SentPrompts()
+
+    def expire(self, now: float) -> None:
+        for slot, sent in enumerate(self._slots):
+            while sent.prompts and sent.prompts[0][0] <= now:
+                self._drop_oldest(slot)
+
+    def _learn_from_miss(self, slot: int, chain: Chain, keys: bytes, cached_keys: int) -> None:
+        """Forget older prompts too if the engine has evicted most of this one, as LRU implies."""
+        remembered = self._table.reach(slot, chain, 0)
+        if remembered < _FEWEST_KEYS_TO_LEARN_FROM or 2 * cached_keys >= remembered:
+            return
+        prompts = self._slots[slot].prompts
+        shared = keys[: KEY_BYTES * remembered]
+        newest = max(n for n, (_, other) in enumerate(prompts) if other.startswith(shared))
+        # A hybrid model may miss where two prompts merely branch, without having evicted anything.
+        if len(prompts[newest][1]) <= len(shared) + 2 * KEY_BYTES:
+            for _ in range(newest + 1):
+                self._drop_oldest(slot)
+
+    def _drop_oldest(self, slot: int) -> None:
+        sent = self._slots[slot]
+        _, keys = sent.prompts.popleft()
+        self._table.remove(slot, keys)
+        sent.key_count -= len(keys) // KEY_BYTES + 1

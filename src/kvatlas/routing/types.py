@@ -1,0 +1,122 @@
+"""The plain values that `Router` and `Admission` take and return."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from kvatlas.engines.adapter import GUESSED_BLOCK_SIZE
+from kvatlas.scope import Prompt
+
+
+class Target(Struct, frozen=True):
+    """A place to which a request can be sent: a worker, or one of its data-parallel ranks."""
+
+    name: str
+    """The target's name, which is also its name in the index."""
+    worker: str
+    """The name of the worker. The ranks of one worker share it."""
+    pools: frozenset[str]
+    """The ids of the model pools that the target serves now. It is empty while it is down."""
+    rank: int | None = None
+    """The data-parallel rank, if the worker has several that requests can be steered to."""
+    epoch: int = 0
+    """A number that changes whenever the worker may have restarted."""
+    has_events: bool = True
+    """The index has this target's own events. Otherwise nothing is predicted for the target."""
+    block_size: int = GUESSED_BLOCK_SIZE
+    """The block size that the worker has stated, for use until its events show one."""
+
+
+class TokenizedRequest(Struct):
+    """A request as the workers of one model pool will see it."""
+
+    pool: str
+    tokens: int
+    """The length of all its prompts together. It is a guess if `prompts` is empty."""
+    prompts: list[Prompt] = []
+    """The prompts, or an empty list if their tokens are not known."""
+    predictable: bool = True
+    """The engine will look up exactly these prompts in its cache."""
+    tokens_in_doubt: bool = False
+    """The workers have lately counted other tokens than expected for requests of this shape."""
+    pooled: bool = False
+    """The engine chooses the rank itself, and reports the hits of all prompts together."""
+
+
+class RoutingRequest(Struct):
+    """One attempt to find a worker for a request."""
+
+    id: int
+    """A number that no other request in flight has."""
+    variants: list[TokenizedRequest]
+    """The request for each model pool that may serve it. There is usually one."""
+    allowed_targets: frozenset[str] | None = None
+    """The only targets that may have the request, or None if all may."""
+    failed_workers: frozenset[str] = frozenset()
+    """The workers that have already failed this request. They are left out altogether."""
+    busy_workers: frozenset[str] = frozenset()
+    """The workers that have said that they are busy. They cannot win, but are still scored."""
+    shows_first_token: bool = False
+    """The answer will promptly show when the prefill ends, so the events need not be watched."""
+
+
+class WorkerScore(Struct, gc=False):
+    """One target at the moment of a decision. The lowest cost won."""
+
+    worker: str
+    cost: float | None
+    """The policy's cost, or None if the target was full or had just said that it was busy."""
+    cached_tokens: int
+    likely_tokens: int
+    """The effective cached tokens, with which the policy reckoned.
+
+    Slower tiers count for less, and prompts that are in flight or were lately sent count too.
+    """
+    requests: int
+    queued_tokens: int
+    view: str
+
+
+class Decision(Struct):
+    """The target that the router has chosen. The request's load is already reserved there."""
+
+    target: Target
+    variant: int
+    """The position of the target's model pool in the request's `variants`."""
+    predicted_tokens: int
+    """The `cached_tokens` that the engine will report."""
+    best_tokens: int
+    """The longest hit that any target had."""
+    scores: list[WorkerScore]
+    """All targets' scores, or in a large fleet those of the winner, the warmest and the best."""
+
+
+class Rejection(Struct, frozen=True):
+    """The reason why a request cannot be served now."""
+
+    kind: Literal["overloaded", "unavailable"]
+    """`overloaded` means that a limit is reached, and `unavailable` that no worker can serve it."""
+    message: str
+
+
+class MissCause(StrEnum):
+    """Why an engine had to compute prompt tokens."""
+
+    NEW_PROMPT = "new_prompt"
+    EVICTED = "evicted"
+    OTHER_SCOPE = "other_scope"
+    LOST_STATE = "lost_state"
+    TRADED_FOR_LOAD = "traded_for_load"
+    STALE_VIEW = "stale_view"
+    TOKENIZER_MISMATCH = "tokenizer_mismatch"
+    NOT_REPORTED = "not_reported"
+    UNPREDICTABLE = "unpredictable"
+
+
+class Explanation(Struct):
+    """Why a served request did not hit more of its prompt."""
+
+    cause: MissCause | None = None
+    """The main cause, or None if nothing more could have been cached."""
+    missed_tokens: dict[MissCause, int] = {}
