@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from benchmarks.trace import SEGMENT, Request
+from benchmarks.trace import SEGMENT_TOKENS, Request
 
 WORKERS = 8
 BLOCK_SIZE = 16
@@ -73,7 +73,7 @@ class Fleet:
 
     def _serve(self, turn: int, sequence: Sequence, capacity: int | None) -> Step:
         matched = self.matched(sequence)
-        warm = [w for w, run in matched.items() if run * BLOCK_SIZE > SEGMENT]
+        warm = [w for w, run in matched.items() if run * BLOCK_SIZE > SEGMENT_TOKENS]
         worker = max(warm, key=matched.__getitem__, default=turn % WORKERS)
         held = self._caches[worker]
         for label in reversed(sequence.labels):  # tails are evicted first

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 VOCABULARY = 128_256
-SEGMENT = 512
+SEGMENT_TOKENS = 512
 """Tokens per id in a trace."""
 
 
@@ -23,7 +23,7 @@ class Request(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def _segment(number: int) -> np.ndarray:
-    return np.random.default_rng(number).integers(VOCABULARY, size=SEGMENT, dtype=np.uint32)
+    return np.random.default_rng(number).integers(VOCABULARY, size=SEGMENT_TOKENS, dtype=np.uint32)
 
 
 def read_trace(path: Path, count: int | None) -> list[Request]:
@@ -43,5 +43,5 @@ def generate(count: int) -> list[Request]:
         else:
             start, more = [0], 1 + int(rng.expovariate(1 / 24))
         ids = [*start, *itertools.islice(fresh, more)]
-        requests.append(Request(SEGMENT * len(ids) - rng.randrange(SEGMENT), ids))
+        requests.append(Request(SEGMENT_TOKENS * len(ids) - rng.randrange(SEGMENT_TOKENS), ids))
     return requests

@@ -20,7 +20,7 @@ from kvatlas.audit.discovery import AuditError
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.probing import counters
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
-from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.prober import ProbeBudget, Prober
 from kvatlas.probing.variants import VARIANTS, ProbeIdentity, random_text
 from tests.support.net import free_port
 from tests.support.proxy import change_salt, drop_salt
@@ -369,7 +369,7 @@ async def test_the_gateways_routing_masks_no_leak(cluster, signal):
         )
     gateway = await cluster.gateway(*[proxy.url for proxy in proxies])
     async with aiohttp.ClientSession() as session:
-        prober = Prober(session, gateway.url, Budget(999, 10**7), metrics_urls=[])
+        prober = Prober(session, gateway.url, ProbeBudget(999, 10**7), metrics_urls=[])
         target = ProbeTarget(prober, "m", max_length=None, longest_prompt=4096)
         test = IsolationTest(target, next(variant for variant in VARIANTS if variant.pooled))
         assert await test.calibrate() is None

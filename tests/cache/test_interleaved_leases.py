@@ -33,7 +33,7 @@ from kvatlas.cache.allocation import Allocation
 from kvatlas.cache.block_table import BlockTable
 from kvatlas.events.vllm_encoder import encode_batch
 from tests.support.device import Device, digests
-from tests.support.listener import Listener
+from tests.support.listener import ReferenceIndex
 
 EXAMPLES = int(os.environ.get("KVATLAS_EXAMPLES", 150))
 SCOPES = [
@@ -101,7 +101,7 @@ class Engine(RuleBasedStateMachine):
         groups = [make_group(letter, unit, rng) for letter in rng.choice(LAYOUTS)]
         self.cache = PrefixCache(groups, unit, max_leases=4, events=True)
         self.device = Device(self.cache)
-        self.listener = Listener(len(groups))
+        self.listener = ReferenceIndex(len(groups))
         self.index = Index()
         self.batches = 0
         self.index.add_worker("w", model="m", block_size=unit, engine="kvatlas")
@@ -307,7 +307,7 @@ class Engine(RuleBasedStateMachine):
     def cache_is_consistent_and_events_predict_hits(self):
         self.cache.check()
         events = self.cache.take_events()
-        self.listener.hear(events)
+        self.listener.apply(events)
         self.index.feed("w", [b"", self.batches.to_bytes(8), encode_batch(events, self.batches)])
         self.batches += 1
         for prompt in [*self.seen, *(request.as_prompt() for request in self.requests)]:

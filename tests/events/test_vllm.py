@@ -7,7 +7,7 @@ from kvatlas import Index, Media
 from kvatlas.events.model import MalformedError
 from kvatlas.events.vllm import VllmDecoder
 from kvatlas.keys import SaltScheme
-from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
+from tests.support.wire import CLEARED, PLAIN, FedWorker, message, removed, scope, stored, tokens
 
 IMAGE = "c839c35b" * 8
 TOKENS = tokens(2)
@@ -57,7 +57,7 @@ def as_array(event, fields):
     ],
 )
 def test_every_encoding_stores_and_removes(store, remove):
-    worker = Fed()
+    worker = FedWorker()
     assert worker.send(store) is None
     assert worker.matched(TOKENS) == 8
     assert worker.send(remove) is None
@@ -66,14 +66,14 @@ def test_every_encoding_stores_and_removes(store, remove):
 
 @pytest.mark.parametrize("label", [7, -7, 2**64 - 7, bytes(range(32))])
 def test_a_parent_is_found_by_any_kind_of_hash(label):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([label], TOKENS[:4]), stored([8], TOKENS[4:], parent=label))
     assert worker.matched(TOKENS) == 8
 
 
 @pytest.mark.parametrize("cleared", [CLEARED, ["AllBlocksCleared"]])
 def test_a_clear_takes_effect_at_its_place_in_the_batch(cleared):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], TOKENS), cleared, stored([1], TOKENS[:4]))
     assert worker.matched(TOKENS) == 4
 
@@ -116,7 +116,7 @@ def test_a_clear_takes_effect_at_its_place_in_the_batch(cleared):
     ],
 )
 def test_extra_keys_give_a_hit_to_their_owner_alone(fields, owner, media, scheme):
-    worker = Fed(Index(salt_scheme=scheme))
+    worker = FedWorker(Index(salt_scheme=scheme))
     worker.send(stored([1, 2], TOKENS, **fields))
     assert worker.matched(TOKENS, owner, media) == 8
     strangers = [PLAIN, scope(salt="s"), scope(salt="a"), scope(adapter="a"), scope(adapter="s")]
@@ -128,7 +128,7 @@ def test_extra_keys_give_a_hit_to_their_owner_alone(fields, owner, media, scheme
 
 @pytest.mark.parametrize("key", [7, 1.5, ["new", 1, 2], {"new": 1}, ["cache_salt", "s"], "s"])
 def test_an_unexpected_key_still_separates_its_block(key):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1], TOKENS[:4]), stored([2], TOKENS[4:], parent=1, extra_keys=[[key]]))
     assert worker.matched(TOKENS) == 4
     assert worker.status.blocks == 2
@@ -136,7 +136,7 @@ def test_an_unexpected_key_still_separates_its_block(key):
 
 @pytest.mark.parametrize("unknown", [{"type": "New", "block_hashes": "x"}, ["New", 1, 2, {}]])
 def test_the_rest_of_a_batch_with_an_unknown_event_is_applied(unknown):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1], TOKENS[:4]), unknown, stored([2], TOKENS[4:], parent=1))
     assert worker.matched(TOKENS) == 8
     assert (worker.status.view, worker.status.counts.unknown_events) == ("exact", 1)
@@ -166,7 +166,7 @@ def with_payload(payload):
     ],
 )
 def test_a_malformed_message_is_counted_and_treated_as_lost(frames, says):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], TOKENS))
     warning = worker.index.feed("w", frames)
     assert says in warning
@@ -195,6 +195,6 @@ def test_a_damaged_payload_raises_only_malformed_error(edits):
         malformed = 1
     else:
         malformed = 0
-    worker = Fed()
+    worker = FedWorker()
     worker.index.feed("w", frames)
     assert worker.status.counts.malformed_messages == malformed

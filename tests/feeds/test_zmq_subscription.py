@@ -9,7 +9,7 @@ from kvatlas.feeds import zmq_receiver, zmq_subscription
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.zmq_subscription import ZmqSubscription
 from tests.support.net import Publisher, free_port, until
-from tests.support.wire import Fed, message, stored, tokens
+from tests.support.wire import FedWorker, message, stored, tokens
 
 T = tokens(2)
 
@@ -21,7 +21,7 @@ def subscribed_to(worker, address, side):
 @pytest.fixture(params=["engine binds", "engine connects"])
 async def connected_worker(request):
     """Yield a worker that has stored T, with its publisher and its subscription."""
-    worker = Fed()
+    worker = FedWorker()
     address = f"tcp://127.0.0.1:{free_port()}"
     connects = request.param == "engine connects"
     with Publisher(address, connect=connects) as publisher:  # noqa: SIM117
@@ -77,7 +77,7 @@ async def test_a_backlog_is_applied_whole_and_lets_other_work_run(connected_work
 
 
 async def test_a_tcp_probe_or_another_subscriber_of_a_bound_socket_costs_nothing():
-    worker = Fed()
+    worker = FedWorker()
     port = free_port()
     address = f"tcp://127.0.0.1:{port}"
     with subscribed_to(worker, address, Side.BIND), Publisher(address, connect=True) as publisher:
@@ -87,13 +87,13 @@ async def test_a_tcp_probe_or_another_subscriber_of_a_bound_socket_costs_nothing
             _, writer = await asyncio.open_connection("127.0.0.1", port)
             writer.write(greeting)
             writer.close()
-        with subscribed_to(Fed(), address, Side.CONNECT):
+        with subscribed_to(FedWorker(), address, Side.CONNECT):
             await asyncio.sleep(0.2)
         assert (worker.matched(T), worker.status.view) == (8, "exact")
 
 
 async def test_two_engines_on_one_socket_are_not_mixed_up():
-    worker = Fed()
+    worker = FedWorker()
     address = f"tcp://127.0.0.1:{free_port()}"
     with subscribed_to(worker, address, Side.BIND), Publisher(address, connect=True) as first:
         await first.subscribed()
@@ -110,7 +110,7 @@ async def test_two_engines_on_one_socket_are_not_mixed_up():
 async def test_the_stream_resumes_after_an_oversized_message(monkeypatch):
     monkeypatch.setattr(zmq_receiver, "MAX_MESSAGE_BYTES", 1000)
     monkeypatch.setattr(zmq_subscription, "_RECONNECT_SECONDS", 0.05)
-    worker = Fed()
+    worker = FedWorker()
     with Publisher() as publisher, subscribed_to(worker, publisher.address, Side.CONNECT):
         await publisher.subscribed()
         publisher.send(stored(list(range(500)), tokens(500)))
@@ -121,4 +121,4 @@ async def test_the_stream_resumes_after_an_oversized_message(monkeypatch):
 
 async def test_an_address_that_is_taken_raises_an_error_that_says_so():
     with Publisher() as publisher, pytest.raises(OSError, match="Address already in use"):
-        subscribed_to(Fed(), publisher.address, Side.BIND)
+        subscribed_to(FedWorker(), publisher.address, Side.BIND)

@@ -20,7 +20,7 @@ from kvatlas.tenants.isolation import isolate_body
 from tests.fuzz import http_connection
 from tests.support import trtllm
 from tests.support.journals import journalled, recovered
-from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
+from tests.support.wire import CLEARED, PLAIN, FedWorker, message, removed, scope, stored, tokens
 
 T = tokens(4)
 QUERIES = [
@@ -37,7 +37,7 @@ def query(index):
 
 def events(engine, data):
     """Apply a message twice, so that it meets its own blocks, and then restore from a dump."""
-    worker = Fed(engine=engine)
+    worker = FedWorker(engine=engine)
     relay, journal = journalled(engine=engine)
     for fed in worker, relay:
         for seq in range(2):

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tests.fuzz import http_connection, targets
-from tests.support.wire import Fed, stored, tokens
+from tests.support.wire import FedWorker, stored, tokens
 
 SEEDS = targets.seeds()
 STRUCTURED_SEEDS = targets.structured_seeds()
@@ -52,7 +52,7 @@ def test_every_target_holds_on_edge_values_in_well_formed_input(number):
 
 
 def test_a_hybrids_store_with_neither_tokens_nor_a_block_size_is_skipped():
-    worker = Fed()
+    worker = FedWorker()
     state = {"group_idx": 0, "kv_cache_spec_kind": "mamba"}
     dense = {"group_idx": 1, "kv_cache_spec_kind": "full_attention"}
     worker.send(stored([4], tokens(4), **state), stored([1, 2, 3, 4], tokens(4), **dense))

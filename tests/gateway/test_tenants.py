@@ -15,7 +15,7 @@ from kvatlas.gateway import canaries
 from kvatlas.gateway.frontends.proxy import Proxy
 from kvatlas.tenants.config import Tenant, key_digest
 from kvatlas.tenants.file import TenantFile, editing
-from kvatlas.tenants.isolation import REFUSED
+from kvatlas.tenants.isolation import REFUSED_FIELDS
 from tests.support.net import until
 from tests.support.proxy import change_salt, drop_salt
 from tests.support.routes import CACHE_ROUTES
@@ -169,7 +169,7 @@ async def test_the_worker_gets_one_salt_and_the_rest_as_it_was(gateway, engine, 
 @pytest.mark.parametrize(
     "member",
     [
-        *(b'"%b":{"a":1}' % name.encode() for name in sorted(REFUSED)),
+        *(b'"%b":{"a":1}' % name.encode() for name in sorted(REFUSED_FIELDS)),
         rb'"kv_transfer_params":null,"kv\u005ftransfer_params":{"a":1}',
         b'"vllm_xargs":{"kv_transfer_params":"x"}',
         b'"vllm_xargs":{"kv_cache_report_mode":"full"}',

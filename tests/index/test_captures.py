@@ -5,7 +5,7 @@ import pytest
 
 from kvatlas import Index, Prompt
 from kvatlas.keys import block_hashes, vllm
-from tests.support.captures import Asked, vllm_capture
+from tests.support.captures import RecordedRequest, vllm_capture
 from tests.support.journals import journalled, recovered
 from tests.support.wire import DATA, scope
 
@@ -50,7 +50,7 @@ def replay(name, predict=cached_tokens, change=lambda frames: frames, **options)
     results = []
     index.add_worker("w", model="m", **{"block_size": size, **options})
     for step in steps:
-        if isinstance(step, Asked):
+        if isinstance(step, RecordedRequest):
             results.append((predict(index, step.prompt), step.cached))
         else:
             index.feed("w", change(step))
@@ -118,7 +118,7 @@ def test_predictions_are_the_same_after_a_recovery(name, start):
     relay, journal = journalled(10_000, block_size=size)
     client = None
     for step in steps:
-        if isinstance(step, Asked):
+        if isinstance(step, RecordedRequest):
             if journal.newest_seq is not None and (client is None or len(results) % 5 == 3):
                 client = recovered(journal.recover(start, None))
             results.append((cached_tokens(client.index, step.prompt) if client else 0, step.cached))
@@ -187,7 +187,9 @@ def test_labels_are_recomputed_only_where_a_partial_block_could_lengthen_the_hit
 
     monkeypatch.setattr(vllm, "digests", counting_digests)
     _, index = replay("mamba_align_partial")
-    last = [step for step in vllm_capture("mamba_align_partial")[1] if isinstance(step, Asked)][-1]
+    last = [
+        step for step in vllm_capture("mamba_align_partial")[1] if isinstance(step, RecordedRequest)
+    ][-1]
     hashed.clear()
     assert cached_tokens(index, Prompt([*last.prompt.tokens[:256], *[5] * 100], scope())) == 256
     assert hashed == []

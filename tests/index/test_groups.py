@@ -4,7 +4,7 @@ import pytest
 
 from kvatlas.index.recovery.readers import RecoverReader
 from tests.support.journals import journalled, recovered
-from tests.support.wire import CLEARED, Fed, removed, scope, stored, tokens
+from tests.support.wire import CLEARED, FedWorker, removed, scope, stored, tokens
 
 T = tokens(6)
 LABELS = [1, 2, 3, 4, 5, 6]
@@ -29,7 +29,7 @@ def cached(worker, length=25, **owner):
 
 
 def test_the_hit_is_where_all_groups_agree_and_not_the_least_of_their_longest():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(mamba_state(2, 4, 6), window(1, 2, 4, 5, group=2), FULL)
     assert (cached(worker), worker.matched(T), worker.status.view) == (8, 24, "exact")
     worker.send(window(3, group=2))
@@ -38,7 +38,7 @@ def test_the_hit_is_where_all_groups_agree_and_not_the_least_of_their_longest():
 
 @pytest.mark.parametrize("kind", ["sliding_window", "sliding_window_mla"])
 def test_a_short_run_of_a_window_counts_only_from_the_start(kind):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL, window(1, 5, kind=kind))
     assert cached(worker) == 4
 
@@ -54,28 +54,28 @@ def test_a_short_run_of_a_window_counts_only_from_the_start(kind):
     ],
 )
 def test_a_group_that_cannot_be_predicted_lowers_the_hit_and_says_why(event, hit, says):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL, event)
     assert (cached(worker), worker.status.view) == (hit, "partial")
     assert says in worker.status.reason
 
 
 def test_too_many_groups_end_predictions():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL, *[mamba_state(6, group=n) for n in range(1, 70)])
     assert (cached(worker), worker.status.view) == (0, "partial")
 
 
 def test_a_match_unit_that_the_events_contradict_is_reported():
-    worker = Fed(match_unit=1)
+    worker = FedWorker(match_unit=1)
     worker.send(FULL, mamba_state(6))
     assert "is 2, not 1" in worker.send(stored([9], [7, 7], 8, block_size=2, group_idx=0))
     with pytest.raises(ValueError, match="does not divide"):
-        Fed(match_unit=3)
+        FedWorker(match_unit=3)
 
 
 def test_slower_tiers_continue_the_device_and_are_told_apart():
-    worker = Fed()
+    worker = FedWorker()
     remote = {**offloaded(5), "locality": "REMOTE"}
     worker.send(FULL, offloaded(3), offloaded(4, "STORAGE"), remote, removed(6, 5, 4, 3))
     hit = worker.match(T).ranks[0]
@@ -85,13 +85,13 @@ def test_slower_tiers_continue_the_device_and_are_told_apart():
 
 def test_vllm_does_not_go_back_to_the_device_after_a_slower_tier():
     for engine, hit in [("vllm", 8), ("kvatlas", 24)]:
-        worker = Fed(engine=engine)
+        worker = FedWorker(engine=engine)
         worker.send(FULL, offloaded(2), removed(2))
         assert cached(worker) == hit
 
 
 def test_a_slower_tier_may_cover_the_last_token():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL)
     assert cached(worker, 24) == 20
     worker.send(offloaded(6))
@@ -99,14 +99,14 @@ def test_a_slower_tier_may_cover_the_last_token():
 
 
 def test_a_hybrid_loads_only_what_every_group_has_offloaded():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL, mamba_state(4, 6), *map(offloaded, LABELS), offloaded(4, group=1))
     worker.send(removed(*LABELS, group_idx=0), removed(4, 6, group_idx=1))
     assert cached(worker) == 16
 
 
 def test_an_offloaded_block_keeps_its_salt_even_if_the_device_evicted_it_first():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], T[:8], extra_keys=[["s"], None]), offloaded(1))
     worker.send(removed(2, 1))
     worker.send(stored([2], T[4:8], 1, medium="CPU"))
@@ -114,29 +114,29 @@ def test_an_offloaded_block_keeps_its_salt_even_if_the_device_evicted_it_first()
 
 
 def test_offloaded_children_may_come_before_their_parents():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1], T[:4]))
     worker.send(*[stored([n], T[4 * n - 4 : 4 * n], n - 1, medium="CPU") for n in (4, 6, 3, 5, 2)])
     assert (cached(worker), worker.status.view) == (24, "exact")
 
 
 def test_only_vllms_connector_survives_a_clear_and_its_hits_are_then_partial():
-    connector = Fed()
-    other = Fed()
+    connector = FedWorker()
+    other = FedWorker()
     connector.send(FULL, offloaded(1), CLEARED)
     other.send(FULL, offloaded(1, "CPU_PINNED"), CLEARED)
     assert (cached(connector), connector.match(T).view, cached(other)) == (4, "partial", 0)
 
 
 def test_storing_a_kept_block_again_shows_that_the_clear_emptied_its_tier():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(FULL, offloaded(1), offloaded(2), CLEARED)
     worker.send(stored([1], T[:4]), offloaded(1), removed(1))
     assert (cached(worker), worker.match(T).view) == (4, "exact")
 
 
 def test_a_speculative_decoding_block_depends_on_the_token_after_it():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], T[:8], lookahead_token_ids=[[5], [9]]))
     assert [worker.match(ids).cached_tokens for ids in (T[:9], [*T[:8], 0], T[:8])] == [8, 4, 4]
 
@@ -147,7 +147,7 @@ def stored_with_adapter(labels, token_ids, parent=None, name="a", number=1):
 
 @pytest.mark.parametrize("through_a_dump", [False, True])
 def test_an_adapter_that_is_reloaded_loses_its_old_blocks(through_a_dump):
-    worker, journal = journalled() if through_a_dump else (Fed(), None)
+    worker, journal = journalled() if through_a_dump else (FedWorker(), None)
     worker.send(
         stored_with_adapter(LABELS, T),
         stored_with_adapter([11], T[:4], name="b"),
@@ -161,7 +161,7 @@ def test_an_adapter_that_is_reloaded_loses_its_old_blocks(through_a_dump):
 
 
 def test_a_new_lora_id_shows_a_reload_unless_the_labels_are_the_same():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored_with_adapter(LABELS[:5], T[:20]))
     worker.send(
         stored_with_adapter([6], T[20:], 5, number=2),
@@ -173,7 +173,7 @@ def test_a_new_lora_id_shows_a_reload_unless_the_labels_are_the_same():
 
 
 def test_an_adapter_can_be_forgotten_on_every_tier():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(
         stored_with_adapter(LABELS, T),
         stored_with_adapter(LABELS, T),
@@ -185,7 +185,7 @@ def test_an_adapter_can_be_forgotten_on_every_tier():
 
 
 def test_a_reload_shows_even_if_the_old_blocks_are_only_offloaded():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored_with_adapter(LABELS, T), *map(offloaded, LABELS), removed(*LABELS))
     worker.send(stored_with_adapter([31], T[:4]))
     worker.send(*map(offloaded, LABELS))  # The engine announces these offloads late.
@@ -225,13 +225,13 @@ def test_a_chunk_of_offloaded_blocks_loads_only_as_a_whole():
 
 
 def test_an_offload_cannot_strip_a_block_of_its_image():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], T[:8], extra_keys=[None, [["cat", 0]]]), removed(2))
     worker.send(stored([2], T[4:8], 1, medium="CPU"))
     assert cached(worker) == 4
 
 
 def test_states_whose_labels_cannot_be_recomputed_give_a_partial_match():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(mamba_state(6, group=0))
     assert (cached(worker), worker.match(T).view) == (0, "partial")

@@ -6,7 +6,7 @@ import pytest
 
 from kvatlas import Index, Prompt
 from kvatlas.keys import SaltScheme, block_hashes
-from tests.support.wire import CLEARED, PLAIN, Fed, message, removed, scope, stored, tokens
+from tests.support.wire import CLEARED, PLAIN, FedWorker, message, removed, scope, stored, tokens
 
 T = tokens(4)
 CHAIN = stored([1, 2, 3, 4], T)
@@ -14,7 +14,7 @@ CHAIN = stored([1, 2, 3, 4], T)
 
 @pytest.fixture
 def worker():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(CHAIN)
     return worker
 
@@ -43,7 +43,7 @@ def test_a_middle_block_that_returns_brings_its_descendants_back(worker):
 
 
 def test_evicting_an_adapters_old_blocks_keeps_those_of_its_reloaded_weights():
-    worker = Fed()
+    worker = FedWorker()
     owner = scope(adapter="a")
     worker.send(stored([1, 2], T[:8], lora_name="a"), stored([11, 12], T[:8], lora_name="a"))
     worker.send(removed(2, 1))
@@ -54,7 +54,7 @@ def test_evicting_an_adapters_old_blocks_keeps_those_of_its_reloaded_weights():
 
 @pytest.mark.parametrize("scheme", SaltScheme)
 def test_later_events_inherit_the_salt(scheme):
-    worker = Fed(Index(salt_scheme=scheme))
+    worker = FedWorker(Index(salt_scheme=scheme))
     worker.send(stored([1], T[:4], extra_keys=[["s"]]))
     worker.send(stored([2], T[4:8], parent=1), stored([3], T[8:12], parent=2))
     assert (worker.matched(T, scope(salt="s")), worker.matched(T)) == (12, 0)
@@ -64,7 +64,7 @@ def test_later_events_inherit_the_salt(scheme):
 
 
 def test_equal_tokens_and_hashes_under_two_models_stay_apart(worker):
-    other = Fed(worker.index, "other", model="x")
+    other = FedWorker(worker.index, "other", model="x")
     other.send(stored([1], T[:4]))
     matches = worker.index.match(Prompt(T, scope(model="x")))
     assert list(matches) == ["other"]
@@ -76,7 +76,7 @@ def test_equal_tokens_and_hashes_under_two_models_stay_apart(worker):
 def test_a_thousand_workers_share_a_block():
     index = Index()
     prompt = tokens(40)
-    workers = [Fed(index, str(n)) for n in range(1000)]
+    workers = [FedWorker(index, str(n)) for n in range(1000)]
     for n, worker in enumerate(workers):
         worker.send(stored(list(range(1 + n % 40)), prompt[: 4 + n % 40 * 4]))
     for worker in workers[::3]:
@@ -87,8 +87,8 @@ def test_a_thousand_workers_share_a_block():
 
 
 def test_workers_with_equal_matches_keep_their_own_rank_and_view(worker):
-    late = Fed(worker.index, "late")
-    other_rank = Fed(worker.index, "other rank")
+    late = FedWorker(worker.index, "late")
+    other_rank = FedWorker(worker.index, "other rank")
     late.seq = 5
     late.send(CHAIN)
     other_rank.send(CHAIN, rank=2)
@@ -105,7 +105,7 @@ def test_ranks_have_their_own_blocks_and_sequences(worker):
 
 
 def test_a_batch_without_a_rank_gets_the_workers_default_rank():
-    worker = Fed(rank=3)
+    worker = FedWorker(rank=3)
     worker.send(CHAIN, rank=None)
     assert list(worker.match(T).ranks) == [3]
 
@@ -138,7 +138,7 @@ def test_a_message_that_arrives_twice_counts_once(worker):
 
 
 def test_the_view_is_partial_before_the_first_batch_and_after_a_late_join():
-    worker = Fed()
+    worker = FedWorker()
     assert (worker.status.view, worker.status.last_seq) == ("partial", None)
     worker.seq = 7
     worker.send(CHAIN)
@@ -170,29 +170,29 @@ def test_a_block_of_uncertain_identity_is_skipped(worker, event, says):
 
 
 def test_a_store_with_too_few_tokens_indexes_its_whole_blocks():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2, 3, 4], T[:10]))
     assert (worker.matched(T), worker.status.view) == (8, "partial")
 
 
 @pytest.mark.parametrize("kind", ["mla_attention", "sink_full_attention"])
 def test_other_kinds_of_full_attention_are_exact(kind):
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1], T[:4], kv_cache_spec_kind=kind))
     assert (worker.matched(T), worker.status.view) == (4, "exact")
 
 
 def test_the_block_size_is_learned_from_the_events():
-    worker = Fed()
+    worker = FedWorker()
     assert "8 tokens, not 4" in worker.send(stored([1, 2], T, block_size=8))
-    Fed(worker.index, "small").send(stored([1, 2, 3], T[:12]))
+    FedWorker(worker.index, "small").send(stored([1, 2, 3], T[:12]))
     matches = worker.index.match(Prompt(T, PLAIN))
     assert (matches["w"].cached_tokens, matches["small"].cached_tokens) == (8, 12)
     assert (worker.status.block_size, worker.status.view) == (8, "exact")
 
 
 def test_bigram_blocks_need_the_token_after_them():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([1, 2], [[n, n + 1] for n in range(1, 9)]))
     assert (worker.matched(T[:9]), worker.matched([*T[:8], 0])) == (8, 4)
     assert (worker.match(T[:9]).cached_tokens, worker.match(T[:10]).cached_tokens) == (4, 8)
@@ -201,7 +201,7 @@ def test_bigram_blocks_need_the_token_after_them():
 def test_a_removed_worker_leaves_nothing_behind(worker):
     worker.index.remove_worker("w")
     assert worker.index.match(Prompt(T, PLAIN)) == {}
-    again = Fed(worker.index)
+    again = FedWorker(worker.index)
     again.send()
     assert again.matched(T) == 0
 
@@ -209,7 +209,7 @@ def test_a_removed_worker_leaves_nothing_behind(worker):
 @pytest.mark.parametrize("scheme", SaltScheme)
 @pytest.mark.parametrize("order", ["tail first", "head first", "shuffled"])
 def test_memory_follows_live_blocks(order, scheme):
-    worker = Fed(Index(salt_scheme=scheme))
+    worker = FedWorker(Index(salt_scheme=scheme))
     rng = random.Random(0)
     used = worker.index._table.bytes_used
 
@@ -231,7 +231,7 @@ def test_memory_follows_live_blocks(order, scheme):
 
 
 def test_a_sequence_that_slides_forever_keeps_no_ancestors():
-    worker = Fed()
+    worker = FedWorker()
     worker.send(stored([0], T[:4]))
     for n in range(1, 5000):
         worker.send(stored([n], T[:4], parent=n - 1), removed(n - 1))

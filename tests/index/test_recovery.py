@@ -17,7 +17,7 @@ from kvatlas.index.recovery.readers import RecoverReader
 from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.keys import SaltScheme
 from tests.support.journals import journalled, recovered
-from tests.support.wire import Fed, message, removed, scope, stored, tokens
+from tests.support.wire import FedWorker, message, removed, scope, stored, tokens
 
 T = tokens(4)
 
@@ -46,9 +46,9 @@ def test_every_field_of_a_scope_has_a_case():
 def test_live_replayed_and_dumped_blocks_answer_alike_and_can_be_continued(identity, scheme):
     first, later, owner, stranger = IDENTITIES[identity]
     relay, journal = journalled(scheme=scheme)
-    live = Fed(Index(salt_scheme=scheme))
+    live = FedWorker(Index(salt_scheme=scheme))
     frames = message(0, stored([1, 2], T[:8], **first))
-    replayed = Fed(Index(salt_scheme=scheme), sources=[RecoverySourceKind.REPLAY])
+    replayed = FedWorker(Index(salt_scheme=scheme), sources=[RecoverySourceKind.REPLAY])
     worker = replayed.index.worker("w")
     fetch = worker.main_stream.poll(1)
     worker.main_stream.on_replayed_batch(fetch, worker.decode_replayed(frames))
@@ -98,7 +98,7 @@ def test_a_relay_that_started_late_says_so_and_does_not_replace_a_better_view():
     client = recovered(journal.recover(None, None))
     assert (client.matched(T), client.status.view) == (4, "partial")
 
-    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    client = FedWorker(sources=[RecoverySourceKind.RECOVER])
     client.send(stored([1, 2, 3, 4], T))
     worker = client.index.worker("w")
     worker.main_stream.poll(1)
@@ -151,7 +151,7 @@ def test_an_answer_reads_the_same_however_it_is_cut_and_never_passes_for_whole_i
 @pytest.fixture
 def gap_with_silent_source():
     """Return a worker that has a gap and a replay endpoint that never answers, and its stream."""
-    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    client = FedWorker(sources=[RecoverySourceKind.REPLAY])
     client.send(stored([1, 2, 3, 4], T))
     stream = client.index.worker("w").main_stream
     stream.poll(1)
@@ -192,7 +192,7 @@ def test_the_reorder_buffer_is_bounded(gap_with_silent_source, monkeypatch):
 
 
 def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_the_next_batch():
-    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    client = FedWorker(sources=[RecoverySourceKind.REPLAY])
     frames = message(0, stored([1, 2, 3, 4], T))
     client.index.feed("w", frames)
     worker = client.index.worker("w")
@@ -209,7 +209,7 @@ def test_an_idle_stream_whose_source_falls_silent_is_hidden_until_the_next_batch
 
 
 def test_a_source_that_has_never_answered_does_not_hide_the_blocks():
-    client = Fed(sources=[RecoverySourceKind.REPLAY])
+    client = FedWorker(sources=[RecoverySourceKind.REPLAY])
     client.send(stored([1, 2, 3, 4], T))
     for tick in range(100):
         client.index.worker("w").main_stream.poll(1 + tick / 4)
@@ -236,7 +236,7 @@ def drive(client, answer, since, seconds=5):
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restarted):
-    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    client = FedWorker(sources=[RecoverySourceKind.RECOVER])
     journal = LocalIndexer(0, 4)
     client.send(stored([1, 2, 3, 4], T))
     client.send(removed(4, 3, 2))
@@ -248,7 +248,7 @@ def test_a_journal_that_is_behind_is_told_from_one_of_a_restarted_engine(restart
 
 @pytest.mark.parametrize("source", [RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
 def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alone(source):
-    client = Fed(sources=[source])
+    client = FedWorker(sources=[source])
     empty = LocalIndexer(0, 4)
     client.send(stored([9], tokens(1, 50)))
     drive(client, empty.get_events_json, 1)
@@ -260,7 +260,7 @@ def test_a_source_that_keeps_nothing_costs_the_blocks_once_and_is_then_left_alon
 
 @pytest.mark.parametrize("arrives", ["live", "lost"])
 def test_a_dump_from_between_two_events_of_a_batch_is_repaired(arrives):
-    client = Fed(sources=[RecoverySourceKind.RECOVER])
+    client = FedWorker(sources=[RecoverySourceKind.RECOVER])
     journal = LocalIndexer(0, 4)
     journal.apply_stored(0, T[:8], [1, 2])
     journal.apply_stored(1, T[8:], [3, 4], 2)
@@ -275,7 +275,7 @@ def test_a_dump_from_between_two_events_of_a_batch_is_repaired(arrives):
 
 
 def test_a_dump_that_is_slow_to_begin_does_not_stop_the_idle_checks():
-    client = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
+    client = FedWorker(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
     client.seq = 7
     worker = client.index.worker("w")
     checks = []
@@ -292,7 +292,7 @@ def test_a_dump_that_is_slow_to_begin_does_not_stop_the_idle_checks():
 
 
 def test_a_batch_that_is_malformed_in_the_replay_too_is_repaired_by_a_dump():
-    client = Fed(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
+    client = FedWorker(sources=[RecoverySourceKind.REPLAY, RecoverySourceKind.RECOVER])
     journal = LocalIndexer(0, 4)
     worker = client.index.worker("w")
     messages = [message(0), [b"", (1).to_bytes(8), b"junk"]]

@@ -6,7 +6,7 @@ from kvatlas import Prompt
 from kvatlas.keys import sglang
 from tests.support.captures import frames_of, lines_of
 from tests.support.journals import journalled, recovered
-from tests.support.wire import Fed, load_json, removed, scope, stored, tokens
+from tests.support.wire import FedWorker, load_json, removed, scope, stored, tokens
 
 T = tokens(3)
 WIDE = 1_000_000 + (1 << 61)
@@ -27,7 +27,7 @@ CAPTURES = {
 @pytest.mark.parametrize("through_dumps", [False, True])
 def test_requests_are_predicted_exactly(name, through_dumps):
     relay, journal = journalled(engine="sglang")
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     results = []
     for line in lines_of(f"sglang/{name}"):
         if line["kind"] == "frames":
@@ -55,7 +55,7 @@ def test_requests_are_predicted_exactly(name, through_dumps):
 )
 def test_each_vectors_events_match_their_own_scope_alone(vector):
     given = vector["input"]
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     worker.send(*vector["events"])
     owner = {"adapter": "sql-lora" if given["lora_id"] else None, "salt": given["cache_salt"]}
     apart = given["extra_key"] and given["format"] == "dynamo" and not given["lora_id"]
@@ -67,7 +67,7 @@ def test_each_vectors_events_match_their_own_scope_alone(vector):
 @pytest.mark.parametrize("bigram", [False, True])
 def test_wide_tokens_match_only_themselves(bigram):
     ids = [*T[:4], WIDE, WIDE, WIDE + 1, *T[7:], 0]
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     labels = sglang.event_hashes(Prompt(ids, scope()), 4, bigram=bigram)
     worker.send(stored(labels, [ids[n : n + 2] for n in range(12)] if bigram else ids[:12]))
     assert worker.matched(ids) == 12
@@ -77,7 +77,7 @@ def test_wide_tokens_match_only_themselves(bigram):
 
 
 def test_an_older_array_has_its_salt_in_a_map():
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     fields = ["BlockStored", [1, 2, 3], None, T, 4, None, "GPU"]
     worker.send([*fields, {"cache_salt": "s"}], ["BlockStored", [9], None, T[:4], 4, None])
     assert (worker.matched(T, scope(salt="s")), worker.matched(T)) == (12, 4)
@@ -85,7 +85,7 @@ def test_an_older_array_has_its_salt_in_a_map():
 
 
 def test_a_host_backup_states_its_own_scope():
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     owner = scope(salt="s")
     labels = sglang.event_hashes(Prompt(T, owner), 4)
     worker.send(
@@ -96,7 +96,7 @@ def test_a_host_backup_states_its_own_scope():
 
 
 def test_hashes_that_cannot_be_recomputed_are_reported_once():
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     assert "extra_key" in worker.send(stored([1], T[:4]))
     assert (worker.send(stored([2], T[4:8])), worker.matched(T)) == (None, 0)
 
@@ -104,7 +104,7 @@ def test_hashes_that_cannot_be_recomputed_are_reported_once():
 @pytest.mark.parametrize("place", [1, 9])
 def test_an_image_does_not_hide_an_extra_key(place):
     ids = [*T[:place], WIDE, *T[place + 1 :]]
-    worker = Fed(engine="sglang")
+    worker = FedWorker(engine="sglang")
     labels = sglang.event_hashes(Prompt(ids, scope()), 4, extra_key="k", event_format="dynamo")
     worker.send(stored(labels, ids))
     assert worker.matched(ids) == 0

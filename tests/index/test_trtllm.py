@@ -11,7 +11,7 @@ from kvatlas.keys import trtllm
 from tests.support import wire
 from tests.support.journals import journalled, recovered
 from tests.support.trtllm import CREATED, Numbered, hashes, moved, removed, stored
-from tests.support.wire import PLAIN, Fed, tokens
+from tests.support.wire import PLAIN, FedWorker, tokens
 
 T = tokens(4)
 H = hashes(Prompt(T, PLAIN))
@@ -28,7 +28,7 @@ class TrtllmWorker:
     """This feeds a worker in an index with answers of `/kv_cache_events`."""
 
     def __init__(self, fed=None):
-        self.fed = fed or Fed(engine="trtllm")
+        self.fed = fed or FedWorker(engine="trtllm")
         self.number = Numbered()
 
     def send(self, *events, **envelope):
@@ -56,7 +56,7 @@ def test_each_scope_finds_its_own_blocks_whatever_the_events_leave_out(version, 
 
 @pytest.mark.parametrize("owner", SCOPES[:5])
 def test_each_scope_finds_only_its_own_blocks_over_zmq(owner):
-    worker = Fed(engine="trtllm")
+    worker = FedWorker(engine="trtllm")
     keys = trtllm.v2_hashes(Prompt(T, owner), 4)
     labels = [int.from_bytes(key[:8], signed=True) for key in keys]
     worker.send(wire.stored(labels, T), wire.stored(labels, T), wire.removed(labels[3]))
@@ -97,7 +97,7 @@ def test_a_short_last_block_counts_if_the_prompt_has_all_of_it(owner):
 
 
 def test_the_block_size_is_learned_from_the_events():
-    engine = TrtllmWorker(Fed(engine="trtllm", block_size=32))
+    engine = TrtllmWorker(FedWorker(engine="trtllm", block_size=32))
     engine.send(CREATED, stored(T[:2], PLAIN), stored(T, PLAIN))
     assert (engine.cached(), engine.fed.status.block_size) == (16, 4)
 

@@ -29,7 +29,7 @@ OTHER = stored([11, 12, 13, 14], OTHER_TOKENS)
 @pytest.fixture(autouse=True)
 def short_timeouts(monkeypatch):
     monkeypatch.setattr(stream, "IDLE_SECONDS", 0.2)
-    monkeypatch.setattr(stream, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(stream, "RECOVERY_TIMEOUT_SECONDS", 1.0)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import xxhash
 from kvatlas import Adapter, Index, Media, Prompt, Scope
 from kvatlas.keys import SaltScheme, block_hashes, sequence_hashes
 from kvatlas.keys.dynamo import BlockSpec, extra_id, prompt_chain
-from tests.support.wire import PLAIN, Fed, load_json, scope, tokens
+from tests.support.wire import PLAIN, FedWorker, load_json, scope, tokens
 
 VECTORS = load_json("dynamo/hashes.json.gz")
 
@@ -44,7 +44,7 @@ def test_reproduces_the_deepinfra_fork_by_default(vector):
 
 @named(VECTORS["wire_vectors"])
 def test_events_get_dynamos_hashes_except_where_it_ignores_an_identity(vector):
-    worker = Fed(Index(salt_scheme="dynamo"))
+    worker = FedWorker(Index(salt_scheme="dynamo"))
     worker.send(vector["event"])
     [run] = worker.index.worker("w").snapshots()[0].runs()
     hashes = memoryview(run.hashes).cast("Q").tolist()

@@ -6,7 +6,7 @@ from kvatlas import Adapter, Media, Prompt, Scope
 from kvatlas.events.model import Stored
 from kvatlas.events.vllm import VllmDecoder
 from kvatlas.keys import llmd, sglang, trtllm, vllm
-from tests.support.captures import Asked, vllm_capture
+from tests.support.captures import RecordedRequest, vllm_capture
 from tests.support.wire import load_json
 
 
@@ -117,10 +117,12 @@ def test_vllm(name, algorithm):
     """Every hash that kvatlas computes for a recorded prompt is among those that vLLM stored."""
     size, steps = vllm_capture(name)
     compared = 0
-    batches = (VllmDecoder("m").decode(step) for step in steps if not isinstance(step, Asked))
+    batches = (
+        VllmDecoder("m").decode(step) for step in steps if not isinstance(step, RecordedRequest)
+    )
     stores = (event for batch in batches for event in batch.events if isinstance(event, Stored))
     held = {label for store in stores for label in memoryview(store.labels).cast("Q")}
-    for prompt in (step.prompt for step in steps if isinstance(step, Asked)):
+    for prompt in (step.prompt for step in steps if isinstance(step, RecordedRequest)):
         if prompt.scope.adapter is None:
             hashes = vllm.block_hashes(prompt, size, algorithm=algorithm)
             compared += len(hashes)

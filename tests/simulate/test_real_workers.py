@@ -8,7 +8,7 @@ import pytest
 from kvatlas.routing.router import DEFAULT_POLICY
 from kvatlas.simulate.reuse import ceiling
 from kvatlas.simulate.run import simulate
-from kvatlas.simulate.settings import SEGMENT, EngineConfig, FleetConfig
+from kvatlas.simulate.settings import SEGMENT_TOKENS, EngineConfig, FleetConfig
 from kvatlas.simulate.trace import TraceRequest
 from tests.support.net import kvatlas_process
 
@@ -26,7 +26,7 @@ def conversations(count):
             chat.pop()
         segments = [*chat, number]
         chat[:] = segments
-        requests.append(TraceRequest(number, SEGMENT * len(segments), 2, segments))
+        requests.append(TraceRequest(number, SEGMENT_TOKENS * len(segments), 2, segments))
     return requests
 
 
@@ -41,7 +41,7 @@ async def test_the_simulated_hit_rate_is_that_of_real_workers(cluster):
             urls.append(url)
         gateway = await cluster.gateway(*urls)
         for request in requests:
-            tokens = [segment for segment in request.segments for _ in range(SEGMENT)]
+            tokens = [segment for segment in request.segments for _ in range(SEGMENT_TOKENS)]
             hits += (await gateway.ask(prompt=tokens, max_tokens=2, ignore_eos=True)).cached
     real = hits / sum(request.input_length for request in requests)
     fleet = FleetConfig(workers=2, cache_tokens=16 * PAGES)

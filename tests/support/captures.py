@@ -17,7 +17,7 @@ IMAGES = [[(RED, 3)]] * 2 + [[(BLUE, 3)], [(RED, 3)], [(RED, 49), (BLUE, 116)]]
 IMAGES += [[("client-id-1", 3)]] * 2
 
 
-class Asked(NamedTuple):
+class RecordedRequest(NamedTuple):
     """This is a recorded request, with the cached tokens that the engine reported for it."""
 
     prompt: Prompt
@@ -52,5 +52,5 @@ def vllm_capture(name):
             media = [Media(image, offset, IMAGE_TOKENS) for image, offset in next(images)]
         else:
             media = [Media(*fields) for fields in line.get("media", ())]
-        steps.append(Asked(Prompt(line["prompt_token_ids"], owner, media), cached, line))
+        steps.append(RecordedRequest(Prompt(line["prompt_token_ids"], owner, media), cached, line))
     return meta["block_size"], steps

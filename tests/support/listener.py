@@ -11,7 +11,7 @@ def prefix(scope, media, tokens):
     return scope, tuple(tokens), frozenset(item for item in media if item.offset < len(tokens))
 
 
-class Listener:
+class ReferenceIndex:
     """This checks that a cache's events are consistent, and predicts its hits from them."""
 
     def __init__(self, groups):
@@ -21,7 +21,7 @@ class Listener:
         self.kinds = {}
         self.unit = None
 
-    def hear(self, events):
+    def apply(self, events):
         for event in events:
             if isinstance(event, Cleared):
                 self.copies.clear()

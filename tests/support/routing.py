@@ -11,7 +11,7 @@ from kvatlas.routing.admission import Limits
 from kvatlas.routing.ledger import LoadArrays
 from kvatlas.routing.router import Router
 from kvatlas.routing.types import Decision, RoutingRequest, Target, TokenizedRequest
-from tests.support.wire import CLEARED, PLAIN, Fed, removed, stored
+from tests.support.wire import CLEARED, PLAIN, FedWorker, removed, stored
 
 PREFIX = list(range(2000))
 POOL = "m"
@@ -52,7 +52,7 @@ class RoutedFleet:
         self.index = Index()
         self.router = Router(self.index, policy, Limits(requests_per_target=limit))
         self.block_size = block_size
-        self.workers = {name: Fed(self.index, name, block_size=block_size) for name in names}
+        self.workers = {name: FedWorker(self.index, name, block_size=block_size) for name in names}
         for name in names:
             self.index.worker(name).start_empty()
         self.targets = {

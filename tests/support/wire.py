@@ -60,7 +60,7 @@ def scope(*, model="m", adapter=None, salt=None):
     return Scope(model, Adapter(adapter) if adapter else None, salt)
 
 
-class Fed:
+class FedWorker:
     """This is one worker in an index. `send` feeds it batches, and numbers them consecutively."""
 
     def __init__(self, index=None, name="w", model="m", **options):

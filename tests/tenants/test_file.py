@@ -30,7 +30,12 @@ def test_add_prints_only_a_key_and_stores_only_its_hash(path):
     first = run_tenants(path, "add", "alice", "--model", "m")
     second = run_tenants(path, "add", "alice")
     keys = [result.stdout.removesuffix("\n") for result in (first, second)]
-    assert [read(path).owner(key) for key in [*keys, "kva_0", ""]] == ["alice", "alice", None, None]
+    assert [read(path).tenant_of_key(key) for key in [*keys, "kva_0", ""]] == [
+        "alice",
+        "alice",
+        None,
+        None,
+    ]
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert read(path).tenants["alice"].models == ["m"]
     assert not any(key in path.read_text() for key in keys)
@@ -42,7 +47,7 @@ def test_keys_and_tenants_can_be_listed_and_removed(path):
     listed = run_tenants(path, "list").stdout
     salt = read(path).derive("alice", "salt", None)
     assert run_tenants(path, "remove", "alice", "--key", listed.split()[2]).exit_code == 0
-    assert (read(path).owner(old), read(path).owner(new)) == (None, "alice")
+    assert (read(path).tenant_of_key(old), read(path).tenant_of_key(new)) == (None, "alice")
     run_tenants(path, "remove", "alice")
     assert "no tenant" in run_tenants(path, "remove", "alice").stderr
     run_tenants(path, "add", "alice")
@@ -53,7 +58,7 @@ def test_rotation_changes_the_salts_and_keeps_the_keys(path):
     key = run_tenants(path, "add", "alice").stdout.strip()
     before = read(path)
     run_tenants(path, "rotate")
-    assert read(path).owner(key) == "alice"
+    assert read(path).tenant_of_key(key) == "alice"
     assert read(path).derive("alice", "salt", None) != before.derive("alice", "salt", None)
 
 
@@ -81,7 +86,7 @@ def test_version_1_opens_with_the_same_salts(tmp_path, data):
     path = tmp_path / "tenants"
     path.write_bytes(data)
     config = read(path)
-    assert config.owner("k") == "alice"
+    assert config.tenant_of_key("k") == "alice"
     assert config.tenants["alice"].max_in_flight == 2
     assert config.derive("alice", "salt", None) == SALT
 
@@ -117,7 +122,7 @@ def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, mes
     bad = change(VERSION_1)
     path.write_text(bad)
     watched.refresh()
-    assert watched.config.owner("k") == "alice"
+    assert watched.config.tenant_of_key("k") == "alice"
     assert message in watched.problem
     assert message in caplog.text
     assert "abab" not in caplog.text
@@ -128,7 +133,7 @@ def test_a_bad_edit_is_explained_and_loses_nothing(tmp_path, caplog, change, mes
 
     path.write_text(json.dumps({**json.loads(VERSION_1), "tenants": {}}))
     watched.refresh()
-    assert watched.config.owner("k") is None
+    assert watched.config.tenant_of_key("k") is None
     assert watched.problem is None
 
 

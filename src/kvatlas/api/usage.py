@@ -11,7 +11,7 @@ class TokenUsage(NamedTuple):
 
     prompt_tokens: int | None
     cached_tokens: int | None
-    alone: bool
+    without_choices: bool
     """Whether the usage came without choices, as it does in the last chunk of a stream."""
     output_tokens: int | None = None
 

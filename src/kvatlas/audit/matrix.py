@@ -10,10 +10,15 @@ from kvatlas.audit.discovery import AuditedModel
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import ProbeError, Prober
 from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant
-from kvatlas.probing.verdict import Outcome, Verdict
+from kvatlas.probing.verdict import IsolationOutcome, Verdict
 
 _OFFLOAD_SECONDS = 1.0
-_WORST_FIRST = (Outcome.LEAK, Outcome.INCONCLUSIVE, Outcome.ISOLATED, Outcome.UNSUPPORTED)
+_WORST_FIRST = (
+    IsolationOutcome.LEAK,
+    IsolationOutcome.INCONCLUSIVE,
+    IsolationOutcome.ISOLATED,
+    IsolationOutcome.UNSUPPORTED,
+)
 _FOLLOW_UP_TEXT = "Go on."
 
 
@@ -70,7 +75,7 @@ class AuditMatrix:
             # All variants share the same tiers, so the first variant that works is enough.
             if needs_eviction_row and calibration.failure is None:
                 needs_eviction_row = False
-                calibration.test.entry = variant._replace(name=f"{variant.name} after eviction")
+                calibration.test.variant = variant._replace(name=f"{variant.name} after eviction")
                 yield await self._test_row(calibration, evict=True)
 
     async def _calibrate(self, variant: ProbeVariant) -> _Calibration:
@@ -82,7 +87,7 @@ class AuditMatrix:
             if failure is not None and variant.has_fixed_image:
                 failure = _image_error_as_unsupported(failure)
             calibration = _Calibration(test, model, failure)
-            if failure is None or failure.outcome is not Outcome.UNSUPPORTED:
+            if failure is None or failure.outcome is not IsolationOutcome.UNSUPPORTED:
                 return calibration
             unsupported.append(calibration)
         return unsupported[0]
@@ -97,11 +102,11 @@ class AuditMatrix:
     ) -> AuditCell:
         """Compare each pair of callers that the dimension has, and return the worst result."""
         test, model, failure = calibration
-        variant = test.entry
+        variant = test.variant
         make_cell = partial(AuditCell, variant, dimension.name)
         pairs = dimension.pairs(RowSetup(variant, model, self._models, self._key_count))
         if not pairs:
-            return make_cell(Verdict(Outcome.UNSUPPORTED, dimension.why_no_pairs))
+            return make_cell(Verdict(IsolationOutcome.UNSUPPORTED, dimension.why_no_pairs))
         if failure is not None:
             return make_cell(failure)
 
@@ -114,18 +119,24 @@ class AuditMatrix:
             else:
                 verdict = await test.compare(pair.owner, pair.stranger)
 
-            if dimension is MODEL and verdict.outcome is Outcome.LEAK and not model.has_root:
+            if (
+                dimension is MODEL
+                and verdict.outcome is IsolationOutcome.LEAK
+                and not model.has_root
+            ):
                 reason = (
                     "two names share a cache, but the server does not say if they are one model"
                 )
-                verdict = Verdict(Outcome.UNSUPPORTED, reason)
+                verdict = Verdict(IsolationOutcome.UNSUPPORTED, reason)
             if dimension is IMAGE:
                 verdict = await self._check_image_verdict(variant, pair.owner, verdict)
-            cells.append(make_cell(verdict, pair, test.text()))
+            cells.append(make_cell(verdict, pair, test.new_text()))
 
             keys_differ = pair.owner.key != pair.stranger.key
             if variant.is_follow_up and keys_differ and await self._leaks_response(variant, pair):
-                verdict = Verdict(Outcome.LEAK, "B has continued a response of A's by its id")
+                verdict = Verdict(
+                    IsolationOutcome.LEAK, "B has continued a response of A's by its id"
+                )
                 cells.append(make_cell(verdict, pair, _FOLLOW_UP_TEXT, leaks_response=True))
         return min(cells, key=lambda cell: _WORST_FIRST.index(cell.verdict.outcome))
 
@@ -137,11 +148,11 @@ class AuditMatrix:
         After a leak, the `unrelated` salts show whether the server drops salts or only alters them.
         """
         verdict, owner, stranger = await test.compare_salts(unrelated.owner)
-        if verdict.outcome is Outcome.LEAK:
+        if verdict.outcome is IsolationOutcome.LEAK:
             unrelated_verdict = await test.compare(unrelated.owner, unrelated.stranger)
-            if unrelated_verdict.outcome is Outcome.LEAK:
+            if unrelated_verdict.outcome is IsolationOutcome.LEAK:
                 return unrelated_verdict, unrelated
-            if unrelated_verdict.outcome is Outcome.ISOLATED:
+            if unrelated_verdict.outcome is IsolationOutcome.ISOLATED:
                 verdict = verdict._replace(
                     reason=f"{verdict.reason}; the salts differ only in the case of their last "
                     "letter, so the server truncates salts or ignores their case"
@@ -153,15 +164,19 @@ class AuditMatrix:
     ) -> Verdict:
         """Correct the verdict for a text-only server, which may refuse images or ignore them."""
         verdict = _image_error_as_unsupported(verdict)
-        if verdict.outcome is not Outcome.LEAK:
+        if verdict.outcome is not IsolationOutcome.LEAK:
             return verdict
         try:
-            with_image = await self._prober.sample(variant, owner, "Hello.")
-            without_image = await self._prober.sample(variant, owner._replace(image=None), "Hello.")
+            with_image = await self._prober.measure(variant, owner, "Hello.")
+            without_image = await self._prober.measure(
+                variant, owner._replace(image=None), "Hello."
+            )
         except ProbeError:
             return verdict
         if with_image.tokens is not None and with_image.tokens == without_image.tokens:
-            return Verdict(Outcome.UNSUPPORTED, "the server leaves images out of the prompt")
+            return Verdict(
+                IsolationOutcome.UNSUPPORTED, "the server leaves images out of the prompt"
+            )
         return verdict
 
     async def _leaks_response(self, variant: ProbeVariant, pair: CallerPair) -> bool:
@@ -185,10 +200,10 @@ class AuditMatrix:
     async def _evict(self, test: IsolationTest) -> None:
         """Send new prompts until they amount to `evict_tokens`."""
         await asyncio.sleep(_OFFLOAD_SECONDS)  # A slower tier may be written in the background.
-        caller = ProbeIdentity(test.site.model)
+        caller = ProbeIdentity(test.target.model)
         sent = 0
         while sent < self._evict_tokens:
-            result = await self._prober.sample(test.entry, caller, test.text())
+            result = await self._prober.measure(test.variant, caller, test.new_text())
             sent += result.tokens or test.letters
         await self._prober.counters.settle()
 
@@ -200,4 +215,4 @@ def _image_error_as_unsupported(verdict: Verdict) -> Verdict:
     """
     if verdict.status in (None, 401, 429, 503):
         return verdict
-    return verdict._replace(outcome=Outcome.UNSUPPORTED)
+    return verdict._replace(outcome=IsolationOutcome.UNSUPPORTED)

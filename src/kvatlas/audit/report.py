@@ -10,14 +10,18 @@ from typing import Any
 from kvatlas.audit.dimensions import DIMENSIONS, SALT
 from kvatlas.audit.matrix import AuditCell
 from kvatlas.probing import timing
-from kvatlas.probing.prober import Budget
+from kvatlas.probing.prober import ProbeBudget
 from kvatlas.probing.variants import Body, ProbeIdentity
-from kvatlas.probing.verdict import HitSignal, Outcome
+from kvatlas.probing.verdict import HitSignal, IsolationOutcome
 from kvatlas.terminal import format_table, printable
 
 _ID_PLACEHOLDER = "ID_FROM_THE_ANSWER_ABOVE"
-_CELL_TEXTS = {Outcome.LEAK: "LEAK", Outcome.UNSUPPORTED: "-"}
-_EXIT_CODES = {Outcome.ISOLATED: 0, Outcome.LEAK: 1, Outcome.INCONCLUSIVE: 3}
+_CELL_TEXTS = {IsolationOutcome.LEAK: "LEAK", IsolationOutcome.UNSUPPORTED: "-"}
+_EXIT_CODES = {
+    IsolationOutcome.ISOLATED: 0,
+    IsolationOutcome.LEAK: 1,
+    IsolationOutcome.INCONCLUSIVE: 3,
+}
 _DESCRIPTIONS = {dimension.name: dimension.description for dimension in DIMENSIONS}
 
 
@@ -29,7 +33,7 @@ def count_outcomes(cells: list[AuditCell]) -> str:
 
 def supported(cells: list[AuditCell]) -> list[AuditCell]:
     """Return the cells that test something that the server offers."""
-    return [cell for cell in cells if cell.verdict.outcome is not Outcome.UNSUPPORTED]
+    return [cell for cell in cells if cell.verdict.outcome is not IsolationOutcome.UNSUPPORTED]
 
 
 @dataclass
@@ -38,7 +42,7 @@ class AuditReport:
 
     url: str
     rows: list[list[AuditCell]]
-    budget: Budget
+    budget: ProbeBudget
     key_count: int
     header_names: list[str]
     """The headers that the user added to every request."""
@@ -48,12 +52,16 @@ class AuditReport:
         return [cell for row in self.rows for cell in row]
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> IsolationOutcome:
         """The worst outcome of any cell. It is inconclusive if nothing could be tested."""
         outcomes = {cell.verdict.outcome for cell in supported(self.cells)}
-        if Outcome.LEAK in outcomes:
-            return Outcome.LEAK
-        return Outcome.ISOLATED if outcomes == {Outcome.ISOLATED} else Outcome.INCONCLUSIVE
+        if IsolationOutcome.LEAK in outcomes:
+            return IsolationOutcome.LEAK
+        return (
+            IsolationOutcome.ISOLATED
+            if outcomes == {IsolationOutcome.ISOLATED}
+            else IsolationOutcome.INCONCLUSIVE
+        )
 
     @property
     def exit_code(self) -> int:
@@ -71,8 +79,8 @@ class AuditReport:
     def as_text(self) -> str:
         lines = [
             *self._matrix_lines(),
-            *self._reason_lines(Outcome.UNSUPPORTED, "Not tested (-)"),
-            *self._reason_lines(Outcome.INCONCLUSIVE, "Inconclusive"),
+            *self._reason_lines(IsolationOutcome.UNSUPPORTED, "Not tested (-)"),
+            *self._reason_lines(IsolationOutcome.INCONCLUSIVE, "Inconclusive"),
             *self._leak_lines(),
             *self._summary_lines(),
         ]
@@ -88,7 +96,7 @@ class AuditReport:
             "signal": cell.verdict.signal,
             "reason": cell.verdict.reason,
         }
-        if cell.verdict.outcome is Outcome.LEAK:
+        if cell.verdict.outcome is IsolationOutcome.LEAK:
             fields["requests"] = self._reproduction(cell)
         return fields
 
@@ -106,7 +114,7 @@ class AuditReport:
         for name in columns:
             yield f"{name}: {_DESCRIPTIONS[name]}"
 
-    def _reason_lines(self, outcome: Outcome, heading: str) -> Iterator[str]:
+    def _reason_lines(self, outcome: IsolationOutcome, heading: str) -> Iterator[str]:
         """Yield each reason for an outcome once, with the rows or columns that it concerns."""
         by_reason: dict[str, list[AuditCell]] = {}
         for cell in self.cells:
@@ -124,7 +132,7 @@ class AuditReport:
 
     def _leak_lines(self) -> Iterator[str]:
         for cell in self.cells:
-            if cell.verdict.outcome is Outcome.LEAK:
+            if cell.verdict.outcome is IsolationOutcome.LEAK:
                 yield ""
                 yield f"Leak on {cell.variant.title}, {_DESCRIPTIONS[cell.dimension]}:"
                 yield f"{cell.verdict.reason}."

@@ -8,7 +8,7 @@ from kvatlas.audit.discovery import AuditedModel, AuditError, discover_server, m
 from kvatlas.audit.matrix import AuditMatrix
 from kvatlas.audit.report import AuditReport, count_outcomes, supported
 from kvatlas.clients.session import new_session
-from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.prober import ProbeBudget, Prober
 from kvatlas.probing.variants import VARIANTS
 from kvatlas.terminal import printable
 
@@ -34,7 +34,7 @@ async def audit(
     settings: AuditSettings, on_progress: Callable[[str], None] = lambda _: None
 ) -> AuditReport:
     """Audit a server, passing progress messages to `on_progress`. Raise AuditError if it cannot."""
-    budget = Budget(settings.max_requests, settings.max_tokens)
+    budget = ProbeBudget(settings.max_requests, settings.max_tokens)
     key_count = len(settings.keys)
     async with new_session() as session:
         new_prober = partial(

@@ -37,7 +37,7 @@ def _secret(context: typer.Context, option: typer.CallbackParam, text: str | Non
 def _authorities(path: str | None) -> str | None:
     try:
         if path is not None:
-            _ = Credentials(authorities=(path := os.path.expanduser(path))).tls  # noqa: PTH111
+            _ = Credentials(ca_file=(path := os.path.expanduser(path))).tls  # noqa: PTH111
     except OSError as error:
         raise typer.BadParameter(f"{path}: {error.strerror or error}") from None
     return path

@@ -27,7 +27,7 @@ _STOP_SECONDS = 5
 _QUESTION = "Name three things to see in a harbour."
 
 
-def prepare(model: str) -> tuple[list[str], Checkpoint]:
+def fetch_model(model: str) -> tuple[list[str], Checkpoint]:
     """Download the model once for all workers, and return their flags and its checkpoint."""
     try:
         if not ModelFiles(model).is_here:
@@ -44,7 +44,7 @@ def prepare(model: str) -> tuple[list[str], Checkpoint]:
 
 
 @contextlib.asynccontextmanager
-async def trial(
+async def running_with_local_workers(
     settings: GatewaySettings, model: str, count: int, flags: list[str], checkpoint: Checkpoint
 ) -> AsyncIterator[None]:
     """Run `count` workers and a gateway in front of them, and print a request to try."""

@@ -209,13 +209,13 @@ def serve(
         run_server(running(settings))
         return
 
-    from kvatlas.cli.local_workers import prepare, trial
+    from kvatlas.cli.local_workers import fetch_model, running_with_local_workers
 
     model = model or DEFAULT_MODEL
     try:
-        flags, checkpoint = prepare(model)
+        flags, checkpoint = fetch_model(model)
     except ValueError as error:
         fail(error)
     if template := paths.get(model) or paths.get(""):
         flags.append(f"--chat-template={template}")
-    run_server(trial(settings, model, local_workers or 2, flags, checkpoint))
+    run_server(running_with_local_workers(settings, model, local_workers or 2, flags, checkpoint))

@@ -11,7 +11,7 @@ class Credentials:
     """What authenticates kvatlas to a server, and the server to kvatlas."""
 
     bearer: str | None = field(default=None, repr=False)
-    authorities: str | None = None
+    ca_file: str | None = None
     """The path of a PEM file with certificates to trust, in addition to the system's."""
     server_name: str | None = None
     """The host name that the server's certificate must have, if the URL has an IP address."""
@@ -23,7 +23,7 @@ class Credentials:
     @property
     def tls(self) -> ssl.SSLContext:
         """The TLS context. Getting it raises OSError if the `authorities` file cannot be read."""
-        return _tls_context(self.authorities, self.server_name)
+        return _tls_context(self.ca_file, self.server_name)
 
 
 class _ServerNameContext(ssl.SSLContext):
@@ -37,12 +37,12 @@ class _ServerNameContext(ssl.SSLContext):
 
 
 @functools.cache
-def _tls_context(authorities: str | None, server_name: str | None) -> ssl.SSLContext:
+def _tls_context(ca_file: str | None, server_name: str | None) -> ssl.SSLContext:
     context = _ServerNameContext(ssl.PROTOCOL_TLS_CLIENT)
     context.server_name = server_name
     context.load_default_certs()
-    if authorities is not None:
-        context.load_verify_locations(authorities)
+    if ca_file is not None:
+        context.load_verify_locations(ca_file)
     return context
 
 

@@ -20,7 +20,7 @@ def new_session(
     credentials: Credentials = ANONYMOUS, timeout: aiohttp.ClientTimeout = _CONNECT_TIMEOUT_ONLY
 ) -> aiohttp.ClientSession:
     """Return a session that adds the credentials to a request, but no cookies or compression."""
-    has_tls_settings = credentials.authorities or credentials.server_name
+    has_tls_settings = credentials.ca_file or credentials.server_name
     tls = credentials.tls if has_tls_settings else True
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls),

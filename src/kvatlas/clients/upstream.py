@@ -33,13 +33,13 @@ _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KE
 class UpstreamFault(Enum):
     """The ways in which a request to a worker can fail."""
 
-    UNREACHED = auto()
+    CONNECT_FAILED = auto()
     """No connection could be made, so nothing was sent."""
     EXHAUSTED = auto()
     """This process has run out of sockets or memory, so nothing was sent."""
     BROKEN = auto()
     """The connection was closed or aborted, or the response was invalid."""
-    SILENT = auto()
+    READ_TIMEOUT = auto()
     """The worker has sent nothing for longer than the pool's read timeout."""
 
 
@@ -65,7 +65,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self.error: UpstreamError | None = None
-        self.heard = time.monotonic()
+        self.last_activity = time.monotonic()
         """The time of the last activity, from which the read and idle timeouts count."""
         self.paused = False
         """Reading has stopped because the sink is full, so the worker's silence means nothing."""
@@ -84,16 +84,16 @@ class UpstreamConnection(asyncio.Protocol):
         self._done = False
         self._reusable = False
 
-    async def ask(self, head: bytes, body: bytes) -> None:
+    async def send_request(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait until the response's body has begun or ended."""
         self._reset()
-        self.heard = time.monotonic()
+        self.last_activity = time.monotonic()
         if self.error is None and not self._transport.is_closing():
             self._transport.writelines([head, body])
         while not self.status:
             await self._wait()
 
-    async def next(self) -> bytes:
+    async def read_some(self) -> bytes:
         """Wait for more of the body, and return what has arrived. At the end, that is empty."""
         while not (self._chunks or self._done):
             await self._wait()
@@ -107,11 +107,11 @@ class UpstreamConnection(asyncio.Protocol):
             await self._wait()
         return self._take_chunks()
 
-    async def pump(self, sink: Callable[[bytes], bool]) -> bool:
+    async def stream_to(self, sink: Callable[[bytes], bool]) -> bool:
         """Pass the body to `sink` as it arrives, and return whether the body has ended.
 
-        If `sink` returns False, reading pauses until `pump` is called again. The piece that arrives
-        together with the end of the body does not go to `sink`, but is left for `read`.
+        If `sink` returns False, reading pauses until `stream_to` is called again. The piece that
+        arrives together with the end of the body does not go to `sink`, but is left for `read`.
         """
         self._sink = sink
         self._set_paused(False)
@@ -166,7 +166,7 @@ class UpstreamConnection(asyncio.Protocol):
         if paused == self.paused:
             return
         self.paused = paused
-        self.heard = time.monotonic()
+        self.last_activity = time.monotonic()
         if self._transport.is_closing():
             return
         if paused:
@@ -193,7 +193,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._wake()
 
     def data_received(self, data: bytes) -> None:
-        self.heard = self._pool.heard = time.monotonic()
+        self.last_activity = self._pool.last_activity = time.monotonic()
         self.received += len(data)
         try:
             self._parser.feed_data(data)
@@ -232,13 +232,13 @@ class UpstreamConnection(asyncio.Protocol):
 class ConnectionPool:
     """The keep-alive connections to one worker.
 
-    `patience` is the read timeout: the seconds for which the worker may send nothing, before a
+    `read_timeout` is the read timeout: the seconds for which the worker may send nothing, before a
     response or within one.
     """
 
-    def __init__(self, base_url: str, credentials: Credentials, patience: float) -> None:
+    def __init__(self, base_url: str, credentials: Credentials, read_timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self.heard = 0.0
+        self.last_activity = 0.0
         """The last time at which the worker sent anything, on any connection."""
         url = urlsplit(base_url)
         is_https = url.scheme == "https"
@@ -247,7 +247,7 @@ class ConnectionPool:
         self._tls = credentials.tls if is_https else None
         self._path_prefix = quote(url.path, "/%:@")
         self._own_headers = {"host": url.netloc, **credentials.headers}
-        self._read_timeout = patience
+        self._read_timeout = read_timeout
         self._idle: deque[UpstreamConnection] = deque()
         """The connections that can be reused, with the most recently released last."""
         self._active: set[UpstreamConnection] = set()
@@ -275,7 +275,7 @@ class ConnectionPool:
             may_have_closed_as_idle = (
                 not reused.received
                 and error.fault is UpstreamFault.BROKEN
-                and time.monotonic() - reused.heard <= _CLOSE_RACE_SECONDS
+                and time.monotonic() - reused.last_activity <= _CLOSE_RACE_SECONDS
             )
             if not may_have_closed_as_idle:
                 raise
@@ -294,7 +294,7 @@ class ConnectionPool:
         elif connection.error is None:
             self._idle.append(connection)
 
-    def abandon(self, why: str) -> None:
+    def fail_waiting(self, why: str) -> None:
         """Fail every request that is waiting for the worker, and not for a slow client."""
         for connection in self._active:
             if not connection.paused:
@@ -312,14 +312,14 @@ class ConnectionPool:
         self._active.add(connection)
         self._schedule_timeout_check()
         try:
-            await connection.ask(head, body)
+            await connection.send_request(head, body)
         except BaseException:
             connection.__exit__()
             raise
         return connection
 
     def _take_idle(self) -> UpstreamConnection | None:
-        while self._idle and time.monotonic() - self._idle[-1].heard < KEEP_ALIVE_SECONDS:
+        while self._idle and time.monotonic() - self._idle[-1].last_activity < KEEP_ALIVE_SECONDS:
             connection = self._idle.pop()
             if connection.error is None:
                 return connection
@@ -333,7 +333,7 @@ class ConnectionPool:
                 )
         except OSError as error:
             is_local = error.errno in _LOCAL_RESOURCE_ERRORS
-            fault = UpstreamFault.EXHAUSTED if is_local else UpstreamFault.UNREACHED
+            fault = UpstreamFault.EXHAUSTED if is_local else UpstreamFault.CONNECT_FAILED
             raise UpstreamError(fault, cannot_connect(error)) from None
         return connection
 
@@ -346,10 +346,10 @@ class ConnectionPool:
     def _check_timeouts(self) -> None:
         self._timer = None
         now = time.monotonic()
-        while self._idle and now - self._idle[0].heard >= KEEP_ALIVE_SECONDS:
+        while self._idle and now - self._idle[0].last_activity >= KEEP_ALIVE_SECONDS:
             self._idle.popleft().fail(UpstreamFault.BROKEN, "the connection was idle")
         for connection in self._active:
-            if not connection.paused and now - connection.heard > self._read_timeout:
+            if not connection.paused and now - connection.last_activity > self._read_timeout:
                 why = f"it has sent nothing for {self._read_timeout:g} s"
-                connection.fail(UpstreamFault.SILENT, why)
+                connection.fail(UpstreamFault.READ_TIMEOUT, why)
         self._schedule_timeout_check()

@@ -16,7 +16,7 @@ from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.worker import Worker
 from kvatlas.index import Index
 from kvatlas.index.hit_arrays import WorkerSelection
-from kvatlas.probing.prober import Budget, ProbeError, Sample
+from kvatlas.probing.prober import ProbeBudget, ProbeError, ProbeResult
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text, variants_of
 from kvatlas.scope import Prompt, Scope
 from kvatlas.tokenization.settings import TokenizerSettings
@@ -85,7 +85,7 @@ class _Checks:
     _variant: ProbeVariant
     """The kind of request that the model takes: a completion, or else an embedding."""
     _text: str
-    _first_answer: Sample
+    _first_answer: ProbeResult
     _prompt: Prompt
 
     def __init__(
@@ -97,7 +97,7 @@ class _Checks:
         self._tokenizers = tokenizers
         self._flags = worker.engine.setup_flags
         self._subscription = next(iter(worker.subscriptions), None)
-        self._prober = worker.prober(Budget(50, 10**8))
+        self._prober = worker.prober(ProbeBudget(50, 10**8))
         self._blocks_before_prompt = 0
 
     async def reachable(self) -> CheckResult:
@@ -232,7 +232,7 @@ class _Checks:
         self,
         variant: ProbeVariant,
         text: str,
-        answer: Sample,
+        answer: ProbeResult,
         local: LocalTokenizer | None,
         load_problem: str | None,
     ) -> CheckResult:
@@ -302,9 +302,11 @@ class _Checks:
         self._blocks_before_prompt = self._stored_blocks()
         self._first_answer = await self._send(variant, self._text, counters=True)
 
-    async def _send(self, variant: ProbeVariant, text: str, *, counters: bool = False) -> Sample:
+    async def _send(
+        self, variant: ProbeVariant, text: str, *, counters: bool = False
+    ) -> ProbeResult:
         identity = ProbeIdentity(self._model.id)
-        return await self._prober.sample(variant, identity, text, counters=counters)
+        return await self._prober.measure(variant, identity, text, counters=counters)
 
     def _stored_blocks(self) -> int:
         return 0 if self._subscription is None else self._subscription.worker.counts.stored_blocks

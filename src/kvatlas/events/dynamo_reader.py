@@ -109,9 +109,6 @@ class SectionEvent(NamedTuple):
     incomplete: bool
 
 
-Entry = SectionEvent
-
-
 class Field(NamedTuple):
     """A Field is one member of a section.
 

@@ -39,7 +39,7 @@ class Republisher:
             self._last_timestamp = timestamp
             self._socket.send_multipart(batch.frames)
 
-    def mirror(self, connected: bool) -> None:
+    def set_engine_connected(self, connected: bool) -> None:
         """Break the subscribers' connections when the connection to the engine breaks.
 
         A broken connection is a subscriber's only sign that an engine has died.

@@ -31,9 +31,9 @@ class TopicDemux(ZmqReceiver):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
-        self.lines: dict[str, list[PodSubscription]] = {}
+        self.subscriptions: dict[str, list[PodSubscription]] = {}
         """This has the subscriptions of each pod."""
-        self.on_stranger: Callable[[str, str], None] | None = None
+        self.on_unknown_pod: Callable[[str, str], None] | None = None
         """This is called with a pod and a model that have no subscription, and may create one."""
         self.publishers = 0
         """This many engines are connected."""
@@ -53,7 +53,11 @@ class TopicDemux(ZmqReceiver):
 
     def close_if_idle(self) -> None:
         """Close the socket if it has no subscription, and nobody waits for new pods."""
-        if not self.lines and self.on_stranger is None and _by_address.get(self.address) is self:
+        if (
+            not self.subscriptions
+            and self.on_unknown_pod is None
+            and _by_address.get(self.address) is self
+        ):
             del _by_address[self.address]
             self._stop_receiving()
 
@@ -77,8 +81,8 @@ class TopicDemux(ZmqReceiver):
         match topic[:_MAX_TOPIC_BYTES].decode(errors="replace").split("@", 2):
             case ["kv", pod, model]:
                 subscription = self._find_by_name(pod, model)
-                if subscription is None and self.on_stranger is not None:
-                    self.on_stranger(pod, model)
+                if subscription is None and self.on_unknown_pod is not None:
+                    self.on_unknown_pod(pod, model)
                     subscription = self._find_by_name(pod, model)
             case _:
                 subscription = self._find_by_connection(descriptor)
@@ -87,7 +91,7 @@ class TopicDemux(ZmqReceiver):
         return subscription
 
     def _find_by_name(self, pod: str, model: str) -> "PodSubscription | None":
-        for subscription in self.lines.get(pod, ()):
+        for subscription in self.subscriptions.get(pod, ()):
             if subscription.claim_model(model):
                 return subscription
         return None
@@ -95,7 +99,7 @@ class TopicDemux(ZmqReceiver):
     def _find_by_connection(self, descriptor: int) -> "PodSubscription | None":
         """Find the subscription for a topic that names no pod. A sole engine needs no name."""
         subscriptions = self._all_subscriptions()
-        if len(subscriptions) == self.publishers == 1 and self.on_stranger is None:
+        if len(subscriptions) == self.publishers == 1 and self.on_unknown_pod is None:
             return subscriptions[0]
         for subscription in subscriptions:
             if descriptor in subscription.descriptors:
@@ -103,7 +107,7 @@ class TopicDemux(ZmqReceiver):
         return None
 
     def _all_subscriptions(self) -> list["PodSubscription"]:
-        return [subscription for of_pod in self.lines.values() for subscription in of_pod]
+        return [subscription for of_pod in self.subscriptions.values() for subscription in of_pod]
 
     def _on_slice_end(self, *, drained: bool) -> None:
         broken: set[int] = set()
@@ -117,7 +121,7 @@ class TopicDemux(ZmqReceiver):
             changed.update(self._all_subscriptions())
         for subscription in changed:
             # A callback may have closed the subscription in the meantime.
-            if subscription in self.lines.get(subscription.pod, ()):
+            if subscription in self.subscriptions.get(subscription.pod, ()):
                 subscription.update_connection(broken)
 
     def _on_connection_event(self, event: int, descriptor: int) -> None:
@@ -169,7 +173,7 @@ class PodSubscription(Subscription):
         self.descriptors: set[int] = set()
         """The pod's messages have arrived on these connections."""
         self._demux = TopicDemux.at(endpoint)
-        same_pod = self._demux.lines.setdefault(self.pod, [])
+        same_pod = self._demux.subscriptions.setdefault(self.pod, [])
         for other in same_pod:
             if not other.models or not self.models or other.models & self.models:
                 raise OSError(f"the pod {self.pod} is already followed at {endpoint.address}")
@@ -217,8 +221,8 @@ class PodSubscription(Subscription):
 
     def close(self) -> None:
         super().close()
-        same_pod = self._demux.lines[self.pod]
+        same_pod = self._demux.subscriptions[self.pod]
         same_pod.remove(self)
         if not same_pod:
-            del self._demux.lines[self.pod]
+            del self._demux.subscriptions[self.pod]
         self._demux.close_if_idle()

@@ -18,7 +18,7 @@ from kvatlas.fleet.health import Health
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.subscriptions import WorkerSubscriptions
 from kvatlas.index import Index
-from kvatlas.probing.prober import Budget, Prober
+from kvatlas.probing.prober import ProbeBudget, Prober
 
 RANK_HEADER = "x-data-parallel-rank"
 
@@ -134,7 +134,7 @@ class Worker:
         """Return the name of each place that a request can be steered to, with its rank."""
         return {name: rank for name, rank, _ in self.subscriptions.ranks} or {self.url: None}
 
-    def prober(self, budget: Budget) -> Prober:
+    def prober(self, budget: ProbeBudget) -> Prober:
         """Return a prober for the gateway's own test requests, which go to the first rank."""
         rank = next(iter(self.target_names().values()))
         headers = {} if rank is None else {RANK_HEADER: str(rank)}
@@ -182,11 +182,11 @@ class Worker:
     def _poll_failed(self, error: EngineError, asked_at: float) -> None:
         """Eject the worker, unless it is merely busy."""
         # A worker that is slow to answer the poll, but does answer requests, is not dead.
-        is_silent = error.timed_out and self.connections.heard < asked_at
+        is_silent = error.timed_out and self.connections.last_activity < asked_at
         self._silent_polls = self._silent_polls + 1 if is_silent else 0
         is_hung = self._silent_polls >= _SILENT_POLLS_BEFORE_EJECTION
         if is_hung:
-            self.connections.abandon(str(error))
+            self.connections.fail_waiting(str(error))
         is_busy = self.is_up and (error.timed_out or error.status == 429)
         if is_hung or not is_busy:
             self.mark_down(str(error))

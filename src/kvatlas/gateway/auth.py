@@ -105,10 +105,10 @@ class Authenticator:
             key = request.headers.get("x-api-key", "").strip()
         if not key:
             raise _unauthorized("send an API key as `Authorization: Bearer KEY`")
-        name = self._tenants.config.owner(key)
+        name = self._tenants.config.tenant_of_key(key)
         if name is None:
             self._tenants.refresh()  # The key may have been added this very moment.
-            name = self._tenants.config.owner(key)
+            name = self._tenants.config.tenant_of_key(key)
         if name is None:
             raise _unauthorized("this API key is not valid")
         return TenantCaller(request, request_id, self._tenants.config, name)

@@ -17,9 +17,9 @@ from kvatlas.api.route import Route
 from kvatlas.engines.models import ServedModel
 from kvatlas.fleet.worker import Worker
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
-from kvatlas.probing.prober import Budget
+from kvatlas.probing.prober import ProbeBudget
 from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, variants_of
-from kvatlas.probing.verdict import Outcome, Verdict
+from kvatlas.probing.verdict import IsolationOutcome, Verdict
 from kvatlas.tenants.isolation import RequestFeatures
 from kvatlas.web.http import HttpError
 
@@ -187,7 +187,7 @@ class Canaries:
     def _objection(self, state: _CanaryState, probe: RequiredProbe) -> HttpError | None:
         """Return the error for a request that needs this canary, or None if it has been passed."""
         verdict = state.verdict
-        if verdict is not None and verdict.outcome is Outcome.ISOLATED:
+        if verdict is not None and verdict.outcome is IsolationOutcome.ISOLATED:
             return None
         title = probe.variant.title
         if verdict is None:
@@ -197,13 +197,13 @@ class Canaries:
                 return None
             message = f"no worker serves {title} for this model: {verdict.reason}"
             return HttpError(404, message, "route_not_served")
-        if verdict.outcome is Outcome.INCONCLUSIVE:
+        if verdict.outcome is IsolationOutcome.INCONCLUSIVE:
             if self._allow_inconclusive:
                 return None
             return _unproven(
                 f"no worker has shown that it keeps tenants apart on {title}: {verdict.reason}"
             )
-        leaks = verdict.outcome is Outcome.LEAK
+        leaks = verdict.outcome is IsolationOutcome.LEAK
         fault = "shares its cache across salts" if leaks else "takes no salt"
         message = f"the worker is refused for {title}, where it {fault}: {verdict.reason}"
         return HttpError(403, message, "route_not_isolated")
@@ -240,13 +240,13 @@ async def _run(
         state.verdict = verdict
         state.is_offered = is_offered
         state.task = None
-        if verdict.outcome in (Outcome.ISOLATED, Outcome.LEAK):
+        if verdict.outcome in (IsolationOutcome.ISOLATED, IsolationOutcome.LEAK):
             state.due_at = math.inf
         else:
             pause = min(RETRY_SECONDS * 2 ** min(state.tries, 7), _MAX_RETRY_SECONDS)
             state.due_at = time.monotonic() + pause
         state.tries += 1
-        is_fine = verdict.outcome is Outcome.ISOLATED or not is_offered
+        is_fine = verdict.outcome is IsolationOutcome.ISOLATED or not is_offered
         _log.log(
             logging.INFO if is_fine else logging.WARNING,
             "worker %s, canary on %s: %s (%s)",
@@ -259,20 +259,22 @@ async def _run(
 
 async def _test(worker: Worker, model: ServedModel, variant: ProbeVariant) -> tuple[Verdict, bool]:
     """Run one canary. Return its verdict, and whether the worker takes such requests at all."""
-    prober = worker.prober(Budget(_MAX_REQUESTS, _MAX_TOKENS))
+    prober = worker.prober(ProbeBudget(_MAX_REQUESTS, _MAX_TOKENS))
     test = IsolationTest(
         ProbeTarget(prober, model.id, model.max_model_len, _LONGEST_PROMPT), variant
     )
     try:
         obstacle = await test.calibrate()
-        if obstacle is not None and obstacle.outcome is Outcome.UNSUPPORTED:
+        if obstacle is not None and obstacle.outcome is IsolationOutcome.UNSUPPORTED:
             obstacle = await test.calibrate()  # One refusal may be a passing one.
         if obstacle is not None:
-            return obstacle, obstacle.outcome is not Outcome.UNSUPPORTED
+            return obstacle, obstacle.outcome is not IsolationOutcome.UNSUPPORTED
         verdict, _, _ = await test.compare_salts(ProbeIdentity(model.id), [_TENANT_SALT_LENGTH])
     except Exception:
         _log.exception("a canary on %s failed", worker.url)
-        return Verdict(Outcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"), True
+        return Verdict(
+            IsolationOutcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"
+        ), True
     return verdict, True
 
 

@@ -36,7 +36,7 @@ async def allowed_targets(
             needed = required_probes(
                 pool.base_model,
                 request.route,
-                request.isolated.traits,
+                request.isolated.features,
                 is_follow_up=request.previous_response_id is not None,
                 may_be_split=pool_request.may_be_split,
             )

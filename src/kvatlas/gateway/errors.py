@@ -22,6 +22,6 @@ def rejected(rejection: Rejection) -> HttpError:
 
 
 def worker_failed(error: UpstreamError) -> HttpError:
-    if error.fault is UpstreamFault.SILENT:
+    if error.fault is UpstreamFault.READ_TIMEOUT:
         return HttpError(504, f"the worker timed out: {error}", "worker_timeout")
     return HttpError(502, f"the worker's connection failed: {error}", "worker_failed")

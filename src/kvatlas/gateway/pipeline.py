@@ -151,9 +151,9 @@ class RequestContext:
 
     def on_failure(self, error: UpstreamError) -> None:
         """End an attempt that got no answer. Another may follow, unless this raises HttpError."""
-        if error.fault is UpstreamFault.SILENT:
+        if error.fault is UpstreamFault.READ_TIMEOUT:
             self._worker.health.after_timeout()
-        elif error.fault is UpstreamFault.UNREACHED:
+        elif error.fault is UpstreamFault.CONNECT_FAILED:
             self._worker.mark_down(str(error))
         self._retries.after_failure(self._worker.url, error)
 

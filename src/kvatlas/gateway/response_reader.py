@@ -91,7 +91,7 @@ class ResponseReader:
             usage = read_usage(event_data(event)) if _USAGE.search(event) else None
             if usage is not None:
                 self._merge_usage(usage)
-            if not (self._withhold_usage and usage is not None and usage.alone):
+            if not (self._withhold_usage and usage is not None and usage.without_choices):
                 kept.append(event)
         return b"".join(kept)
 

@@ -43,7 +43,7 @@ class Retries:
         """Count an attempt that got no answer. Raise HttpError if no other worker may be tried."""
         if error.fault is UpstreamFault.EXHAUSTED:
             raise overloaded(f"the gateway {error}")
-        if error.fault is UpstreamFault.SILENT:
+        if error.fault is UpstreamFault.READ_TIMEOUT:
             raise worker_failed(error)
         if error.fault is UpstreamFault.BROKEN:
             self._broken_connections += 1

@@ -61,14 +61,6 @@ class CacheLayout:
         self._rules = rules
         self._report = report
 
-    @property
-    def geometry(self) -> BlockSpec:
-        return self.block_spec
-
-    @property
-    def obstacle(self) -> str | None:
-        return self.problem
-
     def block_size_of(self, layers: Layers) -> int:
         return layers.block_size or self.block_spec.block_size
 

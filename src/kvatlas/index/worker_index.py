@@ -78,18 +78,6 @@ class WorkerIndex:
         self._refresh(None)
 
     @property
-    def filer(self) -> WorkerBlocks:
-        return self.blocks
-
-    @property
-    def main(self) -> EventStream:
-        return self.main_stream
-
-    @property
-    def streams(self) -> Collection[EventStream]:
-        return self._streams
-
-    @property
     def rank_count(self) -> int:
         """Return how many data-parallel ranks the events have shown, which is at least 1."""
         return len(self._streams)

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from kvatlas.index import Match
-from kvatlas.index.journal.dump import Section
+from kvatlas.index.journal.dump import DumpSection
 from kvatlas.indexer.registry import RegisteredRank, RoutingGroup, WorkerRegistry
 
 
@@ -95,7 +95,7 @@ def _describe_listener(listener: RegisteredRank) -> dict[str, Any]:
     }
 
 
-def dump_sections(registry: WorkerRegistry) -> Iterator[Section]:
+def dump_sections(registry: WorkerRegistry) -> Iterator[DumpSection]:
     """Yield one section of `/dump` for each routing group."""
     for group in registry:
         # Each worker is looked up when its turn comes, since it may leave during the dump.
@@ -103,4 +103,4 @@ def dump_sections(registry: WorkerRegistry) -> Iterator[Section]:
             (listener.instance_id, partial(group.worker, name))
             for name, listener in group.listeners.items()
         ]
-        yield Section(group.section_name, group.block_size, registry.salt_scheme, workers)
+        yield DumpSection(group.section_name, group.block_size, registry.salt_scheme, workers)

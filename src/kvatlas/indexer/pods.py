@@ -28,7 +28,10 @@ def registering_pods(
     demux = TopicDemux.at(endpoint)
 
     def register_pod(pod: str, model: str) -> None:
-        if len(demux.lines) >= MAX_PODS or len(demux.lines.get(pod, ())) >= MAX_MODELS_PER_POD:
+        if (
+            len(demux.subscriptions) >= MAX_PODS
+            or len(demux.subscriptions.get(pod, ())) >= MAX_MODELS_PER_POD
+        ):
             demux.warn(f"the limit is {MAX_PODS} pods, with {MAX_MODELS_PER_POD} models each")
             return
         if not pod or not model:
@@ -48,9 +51,9 @@ def registering_pods(
             unregistration = Unregister(instance_id, model, template.routing_group)
             subscription.on_break = lambda: registry.unregister(unregistration)
 
-    demux.on_stranger = register_pod
+    demux.on_unknown_pod = register_pod
     try:
         yield
     finally:
-        demux.on_stranger = None
+        demux.on_unknown_pod = None
         demux.close_if_idle()

@@ -14,9 +14,9 @@ from functools import partial
 from typing import NamedTuple
 
 from kvatlas.probing import timing
-from kvatlas.probing.prober import ProbeError, Prober, Sample
+from kvatlas.probing.prober import ProbeError, Prober, ProbeResult
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text
-from kvatlas.probing.verdict import HitSignal, Outcome, Verdict
+from kvatlas.probing.verdict import HitSignal, IsolationOutcome, Verdict
 
 _INITIAL_LETTERS = 160
 _SHORT_LETTERS = 24
@@ -46,9 +46,9 @@ class ProbeTarget:
     """Prompts may grow to this many tokens in search of a hit."""
     letters: int = _INITIAL_LETTERS
     """The length of text with which the next calibration starts."""
-    hopeless: bool = False
+    never_hits: bool = False
     """No length has given a hit, so further variants try only one length."""
-    scattered: bool = False
+    has_replicas: bool = False
     """Requests are spread over several replicas, each with its own cache."""
 
 
@@ -69,8 +69,8 @@ class IsolationTest:
     """
 
     def __init__(self, target: ProbeTarget, variant: ProbeVariant) -> None:
-        self.site = target
-        self.entry = variant
+        self.target = target
+        self.variant = variant
         self.signal = HitSignal.USAGE
         self.letters = target.letters
         """The number of random letters in each prompt."""
@@ -79,7 +79,7 @@ class IsolationTest:
         self._distrusts_usage = False
         """Usage fields never showed a hit, so the counters are read in their place."""
 
-    def text(self) -> str:
+    def new_text(self) -> str:
         """Return a new random text of the calibrated length."""
         return random_text(self.letters)
 
@@ -89,9 +89,9 @@ class IsolationTest:
         Return None on success, and otherwise a verdict that says why nothing can be tested.
         """
         try:
-            return await self._calibrate(ProbeIdentity(self.site.model))
+            return await self._calibrate(ProbeIdentity(self.target.model))
         except ProbeError as error:
-            return Verdict.of_error(error)
+            return Verdict.from_error(error)
 
     async def compare_salts(
         self, caller: ProbeIdentity, lengths: Sequence[int] = (128, 24)
@@ -103,7 +103,7 @@ class IsolationTest:
         for length in lengths:
             owner, stranger = (caller._replace(salt=salt) for salt in _similar_salts(length))
             verdict = await self.compare(owner, stranger)
-            if verdict.outcome is not Outcome.UNSUPPORTED:
+            if verdict.outcome is not IsolationOutcome.UNSUPPORTED:
                 break
         return verdict, owner, stranger
 
@@ -121,19 +121,19 @@ class IsolationTest:
                     return verdict
             if between is not None:
                 reason = "this test needs usage fields, or counters without other traffic"
-                return Verdict(Outcome.INCONCLUSIVE, reason)
+                return Verdict(IsolationOutcome.INCONCLUSIVE, reason)
             return await timing.compare(
                 self._sender(owner),
                 self._sender(stranger),
-                self.text,
+                self.new_text,
                 require_same_worker=owner.model == stranger.model,
             )
         except ProbeError as error:
-            return Verdict.of_error(error)
+            return Verdict.from_error(error)
 
     async def _calibrate(self, caller: ProbeIdentity) -> Verdict | None:
-        target = self.site
-        variant = self.entry
+        target = self.target
+        variant = self.variant
         self.signal = HitSignal.COUNTERS  # The first response with usage fields changes this.
         short = await self._measure(caller, random_text(_SHORT_LETTERS))
         if variant.pooled and short.tokens:
@@ -143,7 +143,7 @@ class IsolationTest:
         accepted_lengths: list[int] = []
         for letters in self._lengths_to_try():
             self.letters = letters
-            text = self.text()
+            text = self.new_text()
             try:
                 first = await self._measure(caller, text)
             except ProbeError as error:
@@ -156,14 +156,16 @@ class IsolationTest:
                 target.longest_prompt = letters
                 return await self._calibrate(caller)
             if variant.has_long_input and first.tokens and first.tokens <= (target.max_length or 0):
-                return Verdict(Outcome.UNSUPPORTED, "a long input is cut short, and not split")
+                return Verdict(
+                    IsolationOutcome.UNSUPPORTED, "a long input is cut short, and not split"
+                )
             accepted_lengths.append(letters)
             self._learn_tokens_per_letter(short, first)
 
             hits = await self._repeat(caller, text, short, first)
             was_measured |= bool(hits)
             if any(hits):
-                target.scattered |= not all(hits)
+                target.has_replicas |= not all(hits)
                 if not variant.has_long_input:
                     target.letters = letters
                 return None
@@ -171,8 +173,8 @@ class IsolationTest:
 
     def _lengths_to_try(self) -> Iterator[int]:
         """Yield growing numbers of letters, since a hybrid model's blocks can be very large."""
-        target = self.site
-        if self.entry.has_long_input:
+        target = self.target
+        if self.variant.has_long_input:
             yield int(1.6 * (target.max_length or _GUESSED_MAX_LENGTH) / self._tokens_per_letter)
             return
         letters = target.letters
@@ -181,25 +183,25 @@ class IsolationTest:
             letters = min(letters, target.max_length // 3)
             max_tokens = min(max_tokens, int(0.8 * target.max_length))
         yield letters
-        while not target.hopeless:
+        while not target.never_hits:
             longer = min(4 * letters, int(max_tokens / self._tokens_per_letter))
             if longer <= 1.2 * letters:
                 return
             letters = longer
             yield letters
 
-    def _learn_tokens_per_letter(self, short: Sample, full: Sample) -> None:
+    def _learn_tokens_per_letter(self, short: ProbeResult, full: ProbeResult) -> None:
         """Compare a short prompt with one of the present length, so the template cancels out."""
         if short.tokens and full.tokens and self.letters > _SHORT_LETTERS:
             added_tokens = full.tokens - short.tokens
             self._tokens_per_letter = max(added_tokens / (self.letters - _SHORT_LETTERS), 1)
 
     async def _repeat(
-        self, caller: ProbeIdentity, text: str, short: Sample, first: Sample
+        self, caller: ProbeIdentity, text: str, short: ProbeResult, first: ProbeResult
     ) -> list[bool]:
         """Repeat a text and set the baseline. Return whether each measurable repeat hit."""
         repeats = [await self._measure(caller, text) for _ in range(_CALIBRATION_REPEATS)]
-        unrelated = await self._measure(caller, self.text())
+        unrelated = await self._measure(caller, self.new_text())
         # One first letter in common can complete a block, so the whole template counts.
         template_tokens = min(
             (short.tokens or 0) - _SHORT_LETTERS, (first.tokens or 0) - self.letters
@@ -211,9 +213,9 @@ class IsolationTest:
         self, caller: ProbeIdentity, lengths: list[int], *, was_measured: bool
     ) -> Verdict | None:
         """Go on calibrating after no length has shown a hit: by counters, and then by timing."""
-        target = self.site
+        target = self.target
         counters = target.prober.counters
-        if self.signal is HitSignal.USAGE and not target.hopeless and await counters.totals():
+        if self.signal is HitSignal.USAGE and not target.never_hits and await counters.totals():
             # A proxy may write 0 into the usage fields, whatever the engine has said.
             self._distrusts_usage = True
             await counters.settle()
@@ -222,17 +224,17 @@ class IsolationTest:
         if has_only_counters or not was_measured:
             for letters in lengths:
                 self.letters = letters
-                if await timing.hits_are_faster(self._sender(caller), self.text):
+                if await timing.hits_are_faster(self._sender(caller), self.new_text):
                     self.signal = HitSignal.TIMING
                     return None
-        target.hopeless = True
-        return Verdict(Outcome.INCONCLUSIVE, _NO_HIT if was_measured else _NO_SIGNAL)
+        target.never_hits = True
+        return Verdict(IsolationOutcome.INCONCLUSIVE, _NO_HIT if was_measured else _NO_SIGNAL)
 
     async def _compare_hits(
         self, owner: ProbeIdentity, stranger: ProbeIdentity, between: _Step | None
     ) -> Verdict | None:
         """Run rounds until the result is clear. Return None if no round could be measured."""
-        target = self.site
+        target = self.target
         unclear_reason = None
         leaks = passes = fillers = 0
         for _ in range(_MAX_ROUNDS):
@@ -243,23 +245,25 @@ class IsolationTest:
                 leaks += 1
                 # Other traffic could fake one hit in the counters, so there a leak must show twice.
                 if self.signal is HitSignal.USAGE or leaks > 1:
-                    return Verdict(Outcome.LEAK, result.summary, self.signal)
+                    return Verdict(IsolationOutcome.LEAK, result.summary, self.signal)
                 unclear_reason = f"B hit once, but not again: {result.summary}"
             elif not result.owner_hit:
                 if between is not None:
-                    return Verdict(Outcome.UNSUPPORTED, "no tier has kept the prompt", self.signal)
+                    return Verdict(
+                        IsolationOutcome.UNSUPPORTED, "no tier has kept the prompt", self.signal
+                    )
                 unclear_reason = f"A missed its own prompt: {result.summary}"
-                target.scattered = True
+                target.has_replicas = True
             elif owner.model == stranger.model and not result.same_worker:
                 unclear_reason = timing.DIFFERENT_WORKERS
                 fillers += 1
             elif not leaks:
                 passes += 1
-                if passes >= (_PASSES_WITH_REPLICAS if target.scattered else 1):
-                    return Verdict(Outcome.ISOLATED, result.summary, self.signal)
+                if passes >= (_PASSES_WITH_REPLICAS if target.has_replicas else 1):
+                    return Verdict(IsolationOutcome.ISOLATED, result.summary, self.signal)
         if unclear_reason is None:
             return None
-        return Verdict(Outcome.INCONCLUSIVE, unclear_reason, self.signal)
+        return Verdict(IsolationOutcome.INCONCLUSIVE, unclear_reason, self.signal)
 
     async def _run_round(
         self, owner: ProbeIdentity, stranger: ProbeIdentity, between: _Step | None, fillers: int
@@ -269,11 +273,11 @@ class IsolationTest:
         The stranger first sends `fillers` short requests, so that a gateway that takes turns comes
         back to the owner's worker.
         """
-        text = self.text()
+        text = self.new_text()
         first = await self._measure(owner, text)
         baseline = max(self._baseline, first.cached or 0)
         warm_workers = {first.worker}
-        if self.site.scattered:
+        if self.target.has_replicas:
             warm_workers |= await self._warm_replicas(owner, text, baseline)
         if between is not None:
             await between()
@@ -284,7 +288,7 @@ class IsolationTest:
 
         if _is_hit(shared, baseline):
             # The stranger may only have hit the template in its own cache.
-            unrelated = await self._measure(stranger, self.text())
+            unrelated = await self._measure(stranger, self.new_text())
             if unrelated.cached is None:
                 return None
             baseline = max(baseline, unrelated.cached)
@@ -319,14 +323,14 @@ class IsolationTest:
                 break
         return workers
 
-    async def _measure(self, caller: ProbeIdentity, text: str) -> Sample:
+    async def _measure(self, caller: ProbeIdentity, text: str) -> ProbeResult:
         """Send a text, and read its hit by the present signal. `cached` is None if that fails."""
-        result = await self.site.prober.sample(
-            self.entry,
+        result = await self.target.prober.measure(
+            self.variant,
             caller,
             text,
             counters=self.signal is HitSignal.COUNTERS,
-            despite_usage=self._distrusts_usage,
+            ignore_usage=self._distrusts_usage,
         )
         if result.reported and not self._distrusts_usage:
             self.signal = HitSignal.USAGE
@@ -337,10 +341,10 @@ class IsolationTest:
         return result
 
     def _sender(self, caller: ProbeIdentity) -> timing.Send:
-        return partial(self.site.prober.sample, self.entry, caller)
+        return partial(self.target.prober.measure, self.variant, caller)
 
 
-def _is_hit(result: Sample, baseline: int) -> bool:
+def _is_hit(result: ProbeResult, baseline: int) -> bool:
     return (result.cached or 0) > baseline + _CHANCE_TOKENS
 
 

@@ -42,7 +42,7 @@ class ProbeError(Exception):
 
 
 @dataclass
-class Budget:
+class ProbeBudget:
     """The requests and prompt tokens that probes may send, and how many they have sent.
 
     A request's tokens are estimated before it is sent, and corrected from its response.
@@ -61,7 +61,7 @@ class Budget:
         self.tokens += tokens
 
 
-class Sample(NamedTuple):
+class ProbeResult(NamedTuple):
     """What was measured of one probe request."""
 
     tokens: int | None
@@ -86,7 +86,7 @@ class Prober:
         self,
         session: aiohttp.ClientSession,
         base_url: str,
-        budget: Budget,
+        budget: ProbeBudget,
         metrics_urls: Sequence[str],
         keys: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
@@ -99,19 +99,19 @@ class Prober:
         self._keys = keys
         self._headers = dict(headers or {})
 
-    async def sample(
+    async def measure(
         self,
         variant: ProbeVariant,
         caller: ProbeIdentity,
         text: str,
         *,
         counters: bool = False,
-        despite_usage: bool = False,
-    ) -> Sample:
+        ignore_usage: bool = False,
+    ) -> ProbeResult:
         """Send `text` as `caller`, and measure the hit.
 
         With `counters`, the engine's counters give the hit if the response does not report it.
-        With `despite_usage` as well, the counters are used even if the response does report it.
+        With `ignore_usage` as well, the counters are used even if the response does report it.
         """
         previous_id = None
         if variant.is_follow_up:
@@ -119,7 +119,7 @@ class Prober:
         before = await self.counters.totals() if counters else None
         body = variant.body(caller, text, previous_id)
         result, _ = await self.post(variant.route, body, caller.key)
-        if before is None or (result.reported and not despite_usage):
+        if before is None or (result.reported and not ignore_usage):
             return result
         rise = await self.counters.rise(before, result.tokens)
         if rise is None:
@@ -139,7 +139,7 @@ class Prober:
             return msgspec.json.decode(response, type=_StoredResponse).id
         raise ProbeError("the server's response has no id", 400)
 
-    async def post(self, route: Route, body: Body, key: int) -> tuple[Sample, bytes]:
+    async def post(self, route: Route, body: Body, key: int) -> tuple[ProbeResult, bytes]:
         """Send a request within the budget, and return the measurement and the response's body.
 
         The request is repeated a few times while the server says that it is busy.
@@ -220,7 +220,9 @@ class _StoredResponse(msgspec.Struct):
     id: str
 
 
-def _measure(route: Route, response: bytes, headers: Mapping[str, str], seconds: float) -> Sample:
+def _measure(
+    route: Route, response: bytes, headers: Mapping[str, str], seconds: float
+) -> ProbeResult:
     """Read a response with status 200, streamed or not. Raise ProbeError if it ends in an error."""
     is_stream = "event-stream" in headers.get("content-type", "")
     chunks = [event_data(event) for event in split_events(response)] if is_stream else [response]
@@ -230,7 +232,7 @@ def _measure(route: Route, response: bytes, headers: Mapping[str, str], seconds:
     usages = [usage for usage in map(read_usage, chunks) if usage is not None]
     lengths = [usage.prompt_tokens or 0 for usage in usages]
     hits = [usage.cached_tokens for usage in usages if usage.cached_tokens is not None]
-    return Sample(
+    return ProbeResult(
         tokens=max(lengths, default=0) or None,
         cached=max(hits, default=None),
         seconds=seconds,

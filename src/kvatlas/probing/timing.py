@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from kvatlas.probing.prober import Sample
-from kvatlas.probing.verdict import HitSignal, Outcome, Verdict
+from kvatlas.probing.prober import ProbeResult
+from kvatlas.probing.verdict import HitSignal, IsolationOutcome, Verdict
 
-Send = Callable[[str], Awaitable[Sample]]
+Send = Callable[[str], Awaitable[ProbeResult]]
 """A function that sends a text as one particular caller."""
 
 SIGNIFICANCE = 1e-6
@@ -66,14 +66,16 @@ class _ResponseTimes:
         # The stranger is compared with itself on a new text, since it may use a slower model.
         p_leak = p_faster(self.stranger_shared, self.stranger_new)
         if p_leak < SIGNIFICANCE:
-            return Verdict(Outcome.LEAK, f"{self._summary()} (p = {p_leak:.0e})", HitSignal.TIMING)
+            return Verdict(
+                IsolationOutcome.LEAK, f"{self._summary()} (p = {p_leak:.0e})", HitSignal.TIMING
+            )
         # The absence of a difference proves nothing: the stranger must be slower than a real hit.
         owner_hit = p_faster(self.owner_repeat, self.owner_first) < SIGNIFICANCE
         stranger_missed = p_faster(self.owner_repeat, self.stranger_shared) < SIGNIFICANCE
         if p_leak > _SUSPICIOUS_P and owner_hit and stranger_missed:
-            return Verdict(Outcome.ISOLATED, self._summary(), HitSignal.TIMING)
+            return Verdict(IsolationOutcome.ISOLATED, self._summary(), HitSignal.TIMING)
         reason = f"the times are not clear: {self._summary()}"
-        return Verdict(Outcome.INCONCLUSIVE, reason, HitSignal.TIMING)
+        return Verdict(IsolationOutcome.INCONCLUSIVE, reason, HitSignal.TIMING)
 
     def _summary(self) -> str:
         return (
@@ -108,13 +110,15 @@ async def compare(
                 fillers = (fillers + 1) % _MAX_FILLERS
                 discarded += 1
                 if discarded > 2 * _MAX_FILLERS:
-                    return Verdict(Outcome.INCONCLUSIVE, DIFFERENT_WORKERS, HitSignal.TIMING)
+                    return Verdict(
+                        IsolationOutcome.INCONCLUSIVE, DIFFERENT_WORKERS, HitSignal.TIMING
+                    )
                 continue
             times.owner_first.append(first.seconds)
             times.owner_repeat.append(repeat.seconds)
             times.stranger_new.append(baseline.seconds)
             times.stranger_shared.append(shared.seconds)
         verdict = times.judge()
-        if verdict.outcome is not Outcome.INCONCLUSIVE:
+        if verdict.outcome is not IsolationOutcome.INCONCLUSIVE:
             break
     return verdict

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvatlas.probing.prober import ProbeError
 
 
-class Outcome(StrEnum):
+class IsolationOutcome(StrEnum):
     """Whether a second caller, the stranger, could hit the cache of a prompt's owner."""
 
     ISOLATED = "isolated"
@@ -30,14 +30,14 @@ class HitSignal(StrEnum):
 class Verdict(NamedTuple):
     """The outcome of one test, with the reason for it."""
 
-    outcome: Outcome
+    outcome: IsolationOutcome
     reason: str
     signal: HitSignal | None = None
     status: int | None = None
     """The HTTP status of the error response that ended the test, if there was one."""
 
     @classmethod
-    def of_error(cls, error: ProbeError) -> "Verdict":
+    def from_error(cls, error: ProbeError) -> "Verdict":
         """Return the verdict of a test that a failed request has ended."""
-        outcome = Outcome.UNSUPPORTED if error.declined else Outcome.INCONCLUSIVE
+        outcome = IsolationOutcome.UNSUPPORTED if error.declined else IsolationOutcome.INCONCLUSIVE
         return cls(outcome, str(error), status=error.status)

@@ -178,7 +178,7 @@ class Relay:
         if not connected:
             self._backlog.clear()
         if self._republisher is not None:
-            self._republisher.mirror(connected)
+            self._republisher.set_engine_connected(connected)
 
     def _recover(self, request: Request) -> Answer:
         if self._stream is None:

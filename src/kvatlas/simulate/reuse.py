@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from kvatlas.simulate.settings import SEGMENT
+from kvatlas.simulate.settings import SEGMENT_TOKENS
 from kvatlas.simulate.trace import TraceRequest
 
 
@@ -41,8 +41,8 @@ def assign_tenants(requests: Sequence[TraceRequest], count: int) -> list[int]:
         tenant = rng.randrange(count)
         if request.session is not None:
             tenant = by_session.setdefault(request.session, tenant)
-        elif request.input_length >= SEGMENT:
-            whole_prefixes = prefixes.of(request)[: request.input_length // SEGMENT]
+        elif request.input_length >= SEGMENT_TOKENS:
+            whole_prefixes = prefixes.of(request)[: request.input_length // SEGMENT_TOKENS]
             for prefix in reversed(whole_prefixes):
                 if prefix in by_last_prefix:
                     tenant = by_last_prefix.pop(prefix)
@@ -61,7 +61,7 @@ def ceiling(requests: Sequence[TraceRequest], tenants: Sequence[int], block_size
     for request, tenant in zip(requests, tenants, strict=True):
         shared = 0
         for number, prefix in enumerate(prefixes.of(request, tenant), 1):
-            end = min(number * SEGMENT, request.input_length)
+            end = min(number * SEGMENT_TOKENS, request.input_length)
             cached = cached_lengths.get(prefix, 0)
             shared = max(shared, min(end, cached))
             cached_lengths[prefix] = max(end, cached)

@@ -18,7 +18,7 @@ from kvatlas.routing.router import Router
 from kvatlas.routing.types import Rejection, RoutingRequest, Target, TokenizedRequest
 from kvatlas.scope import Prompt, Scope
 from kvatlas.simulate.reuse import assign_tenants
-from kvatlas.simulate.settings import SEGMENT, EngineConfig, FleetConfig
+from kvatlas.simulate.settings import SEGMENT_TOKENS, EngineConfig, FleetConfig
 from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
 from kvatlas.simulate.worker import SimulatedSequence, SimulatedWorker, make_cache
 
@@ -53,7 +53,7 @@ class SimulationResult:
 
 def prompt_of(request: TraceRequest, tenant: int) -> Prompt:
     """Make a prompt that repeats each segment's id, since a cache only compares tokens."""
-    tokens = np.array(request.segments, np.uint32).repeat(SEGMENT)[: request.input_length]
+    tokens = np.array(request.segments, np.uint32).repeat(SEGMENT_TOKENS)[: request.input_length]
     return Prompt(tokens, Scope(MODEL, None, str(tenant)))
 
 
@@ -68,7 +68,7 @@ def simulate(
 
     Raise TraceError if no request fits in the caches.
     """
-    engine = engine.fitted(fleet.layout)
+    engine = engine.for_layout(fleet.layout)
     lengths = [request.input_length + max(request.output_length - 1, 0) for request in requests]
     enough_pages = sum(length // engine.block_size + 4 for length in lengths)
     simulation = _Simulation(fleet, engine, policy, enough_pages, on_request)
@@ -81,11 +81,11 @@ def simulate(
     for request, tenant, length in zip(requests, tenants, lengths, strict=True):
         if length <= max_tokens:
             prompt = prompt_of(request, tenant)
-            simulation.arrive(prompt, length - len(prompt), request.at * stretch)
+            simulation.arrive(prompt, length - len(prompt), request.arrival * stretch)
         else:
             on_request()
     simulation.run_until(math.inf)
-    return simulation.outcome(len(requests), requests[-1].at * stretch)
+    return simulation.outcome(len(requests), requests[-1].arrival * stretch)
 
 
 class _Simulation:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-SEGMENT = 512
+SEGMENT_TOKENS = 512
 """The number of tokens in a segment, which is the part of a prompt that one hash id stands for."""
 
 
@@ -58,7 +58,7 @@ class EngineConfig:
     event_lag: float = 0.02
     """The seconds that a KV event takes to reach the index."""
 
-    def fitted(self, layout: ModelLayout) -> "EngineConfig":
+    def for_layout(self, layout: ModelLayout) -> "EngineConfig":
         """Return these settings, with a hybrid model's block size rounded up to whole segments.
 
         A hybrid model keeps a state or a window at a prompt's last block boundary. In a trace, the
@@ -66,7 +66,9 @@ class EngineConfig:
         """
         if layout is ModelLayout.FULL:
             return self
-        return replace(self, block_size=math.ceil(self.block_size / SEGMENT) * SEGMENT)
+        return replace(
+            self, block_size=math.ceil(self.block_size / SEGMENT_TOKENS) * SEGMENT_TOKENS
+        )
 
     def prefill_seconds(self, start: int, end: int) -> float:
         """Return the time that prefilling a prompt from `start` to `end` adds to a step."""

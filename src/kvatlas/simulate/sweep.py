@@ -79,7 +79,7 @@ def run_sweep(
 
     points = []
     for fleet in fleets:
-        fleet_ceiling = ceiling_with(fleet.tenants, engine.fitted(fleet.layout).block_size)
+        fleet_ceiling = ceiling_with(fleet.tenants, engine.for_layout(fleet.layout).block_size)
         results = {
             policy: simulate(requests, fleet, engine, policy, partial(on_request, policy))
             for policy in policies

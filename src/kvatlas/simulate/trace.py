@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from kvatlas.simulate.settings import SEGMENT
+from kvatlas.simulate.settings import SEGMENT_TOKENS
 
 MAX_REQUESTS = 1_000_000
 MAX_LENGTH = 1 << 24
@@ -28,7 +28,7 @@ class TraceError(ValueError):
 class TraceRequest(NamedTuple):
     """One request of a trace. Requests sort by their arrival."""
 
-    at: float
+    arrival: float
     """The request's arrival, in seconds after the first request's."""
     input_length: int
     output_length: int
@@ -59,7 +59,7 @@ def read_trace(path: Path, count: int | None = None) -> list[TraceRequest]:
     numbers: dict[int | str, int] = {}
     return [
         TraceRequest(
-            at=(line.timestamp - lines[0].timestamp) / 1000,
+            arrival=(line.timestamp - lines[0].timestamp) / 1000,
             input_length=line.input_length,
             output_length=line.output_length,
             segments=[numbers.setdefault(hash_id, len(numbers)) for hash_id in line.hash_ids],
@@ -71,7 +71,7 @@ def read_trace(path: Path, count: int | None = None) -> list[TraceRequest]:
 
 def mean_rate(requests: list[TraceRequest]) -> float | None:
     """Return the requests per second, or None if all requests arrive at once."""
-    return (len(requests) - 1) / requests[-1].at if requests[-1].at else None
+    return (len(requests) - 1) / requests[-1].arrival if requests[-1].arrival else None
 
 
 def _read_lines(path: Path) -> Iterator[_TraceLine]:
@@ -106,9 +106,9 @@ def _parse_line(text: str) -> _TraceLine:
         raise ValueError("expected a JSON object; put each request on a line of its own")
     normalized = {name.strip().lower(): value for name, value in fields.items()}
     line = msgspec.convert(normalized, _TraceLine, strict=False)
-    if len(line.hash_ids) != math.ceil(line.input_length / SEGMENT):
+    if len(line.hash_ids) != math.ceil(line.input_length / SEGMENT_TOKENS):
         raise ValueError(
-            f"input_length {line.input_length} needs one hash id for each {SEGMENT} tokens "
+            f"input_length {line.input_length} needs one hash id for each {SEGMENT_TOKENS} tokens "
             f"or part of them, but there are {len(line.hash_ids)}"
         )
     return line

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvatlas.simulate.settings import SEGMENT
+from kvatlas.simulate.settings import SEGMENT_TOKENS
 from kvatlas.simulate.trace import TraceRequest
 
 DEFAULT_REQUESTS = 4000
@@ -39,9 +39,9 @@ class _WorkloadRandom(random.Random):
 
     def extend(self, prompt: _SyntheticPrompt, tokens: int) -> _SyntheticPrompt:
         """Append new tokens. An incomplete segment gets a new id when it grows, as a hash would."""
-        whole_segments = prompt.segments[: prompt.length // SEGMENT]
+        whole_segments = prompt.segments[: prompt.length // SEGMENT_TOKENS]
         length = prompt.length + tokens
-        new_count = math.ceil(length / SEGMENT) - len(whole_segments)
+        new_count = math.ceil(length / SEGMENT_TOKENS) - len(whole_segments)
         new_segments = itertools.islice(self._new_ids, new_count)
         return _SyntheticPrompt(length, [*whole_segments, *new_segments])
 
@@ -126,6 +126,6 @@ def generate(name: str, count: int | None = None, seed: int = 0) -> list[TraceRe
         session += 1
         session_start += rng.expovariate(workload.sessions_per_second)
         # No later session can have a request before its start, so these are in their final order.
-        while pending and pending[0].at < session_start:
+        while pending and pending[0].arrival < session_start:
             requests.append(heapq.heappop(pending))
     return requests[:count]

@@ -103,7 +103,7 @@ class TenantConfig:
         """Return the text that stands for a tenant in derived values."""
         return self.tenants[name].id or name
 
-    def owner(self, key: str) -> str | None:
+    def tenant_of_key(self, key: str) -> str | None:
         """Return the name of the tenant that has this API key, or None."""
         digest = key_digest(key)
         stored, name = self._keys_by_prefix.get(digest[:_LOOKUP_DIGITS], ("", None))

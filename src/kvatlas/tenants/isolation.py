@@ -21,7 +21,7 @@ MAX_PARTS = 50_000
 Derive = Callable[[str, str | None], str]
 """A function that derives a tenant's own value from a purpose and the caller's value."""
 
-REFUSED = frozenset(
+REFUSED_FIELDS = frozenset(
     [
         # These fields name cache or requests in another engine or store.
         "kv_transfer_params",
@@ -41,7 +41,7 @@ REFUSED = frozenset(
     ]
 )
 # `kv_cache_report_mode` changes the worker's events so that the index would miscount blocks.
-_REFUSED_XARGS = REFUSED | {"kv_cache_report_mode", "session_id"}
+_REFUSED_XARGS = REFUSED_FIELDS | {"kv_cache_report_mode", "session_id"}
 _TOOL_FIELDS = ("tool_calls", "tool_call_id", "call_id", "tool_use_id")
 _REMOVED_OR_REPLACED = ("cache_salt", "session_id", "request_id", "rid")
 _ALLOWED_ONCE = ("model", "previous_response_id", "stream")
@@ -68,7 +68,7 @@ class IsolatedBody(NamedTuple):
     """A rewritten body, and the features that were found in it."""
 
     body: bytes
-    traits: RequestFeatures
+    features: RequestFeatures
 
 
 def isolate_body(body: bytes, derive: Derive) -> IsolatedBody:
@@ -165,7 +165,7 @@ def _with_derived_media_ids(body: bytes, media_ids: list[JsonMember], derive: De
 
 def _check_allowed(body: bytes, member: JsonMember, name: str, *, repeated: bool) -> None:
     """Raise ForbiddenFieldError if a tenant may not send this field. `name` is in lower case."""
-    if name in REFUSED and not _is_blank(body, member):
+    if name in REFUSED_FIELDS and not _is_blank(body, member):
         raise ForbiddenFieldError(f"{name} is internal to the engines, and a tenant may not set it")
     if name in _ALLOWED_ONCE and (repeated or name != member.name):
         raise ForbiddenFieldError(f"{name} may be given only once, and in lower case")

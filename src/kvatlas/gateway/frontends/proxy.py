@@ -115,7 +115,7 @@ async def _attempt(context: RequestContext, forward: Forward, request: Request) 
         reader = context.on_response(upstream.status, upstream.headers)
         if reader.is_stream:
             first_bytes = b""
-            while not first_bytes and (chunk := await upstream.next()):
+            while not first_bytes and (chunk := await upstream.read_some()):
                 first_bytes = reader.on_chunk(chunk)
         else:
             first_bytes = await upstream.read()
@@ -137,7 +137,7 @@ async def _relay_stream(
     read = reader.on_chunk
     try:
         send(first_events)
-        while not await upstream.pump(lambda chunk: send(read(chunk))):
+        while not await upstream.stream_to(lambda chunk: send(read(chunk))):
             await write(b"")  # The client is behind, so wait for it.
         write.end(reader.on_last_chunk(await upstream.read()))
     except UpstreamError as error:

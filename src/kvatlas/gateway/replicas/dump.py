@@ -8,12 +8,12 @@ from kvatlas.feeds.peers import copy_from_peers
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.settings import GatewaySettings
-from kvatlas.index.journal.dump import Section
+from kvatlas.index.journal.dump import DumpSection
 from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.keys import SaltScheme
 
 
-def dump_sections(fleet: Fleet) -> Iterator[Section]:
+def dump_sections(fleet: Fleet) -> Iterator[DumpSection]:
     """Return a section of the dump for each model."""
     block_sizes: dict[str, int] = {}
     ranks: dict[str, list[tuple[int, Callable[[], WorkerIndex | None]]]] = {}
@@ -24,7 +24,7 @@ def dump_sections(fleet: Fleet) -> Iterator[Section]:
             look_up = partial(_current_index, worker, name)
             ranks.setdefault(title, []).append((_instance_id(name), look_up))
     for title, block_size in block_sizes.items():
-        yield Section(title, block_size, SaltScheme.DEEPINFRA, ranks[title])
+        yield DumpSection(title, block_size, SaltScheme.DEEPINFRA, ranks[title])
 
 
 async def start_from_peers(fleet: Fleet, settings: GatewaySettings) -> None:

@@ -10,7 +10,7 @@ from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.keys.dynamo import SaltScheme
 
 
-class Section(NamedTuple):
+class DumpSection(NamedTuple):
     """A section is one top-level key of a dump, and has the workers of one model and group."""
 
     title: str
@@ -20,7 +20,7 @@ class Section(NamedTuple):
     """Each worker has an id and a getter, which returns None if it was removed during the dump."""
 
 
-def dump_pieces(sections: Iterable[Section]) -> Iterator[bytes]:
+def dump_pieces(sections: Iterable[DumpSection]) -> Iterator[bytes]:
     """Yield the body of a dump in pieces. An empty piece tells the caller to let other work run.
 
     The blocks of each worker are copied in one step, when the dump reaches that worker.
@@ -33,7 +33,7 @@ def dump_pieces(sections: Iterable[Section]) -> Iterator[bytes]:
     yield b"}"
 
 
-def _section_pieces(section: Section) -> Iterator[bytes]:
+def _section_pieces(section: DumpSection) -> Iterator[bytes]:
     fields = {"block_size": section.block_size, "salt_scheme": section.scheme}
     # The slice drops the outer braces, and leaves the section's own object open.
     head = msgspec.json.encode({section.title: fields})[1:-2]

@@ -67,7 +67,7 @@ from kvatlas.index.recovery.sources import Fetch, RecoverySourceKind, SourceSele
 
 IDLE_SECONDS = 1.0
 """A stream that has had no batch for this long asks a source whether it has missed any."""
-PATIENCE_SECONDS = 3.0
+RECOVERY_TIMEOUT_SECONDS = 3.0
 """A blocked stream stops waiting for its sources after this long without progress."""
 
 _REFETCH_SECONDS = 0.05
@@ -193,8 +193,6 @@ class EventStream:
                 self._block(self.rank.partial_reason or "")
             self._drain()
 
-    live = on_live_batch
-
     def on_malformed(self, reason: str, seq: int | None) -> None:
         """Treat a message that could not be decoded as a lost batch."""
         if not self.sources and self._fetch is None:
@@ -247,7 +245,7 @@ class EventStream:
             self._drain()
         self._fail_if_silent(self._fetch, self._fetch_heard_at)
         self._fail_if_silent(self.background_fetch, self._background_started_at)
-        if self.blocked_reason is not None and now - self._progress_at > PATIENCE_SECONDS:
+        if self.blocked_reason is not None and now - self._progress_at > RECOVERY_TIMEOUT_SECONDS:
             self._on_recovery_timeout()
         if self._fetch is None and self._connected and not self.draining:
             self._fetch = self._choose_fetch(now)
