@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct
 
+from kvatlas.engines.prompts.rules import PromptRules
 from kvatlas.events.vllm import VllmDecoder
 
 GUESSED_BLOCK_SIZE = 16
@@ -148,6 +149,7 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     split_polled_events: Callable[[bytes], Iterator[list[bytes]]] | None = None
     """Splits a polled answer into messages. It is None unless events can be polled over HTTP."""
     cache_rules: CacheRules
+    prompt_rules: PromptRules
     metrics: MetricNames
 
     discovery_paths: tuple[str, ...]
@@ -162,6 +164,4 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     """Gives the `model` that selects a LoRA adapter, from the base model's name and its own."""
     health_check_generates: bool = False
     """`/health` runs the model, so the gateway calls it only when it suspects a fault."""
-    may_not_tokenize_chats: bool = False
-    """Some versions take only plain text on `/tokenize`, and refuse a chat as a bad request."""
     setup_flags: SetupFlags

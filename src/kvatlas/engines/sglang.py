@@ -18,6 +18,7 @@ from kvatlas.engines.adapter import (
     ServerPages,
     SetupFlags,
 )
+from kvatlas.engines.prompts.sglang import PROMPT_RULES
 from kvatlas.events.sglang import SglangDecoder
 
 _INFO_PATH = "/server_info"
@@ -85,6 +86,7 @@ ADAPTER = EngineAdapter(
     name="sglang",
     owned_by="sglang",
     decoder=SglangDecoder,
+    prompt_rules=PROMPT_RULES,
     cache_rules=CacheRules(scoped_offloads=True, wide_media_tokens=True),
     metrics=MetricNames(
         # Some versions write an underscore in place of the colon.
@@ -106,7 +108,6 @@ ADAPTER = EngineAdapter(
     describe=_describe,
     lora_model_name=_lora_model_name,
     health_check_generates=True,
-    may_not_tokenize_chats=True,
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",
         caching="start it without --disable-radix-cache",

@@ -18,6 +18,7 @@ from kvatlas.engines.adapter import (
     ServerPages,
     SetupFlags,
 )
+from kvatlas.engines.prompts.trtllm import PROMPT_RULES
 from kvatlas.events.trtllm import TrtllmDecoder, split_events
 
 _INFO_PATH = "/server_info"
@@ -47,6 +48,7 @@ ADAPTER = EngineAdapter(
     name="trtllm",
     owned_by="tensorrt_llm",
     decoder=TrtllmDecoder,
+    prompt_rules=PROMPT_RULES,
     split_polled_events=split_events,
     cache_rules=CacheRules(
         short_blocks=True,

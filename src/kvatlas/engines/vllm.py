@@ -20,6 +20,7 @@ from kvatlas.engines.adapter import (
     SetupFlags,
 )
 from kvatlas.engines.prometheus import read_samples
+from kvatlas.engines.prompts.vllm import PROMPT_RULES
 from kvatlas.events.vllm import VllmDecoder
 
 _SOURCES_PATH = "/kv_event_sources"
@@ -106,6 +107,7 @@ ADAPTER = EngineAdapter(
     name="vllm",
     owned_by="vllm",
     decoder=VllmDecoder,
+    prompt_rules=PROMPT_RULES,
     cache_rules=CacheRules(partial_blocks=True, loads_after_device=True),
     metrics=_METRICS,
     discovery_paths=(_SOURCES_PATH, _METRICS.path),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.fleet.worker import Worker
 from kvatlas.scope import Adapter, Scope
@@ -11,13 +12,14 @@ from kvatlas.scope import Adapter, Scope
 
 @dataclass(eq=False)
 class ModelPool:
-    """The workers on which one model name means the same weights."""
+    """The workers on which one model name means the same weights, context length and engine."""
 
     id: str
     """The pool's name in the router."""
     name: str
     base_model: ServedModel
     adapter: Adapter | None
+    engine: EngineAdapter
     workers: list[Worker] = field(default_factory=list)
     workers_up: list[Worker] = field(default_factory=list)
 
@@ -95,9 +97,9 @@ class ModelCatalog:
         # Further names for the same weights share the cache of the first name.
         shares_weights = adapter is not None or model.root == worker.base_model.root
         base_model = worker.base_model if shares_weights else model
-        pool_id = ascii((model.id, base_model, adapter))
+        pool_id = ascii((model.id, base_model, adapter, worker.engine.name))
         if pool_id not in self._by_id:
-            self._by_id[pool_id] = ModelPool(pool_id, model.id, base_model, adapter)
+            self._by_id[pool_id] = ModelPool(pool_id, model.id, base_model, adapter, worker.engine)
             self._by_name.setdefault(model.id, []).append(self._by_id[pool_id])
         return self._by_id[pool_id]
 

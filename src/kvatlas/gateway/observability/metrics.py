@@ -136,13 +136,10 @@ class GatewayMetrics:
             yield family
 
     def _tokenizer_counter(self) -> Metric:
-        counts = Counter[tuple[str, str]]()
-        for model, tokenizer in self.tokenizer.models.items():
-            counts.update({(model.id, source): n for source, n in tokenizer.counts.items()})
         family = CounterMetricFamily(
             "kvatlas_tokenized", "Prompts, by who tokenized them", labels=["model", "source"]
         )
-        for labels, count in counts.items():
+        for labels, count in self.tokenizer.counts().items():
             family.add_metric(labels, count)
         return family
 

@@ -85,7 +85,7 @@ class RemoteTokenizer:
             try:
                 return Rendered(await worker.client.tokenize(body, authorization))
             except EngineError as error:
-                may_lack_chats = worker.engine.may_not_tokenize_chats and isinstance(
+                may_lack_chats = worker.engine.prompt_rules.may_not_tokenize_chats and isinstance(
                     item, ChatInput
                 )
                 if error.status in (404, 405):

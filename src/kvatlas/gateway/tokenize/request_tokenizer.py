@@ -1,6 +1,7 @@
 """Turning a parsed request into the prompts that one model pool's workers will see."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvatlas.api.inputs import Input, RenderInput
@@ -17,6 +18,8 @@ from kvatlas.scope import Prompt, Scope
 from kvatlas.tokenization.settings import TokenizerSettings
 
 _BYTES_PER_TOKEN = 4
+_MOST_BYTES_PER_TOKEN = 64
+_BYTES_PER_TOKEN_ID = 4
 _MAX_GUESSED_TOKENS = 8192
 """An image is large in bytes and small in tokens, so a guess from the size is capped."""
 _MAX_PIECES = 1024
@@ -30,6 +33,8 @@ class PoolRequest:
     pool: ModelPool
     tokenized: TokenizedRequest
     inputs: list[TokenizedInput] = field(default_factory=list)
+    longest_prompt: int = 0
+    """The tokens that the longest prompt is known to have, even if it is too long to be served."""
 
     @property
     def may_be_split(self) -> bool:
@@ -56,7 +61,7 @@ class RequestTokenizer:
     """Tokenizes requests, with one `ModelTokenizer` for each base model."""
 
     def __init__(self, settings: TokenizerSettings) -> None:
-        self.models: dict[ServedModel, ModelTokenizer] = {}
+        self._models: dict[ServedModel, ModelTokenizer] = {}
         self._settings = settings
 
     def worker_joined(self, worker: Worker) -> None:
@@ -64,9 +69,16 @@ class RequestTokenizer:
         if worker.base_model is not None:
             self._of_model(worker.base_model, worker.info.tokenizer).forget_agreements()
 
+    def counts(self) -> Counter[tuple[str, str]]:
+        """Return the number of prompts by their model and by who tokenized them."""
+        counts = Counter[tuple[str, str]]()
+        for model, tokenizer in self._models.items():
+            counts.update({(model.id, source): n for source, n in tokenizer.counts.items()})
+        return counts
+
     def is_local(self, worker: Worker) -> bool:
         """Tell whether the gateway has loaded the tokenizer of a worker's model."""
-        return worker.base_model in self.models and self.models[worker.base_model].is_local
+        return worker.base_model in self._models and self._models[worker.base_model].is_local
 
     async def tokenize(
         self,
@@ -81,14 +93,22 @@ class RequestTokenizer:
             return PoolRequest(pool, TokenizedRequest(pool.id, 0))
         pooled = route.kind == "pool"
         max_length = pool.base_model.max_model_len
-        if request.inputs and not _is_far_too_long(request.inputs[0], body_size, max_length):
+        longest = 0
+        if request.inputs and _is_far_too_long(request.inputs[0], body_size, max_length):
+            longest = body_size // _MOST_BYTES_PER_TOKEN
+        elif request.inputs:
             scope = pool.scope(request.salt)
             inputs = await self._tokenize_inputs(request, pool, scope, body_size, authorization)
             tokenized = _to_prompts(inputs, request, pool, scope, pooled=pooled)
+            known = [item for item in inputs if item is not None]
+            if request.truncate_to is None:
+                longest = max(
+                    (len(item.tokens) // _BYTES_PER_TOKEN_ID for item in known), default=0
+                )
             if tokenized is not None:
-                return PoolRequest(pool, tokenized, [item for item in inputs if item is not None])
+                return PoolRequest(pool, tokenized, known, longest)
         guess = min(body_size // _BYTES_PER_TOKEN, max_length or body_size, _MAX_GUESSED_TOKENS)
-        return PoolRequest(pool, TokenizedRequest(pool.id, guess, pooled=pooled))
+        return PoolRequest(pool, TokenizedRequest(pool.id, guess, pooled=pooled), [], longest)
 
     async def _tokenize_inputs(
         self,
@@ -106,10 +126,10 @@ class RequestTokenizer:
         return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
 
     def _of_model(self, model: ServedModel, stated_source: str | None = None) -> ModelTokenizer:
-        if model not in self.models:
+        if model not in self._models:
             source = self._settings.source_of(model, stated_source)
-            self.models[model] = ModelTokenizer(model, source, self._settings.template_of(model))
-        return self.models[model]
+            self._models[model] = ModelTokenizer(model, source, self._settings.template_of(model))
+        return self._models[model]
 
 
 def _to_prompts(
@@ -151,7 +171,7 @@ def _is_far_too_long(item: Input, body_size: int, max_length: int | None) -> boo
     """Tell whether a request's text cannot possibly fit, so that it is not worth tokenizing."""
     if max_length is None:
         return False
-    limit = (1 << 20) + 64 * max_length
+    limit = (1 << 20) + _MOST_BYTES_PER_TOKEN * max_length
     return body_size > limit and body_size - _media_bytes(item) > limit
 
 

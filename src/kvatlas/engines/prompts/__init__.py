@@ -1,0 +1,1 @@
+"""How each engine turns a request into a prompt, and how it can be asked for the tokens."""

@@ -1,0 +1,5 @@
+"""How SGLang turns a request into a prompt."""
+
+from kvatlas.engines.prompts.rules import PromptRules
+
+PROMPT_RULES = PromptRules(may_not_tokenize_chats=True)

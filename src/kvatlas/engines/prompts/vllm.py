@@ -1,0 +1,5 @@
+"""How vLLM turns a request into a prompt."""
+
+from kvatlas.engines.prompts.rules import PromptRules
+
+PROMPT_RULES = PromptRules()
