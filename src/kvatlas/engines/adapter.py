@@ -78,6 +78,8 @@ class SetupFlags(Struct, frozen=True, kw_only=True):
     """The flag that puts `cached_tokens` into answers, if the engine needs one."""
     replay: str | None = None
     """The instruction that makes the engine replay lost events, if it can."""
+    render: str | None = None
+    """The flag that opens the routes that render a request to tokens, if the engine has them."""
 
 
 class EventSource(NamedTuple):

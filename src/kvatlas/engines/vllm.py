@@ -119,5 +119,6 @@ ADAPTER = EngineAdapter(
         caching="start it with --enable-prefix-caching",
         usage="--enable-prompt-tokens-details",
         replay='add "replay_endpoint" to its --kv-events-config',
+        render="--enable-scale-out",
     ),
 )
