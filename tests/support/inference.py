@@ -28,7 +28,7 @@ class RecordingSampler(Sampler):
         super().__init__(SamplingParams(max_tokens=max_tokens, temperature=0), [])
         self.logits = []
 
-    def measure(self, logits):
+    def sample(self, logits):
         self.logits.append(np.array(logits))
         return super().sample(logits)
 

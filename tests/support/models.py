@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parent.parent / "data" / "models"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def measure(vocabulary, length=200, seed=0):
+def sample(vocabulary, length=200, seed=0):
     """Return reproducible random token ids."""
     return np.random.RandomState(seed).randint(vocabulary, size=length).tolist()
 

@@ -7,10 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from kvatlas.cli import app
+from kvatlas.clients.credentials import Credentials
+from kvatlas.doctor import checks as doctor
 from kvatlas.feeds.publisher import EventsConfig
-from kvatlas.fleet.settings import WorkerSpec
-from kvatlas.gateway import doctor
-from kvatlas.gateway.settings import GatewaySettings
+from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.tokenization.settings import TokenizerSettings
 from kvatlas.web.admin_auth import AdminAuth, is_loopback
 from kvatlas.web.server import StartupError
 from tests.support.net import kvatlas_process, until
@@ -98,7 +99,9 @@ async def test_the_token_is_sent_for_dumps(cluster):
     )
     found = {
         one.link: one.state
-        async for one in doctor.examine(spec, GatewaySettings(admin_auth=AdminAuth("t")))
+        async for one in doctor.examine(
+            spec, FleetSettings(own_credentials=Credentials("t")), TokenizerSettings()
+        )
     }
     assert found["replay"] == "ok"
 
