@@ -9,7 +9,8 @@ PROMPT = list(range(70))
 
 
 async def test_each_model_and_adapter_goes_only_where_it_is_served(cluster):
-    plain, tuned = await cluster.engine(), await cluster.engine(adapters=["sql"])
+    plain = await cluster.engine()
+    tuned = await cluster.engine(adapters=["sql"])
     other = await cluster.engine(names=["x"])
     gateway = await cluster.gateway(plain, tuned, other)
     for model, workers in {"m": {plain, tuned}, "sql": {tuned}, "x": {other}}.items():
@@ -22,7 +23,8 @@ async def test_each_model_and_adapter_goes_only_where_it_is_served(cluster):
 
 
 async def test_further_names_of_a_model_share_its_cache(cluster):
-    old, new = await cluster.engine(names=["v1", "m"]), await cluster.engine(names=["v2", "m"])
+    old = await cluster.engine(names=["v1", "m"])
+    new = await cluster.engine(names=["v2", "m"])
     gateway = await cluster.gateway(old, new)
     await gateway.ask(model="v2", prompt=PROMPT)
     reply = await gateway.ask(model="m", prompt=PROMPT)
@@ -45,7 +47,7 @@ async def test_requests_for_unknown_models_share_their_polls(cluster):
     assert engine.polls < 10
 
 
-async def test_a_worker_without_events_is_served_on_hints_with_a_warning(cluster, caplog):
+async def test_a_worker_without_events_is_routed_approximately_with_a_warning(cluster, caplog):
     engines = [await cluster.engine(events=None) for _ in range(2)]
     gateway = await cluster.gateway(*engines)
     replies = [await gateway.ask(prompt=PROMPT, cache_salt=salt) for salt in "abba"]
@@ -73,7 +75,8 @@ async def test_ranks_are_targets_of_their_own(cluster):
         steered.append(request.headers.get("x-data-parallel-rank"))
         return ranks[int(steered[-1] or 0)]._generate(request, body)
 
-    front.answer, steered = answer, []
+    front.answer = answer
+    steered = []
     gateway = await cluster.gateway(await front.start())
     for rank in ranks:
         await rank.publisher.subscribed()
@@ -100,7 +103,8 @@ async def test_a_named_endpoint_stands_for_every_rank(cluster):
 
 
 async def test_workers_that_name_one_endpoint_are_promised_nothing(cluster, caplog):
-    owner, other = await cluster.engine(), await cluster.engine(events=None)
+    owner = await cluster.engine()
+    other = await cluster.engine(events=None)
     other.sources = lambda: web.json_response({0: {"endpoint": owner.publisher.address}})
     gateway = await cluster.gateway(owner, other)
     assert [(await gateway.ask(prompt=PROMPT)).predicted for _ in range(3)] == [0, 0, 0]
@@ -146,7 +150,8 @@ async def test_a_worker_may_start_after_the_gateway(cluster):
 
 
 async def test_a_request_for_a_dead_worker_goes_to_another(cluster):
-    first, second = await cluster.engine(), await cluster.engine()
+    first = await cluster.engine()
+    second = await cluster.engine()
     gateway = await cluster.gateway(first, second, poll_seconds=60)
     await first.stop()
     assert (await gateway.ask(prompt=PROMPT)).worker == second.url

@@ -14,7 +14,7 @@ from tests.support.tenants import tenant_file
 PROMPT = list(range(70))
 
 
-async def has(gateway, *urls):
+async def wait_until_up(gateway, *urls):
     async def holds():
         return [worker["url"] for worker in await gateway.workers() if worker["up"]] == list(urls)
 
@@ -27,7 +27,8 @@ async def change(gateway, method, **options):
 
 
 async def test_workers_come_and_go_through_the_api(cluster):
-    engine, gateway = await cluster.engine(), await cluster.gateway()
+    engine = await cluster.engine()
+    gateway = await cluster.gateway()
     assert (await gateway.ask(prompt="a")).status == 503
     status, worker = await change(gateway, "POST", json={"url": engine.url})
     assert (status, worker["up"], worker["source"]) == (201, True, "the admin API")
@@ -48,7 +49,9 @@ async def test_workers_come_and_go_through_the_api(cluster):
 
 
 async def test_a_file_is_watched_and_a_bad_edit_changes_nothing(cluster, tmp_path, caplog):
-    first, second, path = await cluster.engine(), await cluster.engine(), tmp_path / "workers"
+    first = await cluster.engine()
+    second = await cluster.engine()
+    path = tmp_path / "workers"
     with pytest.raises(StartupError, match="No such file"):
         await cluster.gateway(workers_file=path)
     path.write_text(first.url)
@@ -56,21 +59,22 @@ async def test_a_file_is_watched_and_a_bad_edit_changes_nothing(cluster, tmp_pat
     await first.publisher.subscribed()
     await gateway.ask(prompt=PROMPT)
     path.write_text(f"{first.url}\n{second.url}")
-    await has(gateway, first.url, second.url)
+    await wait_until_up(gateway, first.url, second.url)
     assert (await gateway.ask(prompt=PROMPT)).predicted == 64
     assert (await change(gateway, "DELETE", params={"url": first.url}))[0] == 409
     path.write_text(f"{second.url}\nnonsense")
     await until(lambda: "line 2: expected a URL" in caplog.text)
     assert "line 2" in (await gateway.get("/overview"))["problems"][0]
-    await has(gateway, first.url, second.url)
+    await wait_until_up(gateway, first.url, second.url)
     path.write_text(second.url)
-    await has(gateway, second.url)
+    await wait_until_up(gateway, second.url)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_as_people_save_it(tmp_path, encoding):
     text = "# fleet\r\n\r\n  http://a:1 , Engine=SGLang  # é\r\nhttp://b:2\r\nhttp://b:2\r\n"
-    (path := tmp_path / "workers").write_bytes(text.encode(encoding))
+    path = tmp_path / "workers"
+    path.write_bytes(text.encode(encoding))
     assert [(one.url, one.engine) for one in read_workers(path)] == [
         ("http://a:1", "sglang"),
         ("http://b:2", None),
@@ -79,8 +83,9 @@ def test_a_file_reads_as_people_save_it(tmp_path, encoding):
 
 @pytest.fixture
 def names(monkeypatch):
-    """What `fleet.test` resolves to."""
-    answers, real = [], socket.getaddrinfo
+    """Return a list whose last item is what `fleet.test` resolves to: addresses or an error."""
+    answers = []
+    real = socket.getaddrinfo
 
     def resolve(host, *rest, **options):
         if host != "fleet.test":
@@ -95,24 +100,27 @@ def names(monkeypatch):
 
 async def test_dns_names_the_workers(cluster, names, caplog):
     engine = await cluster.engine()
-    engine.has_sources, events = False, engine.publisher.address
+    engine.has_sources = False
+    events = engine.publisher.address
     names.append(socket.EAI_NONAME)
     text = f"{engine.url},events=connect:{events}".replace("127.0.0.1", "fleet.test")
     gateway = await cluster.gateway(workers_dns=[text])
     assert "names no worker" in caplog.text
     names.append(["127.0.0.1"])
-    await has(gateway, engine.url)
+    await wait_until_up(gateway, engine.url)
     assert (await gateway.workers())[0]["listeners"][0]["endpoint"] == events
     names.append(socket.EAI_AGAIN)
     await until(lambda: "keeping the workers" in caplog.text)
     assert (await gateway.ask(prompt="a")).status == 200
     names.append(socket.EAI_NONAME)
-    await has(gateway)
+    await wait_until_up(gateway)
 
 
 async def test_a_workers_key_replaces_the_clients(cluster, tmp_path):
-    first, second = await cluster.engine(events=None), await cluster.engine(events=None)
-    first.key, second.key = "one", "two"
+    first = await cluster.engine(events=None)
+    second = await cluster.engine(events=None)
+    first.key = "one"
+    second.key = "two"
     without = await cluster.gateway(first.url)
     assert "--worker-key" in (await without.workers())[0]["problem"]
     tenants, keys = tenant_file(tmp_path, "a")
@@ -120,6 +128,8 @@ async def test_a_workers_key_replaces_the_clients(cluster, tmp_path):
         gateway = await cluster.gateway(
             first.url, f"{second.url},key=two", worker_key="one", **settings
         )
+        # Until the gateway has loaded its own tokenizer, workers tokenize every request.
+        await gateway.every_worker(lambda worker: worker["local_tokenizer"])
         replies = [await gateway.ask(headers=keys["a"], prompt=f"{n}" * 40) for n in range(4)]
         assert {(one.status, one.worker) for one in replies} == {
             (200, first.url),
@@ -129,8 +139,10 @@ async def test_a_workers_key_replaces_the_clients(cluster, tmp_path):
 
 
 async def test_https_workers_are_verified(cluster, tmp_path, names):
-    authority, engine = trustme.CA(), cluster.stopped_engine()
-    authority.cert_pem.write_to_path(ca_file := str(tmp_path / "ca.pem"))
+    authority = trustme.CA()
+    engine = cluster.stopped_engine()
+    ca_file = str(tmp_path / "ca.pem")
+    authority.cert_pem.write_to_path(ca_file)
     engine.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("fleet.test").configure_cert(engine.tls)
     await engine.start()

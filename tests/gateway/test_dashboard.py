@@ -26,7 +26,7 @@ def browser():
 
 
 class Page:
-    """The browser blocks, and the gateway shares our loop."""
+    """Drives the browser from a thread, since its calls block and the gateway shares the loop."""
 
     def __init__(self, browser):
         self.browser = browser
@@ -41,19 +41,23 @@ class Page:
         async def holds():
             script = "const e = document.querySelector(arguments[0]);"
             script += "return e?.checkVisibility() ? e.innerText : ''"
-            return text in (found := await self.run(script, selector)) and found
+            found = await self.run(script, selector)
+            return found if text in found else None
 
         return await until(holds)
 
     async def use(self, selector, keys=None):
         def act():
             found = self.browser.find_element("css selector", selector)
-            found.click() if keys is None else found.send_keys(keys)
+            if keys is None:
+                found.click()
+            else:
+                found.send_keys(keys)
 
         await asyncio.to_thread(act)
 
 
-async def test_it_shows_the_fleet_and_names_stay_text(browser, cluster, tmp_path):
+async def test_the_dashboard_shows_the_fleet_and_names_stay_text(browser, cluster, tmp_path):
     engines = [await cluster.engine(names=[HOSTILE]) for _ in range(2)]
     tenants, keys = tenant_file(tmp_path, "north", "south")
     gateway = await cluster.gateway(*engines, cluster.stopped_engine(), tenants=tenants)
@@ -61,7 +65,8 @@ async def test_it_shows_the_fleet_and_names_stay_text(browser, cluster, tmp_path
         await gateway.ask(
             headers={**keys[name], "x-request-id": identity}, model=HOSTILE, prompt=PROMPT
         )
-    await (page := Page(browser)).open(gateway.admin)
+    page = Page(browser)
+    await page.open(gateway.admin)
     await page.shows("#summary", "2 of 3 workers up")
     await page.shows("#hit-rate", "32.0%")
     await page.shows("#causes", "other scope\t\n\t192\t1")
@@ -88,9 +93,10 @@ async def test_it_shows_the_fleet_and_names_stay_text(browser, cluster, tmp_path
     await page.shows("#problems", "out of date")
 
 
-async def test_it_asks_for_the_token(browser, cluster):
+async def test_the_dashboard_asks_for_the_token(browser, cluster):
     gateway = await cluster.gateway(admin_auth=AdminAuth("open-sesame"))
-    await (page := Page(browser)).open(gateway.admin)
+    page = Page(browser)
+    await page.open(gateway.admin)
     await page.shows("#login", "token")
     await page.use("#token", "open-\n")
     await page.shows("#problems", "not the token")

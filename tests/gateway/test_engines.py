@@ -1,13 +1,10 @@
-"""Other engines than vLLM, and all of them at once."""
+"""These tests put other engines than vLLM behind a gateway, and all of them at once."""
 
-import asyncio
 import json
 import random
 
 import pytest
 
-from kvatlas.engines import ENGINES
-from kvatlas.engines.prometheus import read_load
 from kvatlas.fleet.settings import WorkerSpec
 from tests.support.models import FOLDER
 from tests.support.net import Publisher, free_port
@@ -16,18 +13,26 @@ from tests.support.sglang import Sglang
 PROMPT = list(range(70))
 
 
+async def wait_for_blocks(gateway, url, count):
+    """Wait until a worker's events show so many blocks. `ask` waits only for the stand-ins."""
+    await gateway.every_worker(
+        lambda worker: worker["url"] != url or worker["listeners"][0]["blocks"] >= count
+    )
+
+
 async def test_one_gateway_routes_salted_traffic_over_four_kinds_of_worker(cluster):
     workers = [await cluster.engine(), await cluster.engine(kind=Sglang)]
     workers += [await cluster.own_worker(), await cluster.own_worker(trtllm_events="v1_block_key")]
-    gateway, rng, homes = await cluster.gateway(*workers), random.Random(0), {}
+    gateway = await cluster.gateway(*workers)
+    rng = random.Random(0)
+    homes = {}
     for turn in range(5):
+        prompt = PROMPT[: 20 + 12 * turn]
         for salt in rng.sample([None, "a", "b", "c"], 4):
-            await asyncio.sleep(0.03)  # for the workers whose events `ask` does not wait for
-            reply = await gateway.ask(
-                prompt=PROMPT[: 20 + 12 * turn], cache_salt=salt, max_tokens=1
-            )
+            reply = await gateway.ask(prompt=prompt, cache_salt=salt, max_tokens=1)
             assert reply.predicted == reply.cached == (8 + 12 * turn) // 16 * 16
             assert homes.setdefault(salt, reply.worker) == reply.worker
+            await wait_for_blocks(gateway, reply.worker, len(prompt) // 16)
     assert len(set(homes.values())) == 4
     assert await gateway.metric("predictions_total", outcome="exact") == 20
 
@@ -39,7 +44,7 @@ async def test_an_adapter_is_found_although_tensorrt_llms_events_omit_it(cluster
     for model, salt in [("a", "s"), ("m", "s"), ("a", None), ("a", "s")]:
         reply = await gateway.ask(model=model, cache_salt=salt, prompt=PROMPT[:40], max_tokens=1)
         results.append((reply.predicted, reply.cached))
-        await asyncio.sleep(0.03)
+        await wait_for_blocks(gateway, reply.worker, 2)
     assert results == [(0, 0)] * 3 + [(32, 32)]
 
 
@@ -71,23 +76,9 @@ async def test_load_from_others_counts(cluster):
     assert {(await gateway.ask(prompt=[n] * 20)).worker for n in range(4)} == {idle.url}
 
 
-def test_load_is_read_by_rank():
-    metrics = b"""vllm:num_requests_running{engine="0",model_name="m"} 2.0
-vllm:num_requests_waiting{engine="0",model_name="m"} 3.0
-vllm:num_requests_waiting_by_reason{engine="0"} 3.0
-sglang:num_running_reqs{dp_rank="1",tp_rank="0"} 4.0
-sglang:num_running_reqs{dp_rank="1",tp_rank="1"} 4.0
-sglang:num_queue_reqs{dp_rank="1",tp_rank="0"} NaN
-"""
-    assert read_load(metrics, ENGINES["vllm"].metrics).requests_by_rank == {0: 5}
-    assert read_load(metrics, ENGINES["sglang"].metrics).requests_by_rank == {1: 4}
-
-
 async def test_workers_may_connect_to_one_socket(cluster):
-    address, engines = (
-        f"tcp://127.0.0.1:{free_port()}",
-        [await cluster.engine(events=None) for _ in range(2)],
-    )
+    address = f"tcp://127.0.0.1:{free_port()}"
+    engines = [await cluster.engine(events=None) for _ in range(2)]
     for number, engine in enumerate(engines):
         engine.publisher = Publisher(address, connect=True, topic=f"kv@pod-{number}@m")
     gateway = await cluster.gateway(

@@ -15,13 +15,15 @@ from tests.support.net import until
 from tests.support.wire import removed as removal
 
 PROMPT = list(range(200))
-STAGES = {}
+SCENARIOS = {}
 
 
-def stages(cause):
-    def register(stage):
-        STAGES[stage] = cause
-        return stage
+def causes(cause):
+    """Register a scenario whose last request must get this cause of a miss."""
+
+    def register(scenario):
+        SCENARIOS[scenario] = cause
+        return scenario
 
     return register
 
@@ -33,36 +35,47 @@ async def warm(cluster, count=1, **options):
     return gateway, *engines
 
 
-async def settled_ask(gateway, **body):
-    await asyncio.sleep(0.05)
-    await gateway.ask(model=(await gateway.workers())[0]["models"][0], max_tokens=1, **body)
+async def ask_own_worker(gateway, **body):
+    """Send a request to a `kvatlas worker`, and wait until its events have been applied."""
+    [worker] = await gateway.workers()
+    await gateway.ask(model=worker["models"][0], max_tokens=1, **body)
+    recover_url = f"{worker['url']}/kv_recover?start=0"
+
+    async def has_every_batch():
+        async with gateway.session.get(recover_url) as response:
+            published = (await response.json()).get("Events", {}).get("last_event_id")
+        [listener] = (await gateway.workers())[0]["listeners"]
+        return published is not None and listener["last_seq"] == published
+
+    await until(has_every_batch)
 
 
-@stages(None)
+@causes(None)
 async def repeated(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT)
     return gateway
 
 
-@stages("new_prompt")
+@causes("new_prompt")
 async def longer(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT + [1] * 100)
     return gateway
 
 
-@stages("new_prompt")
+@causes("new_prompt")
 async def only_a_template_in_common_with_another_tenant(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT[:32] + [1] * 200, cache_salt="b")
     return gateway
 
 
-@stages("new_prompt")
+@causes("new_prompt")
 async def sent_twice_at_once(cluster):
     engine = await cluster.engine()
-    engine.caches, engine.before_prefill = False, asyncio.Event()
+    engine.caches = False
+    engine.before_prefill = asyncio.Event()
     gateway = await cluster.gateway(engine)
     both = asyncio.gather(gateway.ask(prompt=PROMPT), gateway.ask(prompt=PROMPT))
     await until(lambda: engine.in_flight == 2)
@@ -71,7 +84,7 @@ async def sent_twice_at_once(cluster):
     return gateway
 
 
-@stages("evicted")
+@causes("evicted")
 async def removed(cluster):
     gateway, first, _ = await warm(cluster, 2)
     first.evict()
@@ -79,7 +92,7 @@ async def removed(cluster):
     return gateway
 
 
-@stages("evicted")
+@causes("evicted")
 async def removed_without_events(cluster):
     gateway, engine = await warm(cluster, events=None)
     engine.evict()
@@ -87,31 +100,31 @@ async def removed_without_events(cluster):
     return gateway
 
 
-@stages("evicted")
+@causes("evicted")
 async def crowded_out_of_a_real_cache(cluster):
     gateway = await cluster.gateway(
         await cluster.own_worker(model="tiny", sizes=CacheSizes(16, None, 0, 20))
     )
     for prompt in PROMPT, PROMPT[::-1], [7] * 200, PROMPT:
-        await settled_ask(gateway, prompt=prompt)
+        await ask_own_worker(gateway, prompt=prompt)
     return gateway
 
 
-@stages("other_scope")
+@causes("other_scope")
 async def salted(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT, cache_salt="b")
     return gateway
 
 
-@stages("other_scope")
+@causes("other_scope")
 async def adapted(cluster):
     gateway, _ = await warm(cluster, adapters=["sql"])
     await gateway.ask(prompt=PROMPT, model="sql")
     return gateway
 
 
-@stages("other_scope")
+@causes("other_scope")
 async def another_image(cluster):
     gateway = await cluster.gateway(await cluster.engine())
     for image in "ab":
@@ -123,7 +136,7 @@ async def another_image(cluster):
     return gateway
 
 
-@stages("lost_state")
+@causes("lost_state")
 async def restarted(cluster):
     gateway, engine = await warm(cluster)
     await engine.stop()
@@ -134,7 +147,7 @@ async def restarted(cluster):
     return gateway
 
 
-@stages("lost_state")
+@causes("lost_state")
 async def died(cluster):
     gateway, first, _ = await warm(cluster, 2)
     await first.stop()
@@ -142,15 +155,15 @@ async def died(cluster):
     return gateway
 
 
-@stages("lost_state")
+@causes("lost_state")
 async def a_hybrid_has_no_state_at_the_branch(cluster):
     gateway = await cluster.gateway(await cluster.own_worker(model="tiny-hybrid"))
     for prompt in PROMPT, PROMPT[:150] + [3] * 20:
-        await settled_ask(gateway, prompt=prompt)
+        await ask_own_worker(gateway, prompt=prompt)
     return gateway
 
 
-@stages("traded_for_load")
+@causes("traded_for_load")
 async def the_warm_worker_is_busy(cluster):
     gateway, first, _ = await warm(cluster, 2)
     first.running = 500
@@ -158,16 +171,16 @@ async def the_warm_worker_is_busy(cluster):
         lambda worker: worker["other_requests"] or worker["url"] != first.url
     )
     await gateway.ask(prompt=PROMPT)
-    story = await gateway.story()
-    assert [story[f"{name}_tokens"] for name in ("best", "predicted", "cached")] == [192, 0, 0]
-    assert [(one["cached_tokens"], one["requests"] > 400) for one in story["scores"]] == [
+    record = await gateway.last_record()
+    assert [record[f"{name}_tokens"] for name in ("best", "predicted", "cached")] == [192, 0, 0]
+    assert [(one["cached_tokens"], one["requests"] > 400) for one in record["scores"]] == [
         (192, True),
         (0, False),
     ]
     return gateway
 
 
-@stages("traded_for_load")
+@causes("traded_for_load")
 async def the_warm_worker_is_full(cluster):
     gateway, first, _ = await warm(cluster, 2)
     first.running = 5000
@@ -175,11 +188,11 @@ async def the_warm_worker_is_full(cluster):
         lambda worker: worker["other_requests"] or worker["url"] != first.url
     )
     await gateway.ask(prompt=PROMPT)
-    assert [one["cost"] is None for one in (await gateway.story())["scores"]] == [True, False]
+    assert [one["cost"] is None for one in (await gateway.last_record())["scores"]] == [True, False]
     return gateway
 
 
-@stages("traded_for_load")
+@causes("traded_for_load")
 async def the_warm_worker_says_that_it_is_busy(cluster):
     gateway, first, _ = await warm(cluster, 2)
 
@@ -197,57 +210,61 @@ async def while_it_waits(cluster, silently):
     await gateway.ask(prompt=[1] * 40)
     others = [*engine._cache]
     await gateway.ask(prompt=PROMPT)
-    engine.before_prefill, engine.before_finish = asyncio.Event(), asyncio.Event()
+    engine.before_prefill = asyncio.Event()
+    engine.before_finish = asyncio.Event()
     reply = asyncio.create_task(gateway.ask(prompt=PROMPT))
     await until(lambda: engine.in_flight)
     engine.evict(silently=silently)
     engine.publisher.send(removal(*others))
+    published = engine.publisher.seq
     engine.before_prefill.set()
-    await asyncio.sleep(0.05)
+    await until(lambda: engine.publisher.seq > published)
     await until(gateway.caught_up)
     engine.before_finish.set()
     await reply
     return gateway
 
 
-@stages("evicted")
+@causes("evicted")
 async def removed_after_the_prediction(cluster):
     return await while_it_waits(cluster, silently=False)
 
 
-@stages("stale_view")
+@causes("stale_view")
 async def lost_while_other_blocks_are_removed(cluster):
     return await while_it_waits(cluster, silently=True)
 
 
-@stages("evicted")
+@causes("evicted")
 async def removed_after_its_client_had_left(cluster):
     engine = await cluster.engine()
-    gateway, engine.before_finish = await cluster.gateway(engine), asyncio.Event()
+    gateway = await cluster.gateway(engine)
+    engine.before_finish = asyncio.Event()
     async with gateway.post(json={"prompt": PROMPT, "stream": True}) as response:
         await response.content.readline()
     await until(lambda: engine.cancelled)
-    engine.before_finish = engine.evict()
+    engine.before_finish = None
+    engine.evict()
     await gateway.ask(prompt=PROMPT)
     return gateway
 
 
-@stages(None)
+@causes(None)
 async def too_short_for_a_block(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT[:16])
     return gateway
 
 
-@stages("stale_view")
-async def cleared_without_a_word(cluster):
+@causes("stale_view")
+async def cleared_without_an_event(cluster):
     gateway, engine = await warm(cluster)
     engine.evict(silently=True)
     await gateway.ask(prompt=PROMPT + [1] * 2000)
     return gateway
 
 
-@stages("stale_view")
+@causes("stale_view")
 async def the_events_are_late(cluster):
     gateway, first, second = await warm(cluster, 2)
     await gateway.ask(prompt=[1] * 40)
@@ -258,7 +275,7 @@ async def the_events_are_late(cluster):
     return gateway
 
 
-@stages("tokenizer_mismatch")
+@causes("tokenizer_mismatch")
 async def the_engine_has_another_template(cluster):
     engine = await cluster.engine(prints_tools=True)
     engine.has_tokenize = False
@@ -271,7 +288,7 @@ async def the_engine_has_another_template(cluster):
     return gateway
 
 
-@stages("not_reported")
+@causes("not_reported")
 async def no_details(cluster):
     gateway, engine = await warm(cluster)
     engine._details = lambda _: None
@@ -279,32 +296,29 @@ async def no_details(cluster):
     return gateway
 
 
-@stages("unpredictable")
+@causes("unpredictable")
 async def log_probabilities(cluster):
     gateway, _ = await warm(cluster)
     await gateway.ask(prompt=PROMPT, prompt_logprobs=1)
     return gateway
 
 
-def test_every_cause_is_staged_and_has_a_meaning():
-    assert set(STAGES.values()) - {None} == set(MissCause) == set(MEANINGS)
+def test_every_cause_has_a_scenario_and_a_meaning():
+    assert set(SCENARIOS.values()) - {None} == set(MissCause) == set(MEANINGS)
 
 
-@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.__name__)
-async def test_a_staged_miss_gets_its_cause(cluster, stage):
-    gateway, cause = await stage(cluster), STAGES[stage]
-    story = await gateway.story()
-    assert (story["status"], story["cause"]) == (200, cause)
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+async def test_a_scenarios_miss_gets_its_cause(cluster, scenario):
+    gateway = await scenario(cluster)
+    cause = SCENARIOS[scenario]
+    record = await gateway.last_record()
+    assert (record["status"], record["cause"]) == (200, cause)
     if cause is not None:
         assert await gateway.metric("misses_total", cause=cause) >= 1
-    if cause not in (None, "not_reported"):  # the rest of the last block is nobody's fault
-        assert (
-            0
-            <= story["prompt_tokens"]
-            - story["cached_tokens"]
-            - sum(story["missed_tokens"].values())
-            <= 16
-        )
+    if cause not in (None, "not_reported"):
+        # Only the rest of the last block has no cause.
+        explained = record["cached_tokens"] + sum(record["missed_tokens"].values())
+        assert 0 <= record["prompt_tokens"] - explained <= 16
 
 
 async def test_the_history_is_bounded_private_and_logged(cluster, tmp_path):
@@ -314,7 +328,8 @@ async def test_the_history_is_bounded_private_and_logged(cluster, tmp_path):
             headers={"x-request-id": str(number)}, prompt="whisper", cache_salt="pepper"
         )
     await gateway.ask(headers={"x-request-id": "4"}, model="whisper")
-    kept, overview = await gateway.get("/requests"), await gateway.get("/overview")
+    kept = await gateway.get("/requests")
+    overview = await gateway.get("/overview")
     assert [(one["request_id"], one["status"]) for one in kept] == [
         ("4", 404),
         ("3", 200),
@@ -332,7 +347,8 @@ async def test_the_history_is_bounded_private_and_logged(cluster, tmp_path):
 
 
 async def test_a_log_that_cannot_be_written_costs_no_request(cluster, tmp_path, caplog):
-    engine, log = await cluster.engine(), tmp_path / "folder" / "log"
+    engine = await cluster.engine()
+    log = tmp_path / "folder" / "log"
     with pytest.raises(StartupError, match="No such file"):
         await cluster.gateway(engine.url, request_log=log)
     log.parent.mkdir()
@@ -342,7 +358,7 @@ async def test_a_log_that_cannot_be_written_costs_no_request(cluster, tmp_path, 
     await until(lambda: "are lost" in caplog.text)
 
 
-async def test_explain_tells_one_request(cluster):
+async def test_explain_describes_one_request(cluster):
     engine = await cluster.engine(names=["m\x1b[2J"])
     gateway = await cluster.gateway(engine)
     for salt in "ab":
@@ -358,20 +374,23 @@ async def test_explain_tells_one_request(cluster):
     text = (await explain("b&")).output
     assert all(part in text for part in ("Cause: other scope", f"* {engine.url}", "m\\x1b[2J"))
     assert json.loads((await explain("a&", "--json")).output)["cause"] == "new_prompt"
-    unknown, misdirected = await explain("c"), await explain("a&", admin=gateway.url)
+    unknown = await explain("c")
+    misdirected = await explain("a&", admin=gateway.url)
     assert (unknown.exit_code, misdirected.exit_code) == (1, 1)
     assert "no request 'c'" in unknown.output
     assert "no admin port" in misdirected.output
 
 
 async def test_a_trace_has_the_shape_of_the_traffic_and_nothing_else(cluster, tmp_path):
-    worker, path = await cluster.own_worker(model="tiny"), tmp_path / "trace"
+    worker = await cluster.own_worker(model="tiny")
+    path = tmp_path / "trace"
     gateway = await cluster.gateway(worker, record_trace=path)
     head = random.Random(1).choices(range(200), k=600)
     for prompt, salt in (head, "a"), (head + [1] * 500, "a"), (head, "b"):
         await gateway.ask(model=None, prompt=prompt, cache_salt=salt, max_tokens=3, ignore_eos=True)
     await gateway.stop()
-    first, longer, other = lines = [*map(json.loads, path.read_text().splitlines())]
+    lines = [*map(json.loads, path.read_text().splitlines())]
+    first, longer, other = lines
     assert [
         (one["input_length"], one["output_length"], len(one["hash_ids"]), len(one)) for one in lines
     ] == [(600, 3, 2, 4), (1100, 3, 3, 4), (600, 3, 2, 4)]
@@ -391,13 +410,13 @@ async def test_a_client_may_leave_at_the_last_event(cluster, leaves_at):
     async def linger(request, body):
         engine.before_finish = asyncio.Event() if leaves_at == b"choices" else None
         await engine._generate(request, body)
-        await asyncio.sleep(60)
+        await asyncio.Event().wait()
 
     engine.answer = linger
     async with gateway.post(json={"prompt": PROMPT, "stream": True}) as response:
         await response.content.readuntil(leaves_at)
     await until(lambda: engine.cancelled)
-    story = await gateway.story()
-    assert (story["status"], story["cause"]) == (
+    record = await gateway.last_record()
+    assert (record["status"], record["cause"]) == (
         (499, None) if leaves_at == b"choices" else (200, "new_prompt")
     )

@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import time
 from collections import Counter
 
 import aiohttp
@@ -30,8 +31,14 @@ async def open_stream(request):
     return response
 
 
+async def wait_for_polls(engine, count):
+    wanted = engine.polls + count
+    await until(lambda: engine.polls >= wanted)
+
+
 async def pair(cluster, **settings):
-    first, second = await cluster.engine(), await cluster.engine()
+    first = await cluster.engine()
+    second = await cluster.engine()
     return await cluster.gateway(first, second, **settings), first, second
 
 
@@ -48,7 +55,8 @@ async def test_a_thousand_requests_that_fail_cost_others_nothing(cluster):
                 statuses.append((response.status, (await response.json())["error"]))
         return statuses
 
-    bad, good = asyncio.gather(*(poison() for _ in range(10))), []
+    bad = asyncio.gather(*(poison() for _ in range(10)))
+    good = []
     while not bad.done():
         good.append(await gateway.ask(prompt=PROMPT))
         assert all(worker["up"] for worker in await gateway.workers())
@@ -66,10 +74,11 @@ async def test_a_worker_that_fails_everything_is_ejected_and_returns(cluster):
         await gateway.ask(prompt=[number] * 20)
     await gateway.every_worker(lambda worker: worker["up"] == (worker["url"] == sound.url))
     assert "smallest request" in (await gateway.workers())[0]["problem"]
-    answering(sound, 500)  # the last one stays, since its errors say more than ours
+    # The last worker stays up, so that clients see the engine's own errors.
+    answering(sound, 500)
     for _ in range(8):
         assert (await gateway.ask(prompt=PROMPT)).body == {"error": "its own words"}
-        await asyncio.sleep(0.02)
+        await wait_for_polls(sound, 1)
     broken.answer = sound.answer = None
     await gateway.every_worker(lambda worker: worker["up"])
 
@@ -82,16 +91,15 @@ async def test_an_error_from_a_dying_worker_is_not_the_requests(cluster, stream)
         dying.health = 503
         if not stream:
             return web.Response(status=500)
-        await (response := await open_stream(request)).write(sse({"error": {"code": 500}}))
+        response = await open_stream(request)
+        await response.write(sse({"error": {"code": 500}}))
         return response
 
     dying.answer = die
     async with gateway.post(json={"prompt": "a", "stream": stream}) as response:
-        assert (response.headers["x-kvatlas-worker"], b"choices" in await response.read()) == (
-            sound.url,
-            True,
-        )
-    assert (await gateway.story())["failed_attempts"] == [
+        assert response.headers["x-kvatlas-worker"] == sound.url
+        assert b"choices" in await response.read()
+    assert (await gateway.last_record())["failed_attempts"] == [
         {"worker": dying.url, "outcome": "/health answered 503"}
     ]
     assert [worker["up"] for worker in await gateway.workers()] == [False, True]
@@ -100,10 +108,11 @@ async def test_an_error_from_a_dying_worker_is_not_the_requests(cluster, stream)
 async def test_readiness_follows_the_workers_health(cluster):
     engine = await cluster.engine()
     gateway = await cluster.gateway(engine)
-    for engine.health, ready in (503, 503), (200, 200):
+    for status in 503, 200:
+        engine.health = status
         await gateway.every_worker(lambda worker: worker["up"] == (engine.health == 200))
         async with gateway.session.get(f"{gateway.url}/ready") as response:
-            assert response.status == ready
+            assert response.status == status
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -114,7 +123,8 @@ async def test_a_busy_worker_is_passed_over_and_stays(cluster, status):
     answering(second, status)
     async with gateway.post(json={"prompt": "a"}) as response:
         assert (response.status, response.headers["retry-after"]) == (status, "1")
-    await asyncio.sleep(0.15)
+    for engine in first, second:
+        await wait_for_polls(engine, 2)
     assert all(worker["up"] for worker in await gateway.workers())
 
 
@@ -122,7 +132,8 @@ async def test_a_stream_that_has_only_begun_moves_to_another_worker(cluster):
     gateway, first, second = await pair(cluster)
 
     async def half_an_event(request, _):
-        await (response := await open_stream(request)).write(b'data: {"cho')
+        response = await open_stream(request)
+        await response.write(b'data: {"cho')
         request.transport.close()
         return response
 
@@ -176,7 +187,8 @@ async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(clust
     gateway, first, second = await pair(cluster)
 
     async def trickle(request, _):
-        response, first.frozen = await open_stream(request), asyncio.Event()
+        response = await open_stream(request)
+        first.frozen = asyncio.Event()
         for _ in range(75):
             await response.write(sse({}))
             await asyncio.sleep(0.02)
@@ -187,7 +199,7 @@ async def test_a_hung_worker_gives_up_its_requests_and_a_busy_one_does_not(clust
         assert await response.read() == sse({}) * 75
     await gateway.ask(prompt=[1])
     assert (await gateway.ask(prompt=[2])).worker == second.url
-    assert "no answer" in (await gateway.story())["failed_attempts"][0]["outcome"]
+    assert "no answer" in (await gateway.last_record())["failed_attempts"][0]["outcome"]
     first.frozen.set()
     await gateway.every_worker(lambda worker: worker["up"])
 
@@ -206,19 +218,26 @@ async def test_a_silent_answer_times_out_and_is_not_tried_again(cluster):
 
 @pytest.mark.parametrize("reads", [True, False])
 async def test_a_slow_reader_holds_back_its_worker_and_a_stalled_one_is_dropped(cluster, reads):
-    engine, event, written = await cluster.engine(), sse({"text": "x" * 65_000}), []
+    engine = await cluster.engine()
+    event = sse({"text": "x" * 65_000})
+    write_times = []
     gateway = await cluster.gateway(engine, worker_timeout=0.3, client_timeout=60 if reads else 0.3)
+
+    def is_held_back():
+        """Tell whether the worker has been unable to write for longer than its own timeout."""
+        return time.monotonic() - write_times[-1] > 0.5
 
     async def flood(request, _):
         response = await open_stream(request)
         for _ in range(1000):
-            written.append(await response.write(event))
+            await response.write(event)
+            write_times.append(time.monotonic())
         return response
 
     engine.answer = flood
     async with gateway.post(json={"prompt": "a", "stream": True}) as response:
-        await asyncio.sleep(0.5)
-        assert len(written) < 600
+        await until(is_held_back)
+        assert len(write_times) < 600
         if reads:
             assert await response.read() == event * 1000
         else:
@@ -236,10 +255,12 @@ async def test_a_client_that_stops_sending_is_dropped(cluster):
 
 @pytest.mark.parametrize("limit", ["max_in_flight", "max_worker_requests"])
 async def test_overload_is_refused_at_once_and_fairly(cluster, tmp_path, limit):
-    engine, (tenants, keys) = await cluster.engine(), tenant_file(tmp_path, "greedy", "modest")
+    engine = await cluster.engine()
+    (tenants, keys) = tenant_file(tmp_path, "greedy", "modest")
     gateway = await cluster.gateway(engine, tenants=tenants, **{limit: 10})
-    await gateway.ask(headers=keys["modest"], prompt="a")  # for the canary
-    engine.before_finish, held = asyncio.Event(), []
+    await gateway.ask(headers=keys["modest"], prompt="a")  # This request waits for the canary.
+    engine.before_finish = asyncio.Event()
+    held = []
 
     async def send(name):
         async with gateway.post(json={"prompt": [1]}, headers=keys[name]) as response:
@@ -268,9 +289,18 @@ async def test_without_tenants_all_of_the_limit_can_be_used(cluster):
     assert Counter(reply.status for reply in await asyncio.gather(*replies)) == {200: 6, 429: 3}
 
 
+async def refuses_connections(gateway):
+    try:
+        async with gateway.session.get(f"{gateway.url}/health"):
+            return False
+    except aiohttp.ClientConnectionError:
+        return True
+
+
 @pytest.mark.parametrize("in_time", [True, False])
 async def test_stopping_drains(cluster, tmp_path, in_time):
-    engine, log = await cluster.engine(), tmp_path / "log"
+    engine = await cluster.engine()
+    log = tmp_path / "log"
     engine.before_finish = asyncio.Event()
     gateway = await cluster.gateway(engine, drain_seconds=10 if in_time else 0.2, request_log=log)
     whole = asyncio.create_task(gateway.ask(prompt="a"))
@@ -278,17 +308,15 @@ async def test_stopping_drains(cluster, tmp_path, in_time):
         await response.content.readuntil(b"\n\n")
         await until(lambda: engine.in_flight == 2)
         stopping = asyncio.create_task(gateway.stop())
-        await asyncio.sleep(0.05)
-        with pytest.raises(aiohttp.ClientConnectionError):
-            await gateway.post(json={})
+        await until(lambda: refuses_connections(gateway))
         if in_time:
             assert (await gateway.workers())[0]["requests_in_flight"] == 2
             engine.before_finish.set()
         assert (b"[DONE]" if in_time else b"shutting_down") in await response.read()
     assert (await whole).status == (200 if in_time else 503)
     await stopping
-    stories = [*map(json.loads, log.read_text().splitlines())]
-    assert [story["error"] for story in stories] == [None if in_time else "shutting_down"] * 2
+    records = [*map(json.loads, log.read_text().splitlines())]
+    assert [record["error"] for record in records] == [None if in_time else "shutting_down"] * 2
 
 
 @pytest.mark.parametrize(
@@ -312,33 +340,37 @@ async def test_a_bodys_shape_has_limits(cluster, value, says):
     assert not says or says in answer["error"]["message"]
 
 
-@pytest.mark.parametrize("before", [0, 1])
-async def test_an_engines_error_event_is_no_success(cluster, before):
+@pytest.mark.parametrize("after_token", [False, True])
+async def test_an_engines_error_event_is_no_success(cluster, after_token):
     engine = await cluster.engine()
-    gateway, events = await cluster.gateway(engine), [sse({"text": 'data: {"error"'})] * before
+    gateway = await cluster.gateway(engine)
+    events = [sse({"text": 'data: {"error"'})] if after_token else []
     events += [sse({"error": {"code": 400}}), b"data: [DONE]\n\n"]
+
+    event_received = asyncio.Event()
 
     async def fail(request, _):
         response = await open_stream(request)
         for event in events:
             await response.write(event)
-            await asyncio.sleep(0.01)
+            await event_received.wait()
         return response
 
     engine.answer = fail
     async with gateway.post(json={"prompt": "a", "stream": True}) as response:
-        assert await response.read() == b"".join(events)
-    story = await gateway.story()
-    assert (story["error"], story["cause"], bool(story["first_token_seconds"])) == (
-        "worker_error",
-        None,
-        bool(before),
-    )
+        first_event = await response.content.readuntil(b"\n\n")
+        event_received.set()
+        assert first_event + await response.content.read() == b"".join(events)
+    record = await gateway.last_record()
+    assert (record["error"], record["cause"]) == ("worker_error", None)
+    assert (record["first_token_seconds"] is not None) == after_token
 
 
 async def test_a_retry_finds_a_worker_that_has_come_meanwhile(cluster):
-    old, new = await cluster.engine(), await cluster.engine()
-    gateway, old.before_prefill = await cluster.gateway(old), asyncio.Event()
+    old = await cluster.engine()
+    new = await cluster.engine()
+    gateway = await cluster.gateway(old)
+    old.before_prefill = asyncio.Event()
     reply = asyncio.create_task(gateway.ask(prompt="a"))
     await until(lambda: old.in_flight)
     async with gateway.session.post(f"{gateway.admin}/workers", json={"url": new.url}):
@@ -347,13 +379,15 @@ async def test_a_retry_finds_a_worker_that_has_come_meanwhile(cluster):
 
 
 async def test_a_tenants_load_on_one_model_leaves_it_another(cluster, tmp_path):
-    full, idle = await cluster.engine(), await cluster.engine(names=["b"])
+    full = await cluster.engine()
+    idle = await cluster.engine(names=["b"])
     others = [await cluster.engine() for _ in range(5)]
     tenants, keys = tenant_file(tmp_path, "a", "b")
     gateway = await cluster.gateway(full, idle, *others, tenants=tenants, max_worker_requests=1)
     await gateway.ask(headers=keys["a"], prompt="a")
+    finish = asyncio.Event()
     for engine in full, *others:
-        engine.before_finish = finish = full.before_finish or asyncio.Event()
+        engine.before_finish = finish
     held = asyncio.gather(*(gateway.ask(headers=keys["a"], prompt=[n]) for n in range(4)))
     await until(lambda: sum(engine.in_flight for engine in (full, *others)) == 4)
     assert (await gateway.ask(headers=keys["a"], model="b", prompt="a")).status == 200

@@ -63,10 +63,8 @@ async def test_the_openai_client_gets_the_usage_that_it_asks_for(gateway):
             stream_options={"include_usage": True},
         )
         chunks = [chunk async for chunk in stream]
-        assert (chunks[0].choices[0].delta.role, chunks[-1].usage.prompt_tokens) == (
-            "assistant",
-            21,
-        )
+        assert chunks[0].choices[0].delta.role == "assistant"
+        assert chunks[-1].usage.prompt_tokens == 21
         with pytest.raises(openai.NotFoundError, match="`nope` does not exist; choose one of: m"):
             await client.embeddings.create(model="nope", input="hi")
 
@@ -115,20 +113,25 @@ async def test_headers_pass_both_ways(gateway, engine):
 async def test_a_client_that_leaves_cancels_its_request(gateway, engine, stream, stage):
     setattr(engine, f"before_{stage}", asyncio.Event())
 
+    has_begun = asyncio.Event()
+
     async def request():
         async with gateway.post(json={"prompt": "a", "stream": stream}) as response:
+            has_begun.set()
             await response.read()
 
     task = asyncio.create_task(request())
     await until(lambda: engine.in_flight)
-    await asyncio.sleep(0.05)
+    if stage == "finish":
+        await has_begun.wait()
     task.cancel()
     await until(lambda: engine.cancelled == 1)
     await gateway.every_worker(lambda w: w["requests_in_flight"] == w["queued_tokens"] == 0)
 
 
 async def test_a_stream_that_breaks_ends_with_an_error_event(cluster):
-    engine, spare = await cluster.engine(), await cluster.engine()
+    engine = await cluster.engine()
+    spare = await cluster.engine()
     engine.before_finish = asyncio.Event()
     gateway = await cluster.gateway(engine, spare)
     async with gateway.post(json={"prompt": "a", "stream": True}) as response:

@@ -32,7 +32,7 @@ async def warm(gateway):
         assert (await gateway.ask(prompt=PROMPT, cache_salt=salt, max_tokens=1)).cached == 0
 
 
-async def assert_knows_it_all(gateway):
+async def assert_predicts_the_warm_prompts(gateway):
     for salt, cached in [*((salt, 64) for salt in "abcdef"), ("stranger", 0)]:
         reply = await gateway.ask(prompt=PROMPT, cache_salt=salt, max_tokens=1)
         assert reply.predicted == reply.cached == cached
@@ -42,7 +42,7 @@ async def assert_knows_it_all(gateway):
 async def test_a_new_gateway_knows_its_own_workers_at_once(stack, cluster, steps):
     urls = [await own_worker(stack, buffer_steps=steps) for _ in range(2)]
     await warm(await cluster.gateway(*urls))
-    await assert_knows_it_all(await cluster.gateway(*urls))
+    await assert_predicts_the_warm_prompts(await cluster.gateway(*urls))
 
 
 async def test_a_relay_finds_its_engine_by_url(stack, cluster):
@@ -58,16 +58,17 @@ async def test_a_relay_finds_its_engine_by_url(stack, cluster):
 
     await until(caught_up)
     [[listener]] = [worker["listeners"] for worker in await first.workers()]
-    await assert_knows_it_all(
+    await assert_predicts_the_warm_prompts(
         await cluster.gateway(f"{url},events={listener['endpoint']},recover={relayed}")
     )
 
 
 async def test_a_replica_starts_warm_from_its_peer(cluster):
     engines = [await cluster.engine() for _ in range(2)]
-    await warm(first := await cluster.gateway(*engines))
+    first = await cluster.gateway(*engines)
+    await warm(first)
     await until(first.caught_up)
-    await assert_knows_it_all(await cluster.gateway(*engines, peers=[first.admin]))
+    await assert_predicts_the_warm_prompts(await cluster.gateway(*engines, peers=[first.admin]))
 
 
 async def test_with_nothing_to_recover_from_a_conversation_still_stays_on_its_worker(cluster):
@@ -108,7 +109,8 @@ async def test_after_a_reset_the_recomputed_prompt_is_believed_and_counted_once(
             engine.publisher.send(CLEARED)
         return prefill(*arguments)
 
-    engine._prefill, engine.before_finish = late, asyncio.Event()
+    engine._prefill = late
+    engine.before_finish = asyncio.Event()
     asking = asyncio.create_task(gateway.ask(prompt=PROMPT))
     await until(lambda: engine.publisher.seq > 1)
     await until(gateway.caught_up)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from kvatlas import Index
-from kvatlas.gateway.replicas import sync as sharing
+from kvatlas.gateway.replicas import sync
 from kvatlas.routing.ledger import Work
 from kvatlas.routing.router import Router
 from kvatlas.web.server import StartupError
@@ -18,7 +18,7 @@ PROMPT = list(range(400))
 
 @pytest.fixture
 def valkey(monkeypatch):
-    monkeypatch.setattr(sharing, "HEARTBEAT_SECONDS", 0.15)
+    monkeypatch.setattr(sync, "HEARTBEAT_SECONDS", 0.15)
     with Valkey() as server:
         yield server
 
@@ -39,9 +39,11 @@ async def reaches(gateway, metric, value):
 
 async def test_work_in_flight_is_shared_from_start_to_end(valkey, cluster):
     engines = [await cluster.engine() for _ in range(3)]
-    prefill, finish = asyncio.Event(), asyncio.Event()
+    prefill = asyncio.Event()
+    finish = asyncio.Event()
     for engine in engines:
-        engine.before_prefill, engine.before_finish = prefill, finish
+        engine.before_prefill = prefill
+        engine.before_finish = finish
     one, other = await replicas(cluster, valkey, *engines)
     first = asyncio.create_task(one.ask(prompt=PROMPT))
     await reaches(other, "queued_tokens", 400)
@@ -55,7 +57,7 @@ async def test_work_in_flight_is_shared_from_start_to_end(valkey, cluster):
     assert (await first).worker != (await second).worker
     await third
     credited = [
-        [s["likely_tokens"] for s in story["scores"]] for story in await other.get("/requests")
+        [s["likely_tokens"] for s in record["scores"]] for record in await other.get("/requests")
     ]
     assert sorted(credited) == [[0, 0, 0], [399, 0, 0]]
     for gateway in one, other:
@@ -69,12 +71,18 @@ async def test_replicas_go_on_without_the_server_and_catch_up(valkey, cluster, h
     one, other = await replicas(cluster, valkey, engine)
     held = [asyncio.create_task(one.ask(prompt=[1]))]
     await reaches(other, "requests_in_flight", 1)
-    valkey.kill() if how == "killed" else valkey.process.send_signal(signal.SIGSTOP)
+    if how == "killed":
+        valkey.kill()
+    else:
+        valkey.process.send_signal(signal.SIGSTOP)
     held.append(asyncio.create_task(one.ask(prompt=[2])))
     await reaches(other, "shared_state_up", 0)
     engine.running = 2
     await other.every_worker(lambda w: (w["requests_in_flight"], w["other_requests"]) == (0, 2))
-    valkey.start() if how == "killed" else valkey.process.send_signal(signal.SIGCONT)
+    if how == "killed":
+        valkey.start()
+    else:
+        valkey.process.send_signal(signal.SIGCONT)
     await other.every_worker(lambda w: (w["requests_in_flight"], w["other_requests"]) == (2, 0))
     engine.before_finish.set()
     assert [reply.status for reply in await asyncio.gather(*held)] == [200, 200]
@@ -83,29 +91,32 @@ async def test_replicas_go_on_without_the_server_and_catch_up(valkey, cluster, h
 
 async def test_a_lost_message_heals_and_a_silent_replica_is_released(valkey):
     routers = Router(Index()), Router(Index())
-    ours, theirs = (router.ledger for router in routers)
-    speaker, hearer = (sharing.ReplicaSync(valkey.url, None, one) for one in routers)
-    async with hearer.running(), contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(speaker.running())
-        await until(lambda: hearer.replicas and speaker.replicas)
-        first = ours.reserve(Work("w", 10, 10, b""), 0)
-        await until(lambda: theirs.load("w").queued_tokens == 10)
+    sent, received = (router.ledger for router in routers)
+    sender, receiver = (sync.ReplicaSync(valkey.url, None, one) for one in routers)
+    async with receiver.running(), contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(sender.running())
+        await until(lambda: receiver.replicas and sender.replicas)
+        first = sent.reserve(Work("w", 10, 10, b""), 0)
+        await until(lambda: received.load("w").queued_tokens == 10)
         lost = []
-        hearer._receive = lost.append
-        await hearer._client.publish(hearer._channel, b"\xc1 nonsense")
-        ours.release(first)
-        ours.reserve(Work("w", 7, 7, b""), 0)
+        receiver._receive = lost.append
+        await receiver._client.publish(receiver._channel, b"\xc1 nonsense")
+        sent.release(first)
+        sent.reserve(Work("w", 7, 7, b""), 0)
         await until(lambda: any(b"w\x07\x07" in data for data in lost))
-        del hearer._receive
-        await until(lambda: theirs.load("w").queued_tokens == 7)
+        del receiver._receive
+        await until(lambda: received.load("w").queued_tokens == 7)
         await stack.aclose()
-        await until(lambda: not theirs.load("w").requests and not hearer.replicas)
+        await until(lambda: not received.load("w").requests and not receiver.replicas)
 
 
 @pytest.mark.parametrize("call", ["execute_command", "parse_response"])
-async def test_it_stops_although_the_client_swallows_the_cancellation(valkey, monkeypatch, call):
-    owner = sharing.Redis if call == "execute_command" else sharing.PubSub
-    real, inside = getattr(owner, call), asyncio.Event()
+async def test_the_sync_stops_although_the_client_swallows_the_cancellation(
+    valkey, monkeypatch, call
+):
+    owner = sync.Redis if call == "execute_command" else sync.PubSub
+    real = getattr(owner, call)
+    inside = asyncio.Event()
 
     async def swallowing(*arguments, **options):
         result = await real(*arguments, **options)
@@ -115,7 +126,7 @@ async def test_it_stops_although_the_client_swallows_the_cancellation(valkey, mo
             await asyncio.sleep(10)
         return result
 
-    replica = sharing.ReplicaSync(valkey.url, None, Router(Index()))
+    replica = sync.ReplicaSync(valkey.url, None, Router(Index()))
     async with asyncio.timeout(5), replica.running():
         await until(lambda: replica.connected)
         monkeypatch.setattr(owner, call, swallowing)
@@ -132,7 +143,9 @@ async def test_two_replicas_hit_as_much_as_one(valkey, cluster, events):
         gateways = await replicas(cluster, valkey, *engines, count=count)
 
         async def converse(number):
-            rng, prompt, cached = random.Random(number), [], 0
+            rng = random.Random(number)
+            prompt = []
+            cached = 0
             for turn in range(4):
                 prompt += rng.choices(range(999), k=60 if turn else 400)
                 cached += (await gateways[(number + turn) % count].ask(prompt=prompt)).cached

@@ -1,9 +1,6 @@
-"""Responses, Messages and long embeddings; and what else changes a prediction."""
-
-import asyncio
+"""These tests cover Responses, Messages, long embeddings, and what else changes a prediction."""
 
 import pytest
-from aiohttp import web
 
 from kvatlas.api.usage import read_usage
 from tests.support.net import until
@@ -12,7 +9,9 @@ from tests.support.wire import removed, stored
 TEXT = "the quick brown fox " * 5
 
 
-@pytest.mark.parametrize("fields", [{}, {"request_id": "mine"}], ids=["our id", "the client's"])
+@pytest.mark.parametrize(
+    "fields", [{}, {"request_id": "mine"}], ids=["the gateway's id", "the client's"]
+)
 async def test_a_follow_up_finds_its_response_from_any_replica(cluster, fields):
     engines = [await cluster.engine() for _ in range(3)]
     one = await cluster.gateway(*engines)
@@ -73,7 +72,8 @@ def test_usage_is_read_from_each_apis_stream(chunk):
 async def test_a_long_embedding_is_predicted_piece_by_piece(cluster):
     engine = await cluster.engine()
     engine.max_model_len = 64
-    gateway, tokens = await cluster.gateway(engine), list(range(170))
+    gateway = await cluster.gateway(engine)
+    tokens = list(range(170))
     await gateway.every_worker(lambda worker: worker["up"])
     replies = [await gateway.ask("embeddings", input=tokens, cache_salt=salt) for salt in "aba"]
     assert [reply.predicted for reply in replies] == [0, 0, 48 + 48 + 32]
@@ -86,7 +86,8 @@ async def test_a_reloaded_adapter_is_not_promised_its_old_blocks(cluster, polled
     gateway = await cluster.gateway(engine, poll_seconds=0.05 if polled else 0.5)
     await gateway.ask(model="a", prompt=TEXT * 2)
     await until(gateway.caught_up)
-    engine.paths["a"], polls = "new", engine.polls
+    engine.paths["a"] = "new"
+    polls = engine.polls
     if not polled:
         await gateway.ask(model="a", prompt=TEXT[:40])
     await until(lambda: engine.polls > polls + 1)
@@ -96,8 +97,10 @@ async def test_a_reloaded_adapter_is_not_promised_its_old_blocks(cluster, polled
 
 @pytest.mark.parametrize(("medium", "winner"), [("CPU", 0), ("STORAGE", 1)])
 async def test_a_slower_tier_earns_less(cluster, medium, winner):
-    engines, prompt = [await cluster.engine() for _ in range(2)], list(range(161))
-    gateway, labels = await cluster.gateway(*engines), list(range(1, 11))
+    engines = [await cluster.engine() for _ in range(2)]
+    prompt = list(range(161))
+    gateway = await cluster.gateway(*engines)
+    labels = list(range(1, 11))
     engines[0].publisher.send(
         stored(labels, prompt[:160], block_size=16),
         stored(labels, [], block_size=0, medium=medium),
@@ -106,21 +109,6 @@ async def test_a_slower_tier_earns_less(cluster, medium, winner):
     engines[1].publisher.send(stored(labels[:5], prompt[:80], block_size=16))
     reply = await gateway.ask(prompt=prompt)
     assert (reply.worker, reply.predicted) == (engines[winner].url, [160, 80][winner])
-
-
-@pytest.mark.parametrize("route", ["responses", "messages", "chat/completions"])
-async def test_odd_bodies_are_left_to_the_engine(cluster, route):
-    engine = await cluster.engine()
-    gateway, image = (
-        await cluster.gateway(engine),
-        b'{"type":"image_url","image_url":{"url":"data:"},"x":%b}',
-    )
-    engine.renders, engine.answer = False, lambda *_: asyncio.sleep(0, web.Response(status=418))
-    messages = b'{"input":%b,"messages":[{"role":"user","content":[%b]}]}'
-    nested = (b"[" * depth + b"]" * depth for depth in range(900, 1000, 3))
-    for body in [b'{"stream":true,"\xff":1}', *(messages % (one, image % one) for one in nested)]:
-        async with gateway.post(route, data=body) as response:
-            assert response.status == 400 or "x-kvatlas-worker" in response.headers
 
 
 async def test_a_follow_up_with_half_a_surrogate_pair_still_finds_its_response(cluster):

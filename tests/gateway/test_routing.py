@@ -5,23 +5,15 @@ from collections import Counter
 import pytest
 
 from tests.support.net import until
-from tests.support.routes import CACHE_ROUTES
-
-TEXT = "the quick brown fox " * 5
-BODIES = {
-    "/v1/completions": {"prompt": TEXT},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}]},
-    "/v1/embeddings": {"input": TEXT},
-    "/v1/responses": {"input": TEXT},
-    "/v1/messages": {"messages": [{"role": "user", "content": TEXT}]},
-}
+from tests.support.routes import CACHE_ROUTES, example
 
 
 @pytest.mark.parametrize("path", CACHE_ROUTES)
 async def test_on_every_route_the_owner_hits_and_strangers_miss(cluster, path):
     gateway = await cluster.gateway(*[await cluster.engine(adapters=["a"]) for _ in range(3)])
     owners = [{}, {"cache_salt": "a"}, {"model": "a"}, {"model": "a", "cache_salt": "a"}]
-    route, body = path.removeprefix("/v1/"), BODIES[path]
+    route = path.removeprefix("/v1/")
+    body = example(path)
     first = [await gateway.ask(route, **body, **owner) for owner in owners]
     again = [await gateway.ask(route, **body, **owner) for owner in owners]
     assert [(reply.predicted, reply.cached) for reply in first] == [(0, 0)] * 4
@@ -32,7 +24,8 @@ async def test_on_every_route_the_owner_hits_and_strangers_miss(cluster, path):
 @pytest.mark.parametrize("events", ["bind", "wildcard", "connect"])
 async def test_conversations_stay_warm_and_are_predicted_exactly(cluster, events):
     gateway = await cluster.gateway(*[await cluster.engine(events=events) for _ in range(2)])
-    rng, homes = random.Random(0), {}
+    rng = random.Random(0)
+    homes = {}
     conversations = {salt: [] for salt in (None, "a", "b", "c")}
     for _ in range(30):
         salt = rng.choice(list(conversations))
@@ -64,14 +57,16 @@ async def test_the_engines_special_cases_are_predicted(cluster, body, predicted)
     [(99, None, 64), (40, "right", 32), (40, "left", 0), (40, None, 0)],
 )
 async def test_truncation_is_followed_where_the_request_says_how(cluster, limit, side, predicted):
-    gateway, prompt = await cluster.gateway(await cluster.engine()), list(range(70))
+    gateway = await cluster.gateway(await cluster.engine())
+    prompt = list(range(70))
     await gateway.ask(prompt=prompt)
     reply = await gateway.ask(prompt=prompt, truncate_prompt_tokens=limit, truncation_side=side)
     assert reply.predicted == predicted
 
 
-async def test_a_burst_is_booked_as_it_is_routed_and_its_hints_promise_nothing(cluster):
-    engines, release = [await cluster.engine() for _ in range(5)], asyncio.Event()
+async def test_a_burst_is_reserved_as_it_is_routed_and_prefixes_in_flight_promise_nothing(cluster):
+    engines = [await cluster.engine() for _ in range(5)]
+    release = asyncio.Event()
     for engine in engines:
         engine.before_prefill = release
     gateway = await cluster.gateway(*engines)
@@ -85,9 +80,10 @@ async def test_a_burst_is_booked_as_it_is_routed_and_its_hints_promise_nothing(c
 
 
 @pytest.mark.parametrize(("stream", "events"), [(True, None), (False, "bind")])
-async def test_the_first_chunk_or_the_events_end_a_prefill(cluster, stream, events):
+async def test_the_first_token_or_the_events_end_a_prefill(cluster, stream, events):
     engine = await cluster.engine(events=events)
-    engine.before_prefill, engine.before_finish = asyncio.Event(), asyncio.Event()
+    engine.before_prefill = asyncio.Event()
+    engine.before_finish = asyncio.Event()
     gateway = await cluster.gateway(engine)
 
     async def request():
@@ -104,7 +100,7 @@ async def test_the_first_chunk_or_the_events_end_a_prefill(cluster, stream, even
 
 async def test_a_prefill_that_no_event_shows_does_not_hide_those_after_it(cluster):
     engine = await cluster.engine()
-    engine._prefill(list(range(100)), {})  # before the gateway listens
+    engine._prefill(list(range(100)), {})  # The gateway is not listening yet.
     engine.before_finish = asyncio.Event()
     gateway = await cluster.gateway(engine)
     tasks = []

@@ -18,17 +18,8 @@ from kvatlas.tenants.file import TenantFile, editing
 from kvatlas.tenants.isolation import REFUSED_FIELDS
 from tests.support.net import until
 from tests.support.proxy import change_salt, drop_salt
-from tests.support.routes import CACHE_ROUTES
+from tests.support.routes import CACHE_ROUTES, CHAT, EXAMPLES, TEXT, example
 
-TEXT = "the quick brown fox " * 5
-CHAT = {"messages": [{"role": "user", "content": TEXT}]}
-BODIES = {
-    "/v1/completions": {"prompt": TEXT},
-    "/v1/chat/completions": CHAT,
-    "/v1/embeddings": {"input": TEXT},
-    "/v1/responses": {"input": TEXT},
-    "/v1/messages": CHAT,
-}
 # For each field of a scope, what a stranger sends who differs in it from the owner.
 STRANGERS = {
     "model": ("alice", {"model": "n"}),
@@ -42,7 +33,8 @@ KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
 
 @pytest.fixture
 def file(tmp_path):
-    with editing(path := tmp_path / "tenants.json", create=True) as config:
+    path = tmp_path / "tenants.json"
+    with editing(path, create=True) as config:
         config.tenants |= {name: Tenant([key_digest(key)]) for name, key in KEYS.items()}
     return path
 
@@ -56,7 +48,7 @@ async def engine(cluster):
 
 @pytest.fixture
 async def silent(cluster):
-    """Without events, for which a second gateway would wait in vain."""
+    """Return an engine without events, for which a second gateway would wait in vain."""
     engine = await cluster.engine(events=None)
     engine.max_model_len = 1024
     return engine
@@ -72,7 +64,7 @@ def bearer(name):
 
 
 async def ask(gateway, name, path="/v1/completions", **fields):
-    return await gateway.ask(path.removeprefix("/v1/"), bearer(name), **BODIES[path] | fields)
+    return await gateway.ask(path.removeprefix("/v1/"), bearer(name), **example(path) | fields)
 
 
 async def send(gateway, name, data, route="chat/completions"):
@@ -81,10 +73,9 @@ async def send(gateway, name, data, route="chat/completions"):
 
 
 def test_every_route_and_every_field_of_a_scope_has_a_case():
-    assert BODIES.keys() == CACHE_ROUTES.keys()
     assert STRANGERS.keys() == {field.name for field in dataclasses.fields(Scope)}
-    # These compute nothing, and have tests of their own below.
-    assert ROUTED - CACHE_ROUTES.keys() == {"/v1/messages/count_tokens", "/v1/models", *PROBES}
+    # The routes without an example read no body, and have tests of their own below.
+    assert ROUTED - EXAMPLES.keys() == {"/v1/models", *PROBES}
 
 
 @pytest.mark.parametrize("path", CACHE_ROUTES)
@@ -92,10 +83,8 @@ def test_every_route_and_every_field_of_a_scope_has_a_case():
 async def test_the_stranger_misses_and_the_owner_still_hits(cluster, engine, file, path, field):
     other = await cluster.engine(names=["n"])
     other.max_model_len = 1024
-    gateway, (name, fields) = (
-        await cluster.gateway(engine, other, tenants=TenantFile(file)),
-        STRANGERS[field],
-    )
+    gateway = await cluster.gateway(engine, other, tenants=TenantFile(file))
+    name, fields = STRANGERS[field]
     replies = [
         await ask(gateway, who, path, **more)
         for who, more in [("alice", {}), (name, fields), ("alice", {})]
@@ -163,7 +152,8 @@ async def test_the_worker_gets_one_salt_and_the_rest_as_it_was(gateway, engine, 
     )
     received = engine.received[-1][0]
     names = [name.lower() for name, _ in json.loads(received, object_pairs_hook=list)]
-    assert (rest in received, names.count("cache_salt"), names[-1]) == (True, 1, "cache_salt")
+    assert rest in received
+    assert (names.count("cache_salt"), names[-1]) == (1, "cache_salt")
 
 
 @pytest.mark.parametrize(
@@ -203,15 +193,18 @@ async def test_a_media_id_is_the_tenants_own(gateway, engine):
         )
     bodies = [json.loads(body) for body, _ in engine.received[-3:]]
     ids = [body["messages"][0]["content"][0]["uuid"] for body in bodies]
-    assert (ids[0] == ids[2] != ids[1], bodies[0]["messages"][0]["content"][1]) == (True, call)
+    assert ids[0] == ids[2] != ids[1]
+    assert bodies[0]["messages"][0]["content"][1] == call
     assert {body["messages"][0]["content"][0]["uuid"] for body in engine.rendered} == set(ids)
 
 
 async def test_a_response_is_its_tenants_alone(gateway, engine):
     identity = (await ask(gateway, "alice", "/v1/responses")).body["id"]
-    kept, engine.responses["resp_other"] = engine.responses[identity], []
+    kept = engine.responses[identity]
+    engine.responses["resp_other"] = []
     own = (await ask(gateway, "bob", "/v1/responses", request_id=identity, input="mine")).body["id"]
-    assert (own != identity, engine.responses[identity]) == (True, kept)
+    assert own != identity
+    assert engine.responses[identity] == kept
     for name, wanted, status in [
         ("alice", identity, 200),
         ("bob", identity, 404),
@@ -230,24 +223,26 @@ async def test_keys_salts_and_prompts_stay_out_of_workers_logs_and_metrics(gatew
     caplog.set_level(logging.DEBUG, "kvatlas")
     key = KEYS["alice"]
     headers = {"x-api-key": key, "cookie": key, "x-request-id": key, "x-session-id": key}
-    for path, body in [*BODIES.items(), ("/v1/messages/count_tokens", CHAT)]:
+    for path, body in EXAMPLES.items():
         url = f"{gateway.url}{path}?beta=true&api_key={key}"
         async with gateway.session.post(
             url, json={**body, "cache_salt": "own-salt"}, headers=headers
         ) as response:
             assert (response.status, response.headers["x-request-id"]) == (200, key)
-    salt, told = json.loads(engine.received[-1][0])["cache_salt"], caplog.text
+    salt = json.loads(engine.received[-1][0])["cache_salt"]
+    shown = caplog.text
     assert key not in repr(engine.requests)
     for page in "metrics", "workers", "dump":
         async with gateway.session.get(f"{gateway.admin}/{page}") as response:
-            told += await response.text()
-    assert 'tenant="alice"} 6' in told
-    assert not any(secret in told for secret in (key, salt, "own-salt", "quick brown"))
+            shown += await response.text()
+    assert f'tenant="alice"}} {len(EXAMPLES)}' in shown
+    assert not any(secret in shown for secret in (key, salt, "own-salt", "quick brown"))
 
 
 async def test_a_tenant_sees_and_uses_only_its_models(cluster, engine, file):
     with editing(file) as config:
-        config.tenants["alice"].adapters, config.tenants["bob"].models = [], ["m"]
+        config.tenants["alice"].adapters = []
+        config.tenants["bob"].models = ["m"]
     gateway = await cluster.gateway(
         engine, await cluster.engine(names=["n"]), tenants=TenantFile(file)
     )
@@ -259,11 +254,8 @@ async def test_a_tenant_sees_and_uses_only_its_models(cluster, engine, file):
         for model in "m", "n", "a", "m:a":
             expected = 200 if model[-1] in allowed else 404
             assert (await ask(gateway, name, model=model)).status == expected
-            assert (
-                await send(
-                    gateway, name, json.dumps({**CHAT, "model": model}), "messages/count_tokens"
-                )
-            )[0] == expected
+            count = await ask(gateway, name, "/v1/messages/count_tokens", model=model)
+            assert count.status == expected
 
 
 async def test_a_limit_holds_back_only_its_tenant_and_follows_the_file(gateway, engine, file):
@@ -294,9 +286,8 @@ async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, s
     leaky = await cluster.proxy(engine, fault=drop_salt(lambda route, _: route == path))
     gateway = await cluster.gateway(leaky.url, tenants=TenantFile(file))
     replies = {route: await ask(gateway, "alice", route, user="a tenant") for route in CACHE_ROUTES}
-    assert {route: reply.status for route, reply in replies.items()} == dict.fromkeys(
-        CACHE_ROUTES, 200
-    ) | {path: 403}
+    statuses = {route: reply.status for route, reply in replies.items()}
+    assert statuses == dict.fromkeys(CACHE_ROUTES, 200) | {path: 403}
     assert "shares its cache" in replies[path].body["error"]["message"]
     assert sum(b"a tenant" in body for body, _ in engine.received) == len(CACHE_ROUTES) - 1
     assert await gateway.metric("canaries", verdict="leak") >= 1
@@ -362,10 +353,8 @@ async def test_the_operator_chooses_what_an_inconclusive_canary_gets(
     cluster, engine, file, allow, monkeypatch
 ):
     monkeypatch.setattr(canaries, "RETRY_SECONDS", 0)
-    engine.caches, gateway = (
-        False,
-        await cluster.gateway(engine, tenants=TenantFile(file), allow_inconclusive=allow),
-    )
+    engine.caches = False
+    gateway = await cluster.gateway(engine, tenants=TenantFile(file), allow_inconclusive=allow)
     assert (await ask(gateway, "alice")).status == (200 if allow else 503)
     assert "caching may be off" in (await gateway.workers())[0]["isolation"][0]["reason"]
     engine.caches = True
@@ -396,11 +385,11 @@ async def test_a_restart_in_the_middle_of_a_canary_only_repeats_it(cluster, engi
     assert (await reply)[0] == 200
 
 
-@pytest.mark.parametrize("ours", [True, False], ids=["our worker", "every route"])
-async def test_the_gateway_passes_the_audit(cluster, engine, file, ours):
-    worker = await cluster.own_worker(max_model_len=1024) if ours else engine
+@pytest.mark.parametrize("own_worker", [True, False], ids=["kvatlas worker", "every route"])
+async def test_the_gateway_passes_the_audit(cluster, engine, file, own_worker):
+    worker = await cluster.own_worker(max_model_len=1024) if own_worker else engine
     gateway = await cluster.gateway(worker, tenants=TenantFile(file))
     report = await audit(AuditSettings(gateway.url, list(KEYS.values())))
     isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
     assert report.exit_code == 0, report.as_text()
-    assert isolated.count("key") == isolated.count("key+salt") == (6 if ours else 18)
+    assert isolated.count("key") == isolated.count("key+salt") == (6 if own_worker else 18)

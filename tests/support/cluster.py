@@ -1,4 +1,4 @@
-"""Gateways, with engines behind them, in this process."""
+"""Runs gateways, and the engines behind them, in the test's process."""
 
 import contextlib
 import json
@@ -17,6 +17,8 @@ from tests.support.workers import own_worker
 
 
 class Reply(NamedTuple):
+    """An unstreamed answer, with the worker and the prediction that its headers name."""
+
     status: int
     worker: str | None
     predicted: int | None
@@ -30,12 +32,16 @@ class Reply(NamedTuple):
 
 
 class Gateway:
+    """A client for the public port and the admin port of a running gateway."""
+
     def __init__(self, session, urls, engines, stop):
-        self.session, self.url, self.admin, self.stop = session, *urls, stop
+        self.session = session
+        self.url, self.admin = urls
+        self.stop = stop
         self._engines = engines
 
     async def caught_up(self):
-        """Whether every event that was published has been applied."""
+        """Tell whether every event that a stand-in has published has been applied."""
         sent = {e.publisher.address: e.publisher.seq for e in self._engines if e.publisher}
         return all(
             listener["last_seq"] == sent[listener["endpoint"]] - 1
@@ -48,10 +54,11 @@ class Gateway:
         return self.session.post(f"{self.url}/v1/{route}", **options)
 
     async def ask(self, route="completions", headers=None, **body):
+        """Send a request for the model `m`, once the stand-ins' events have been applied."""
         await until(self.caught_up)
         async with self.post(route, json={"model": "m", **body}, headers=headers) as response:
             worker = response.headers.get("x-kvatlas-worker")
-            predicted = worker and int(response.headers["x-kvatlas-predicted-tokens"])
+            predicted = int(response.headers["x-kvatlas-predicted-tokens"]) if worker else None
             return Reply(response.status, worker, predicted, json.loads(await response.read()))
 
     async def get(self, path, **query):
@@ -61,17 +68,20 @@ class Gateway:
     async def workers(self):
         return await self.get("/workers")
 
-    async def story(self):
-        """Of the last request."""
+    async def last_record(self):
+        """Return the record of the request that ended last."""
         return (await self.get("/requests", limit=1))[0]
 
     async def every_worker(self, condition):
+        """Wait until `condition` holds for every entry of `/workers`."""
+
         async def holds():
             return all(map(condition, await self.workers()))
 
         await until(holds)
 
     async def metric(self, name, **labels):
+        """Return the sum of the samples of `kvatlas_<name>` that have these labels."""
         async with self.session.get(f"{self.admin}/metrics") as response:
             families = text_string_to_metric_families(await response.text())
         samples = [s for family in families for s in family.samples if s.name == f"kvatlas_{name}"]
@@ -79,8 +89,12 @@ class Gateway:
 
 
 class Cluster:
+    """Starts servers on loopback, and stops them when the test ends."""
+
     def __init__(self, stack, root):
-        self._stack, self._root, self._engines = stack, root, []
+        self._stack = stack
+        self._root = root
+        self._engines = []
 
     def stopped_engine(self, root=None, kind=Engine, **options):
         engine = kind(root or self._root, **options)
@@ -99,15 +113,16 @@ class Cluster:
         return await own_worker(self._stack, **settings)
 
     async def gateway(self, *workers, **settings):
+        """Start a gateway. Each worker is a stand-in, or the text of a `--worker` flag."""
         specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]
         defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05, "drain_seconds": 1}
         settings = GatewaySettings(
             specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings}
         )
-        own = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        urls = await own.enter_async_context(running(settings))
+        gateway_stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        urls = await gateway_stack.enter_async_context(running(settings))
         for worker in workers:
             if getattr(worker, "publisher", None) and worker.has_sources:
                 await worker.publisher.subscribed()
         session = await self._stack.enter_async_context(aiohttp.ClientSession())
-        return Gateway(session, urls, self._engines, own.aclose)
+        return Gateway(session, urls, self._engines, gateway_stack.aclose)

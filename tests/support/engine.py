@@ -46,6 +46,8 @@ class Engine:
         self.adapters = list(adapters)
         self.paths = {}
         """The root that /v1/models states for a model or an adapter, if it is not the default."""
+        self.owned_by = None
+        """The owner that /v1/models states. Without one, only the other pages show the engine."""
         self.max_model_len = 100_000
         self.prints_tools = prints_tools
         self.opening = "<s>"
@@ -58,6 +60,8 @@ class Engine:
         """The SSL context to serve with. It is read when the server starts."""
         self.frozen = None
         """An asyncio.Event that every request, of any kind, waits for."""
+        self.failing = {}
+        """For each path that is to fail, the status with which it does."""
         self.health = 200
         """The status of /health."""
         self.has_tokenize = True
@@ -157,12 +161,18 @@ class Engine:
             self.publisher.send(removed(*self._cache))
         self._cache.clear()
 
+    def requests_for(self, path):
+        """Return how many of the recent requests had this path."""
+        return sum(seen.partition("?")[0] == path for seen, _ in self.requests)
+
     @web.middleware
     async def _note(self, request, handler):
         self.requests.append((request.path_qs, dict(request.headers)))
         await wait_for(self.frozen)
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             raise web.HTTPUnauthorized
+        if request.path in self.failing:
+            return web.Response(status=self.failing[request.path])
         return await handler(request)
 
     async def _health(self, _):
@@ -179,7 +189,10 @@ class Engine:
 
     def _model_card(self, name):
         root = self.paths.get(name, self.root)
-        return {"id": name, "root": root, "max_model_len": self.max_model_len}
+        card = {"id": name, "root": root, "max_model_len": self.max_model_len}
+        if self.owned_by:
+            card["owned_by"] = self.owned_by
+        return card
 
     async def _sources(self, _):
         if self.sources:
@@ -277,6 +290,10 @@ class Engine:
         """Return the `prompt_tokens_details` for a hit, or None to report no hit on any route."""
         return {"cached_tokens": cached}
 
+    def _usage_on(self, route, usage):
+        """Return what a route reports of a request's usage."""
+        return usage
+
     def _count(self, queried, hit):
         self.queried += queried
         self.hit += hit
@@ -312,7 +329,7 @@ class Engine:
                 return recorded.PromptUsage(len(prompts[0]), cached=None)
             if request.path != recorded.EMBEDDINGS and self.ending in recorded.ERROR_ENDINGS:
                 return None
-            return await self._prefill_all(prompts, body)
+            return self._usage_on(request.path, await self._prefill_all(prompts, body))
 
         if isinstance(recording, recorded.RecordedStream):
             return await self._replay_stream(request, recording, fields, process_prompts)

@@ -16,6 +16,8 @@ class Sglang(Engine):
 
     queued = 0
     """The number of waiting requests that the metrics state, once for each of two TP ranks."""
+    omits_misses = False
+    """Whether no route reports a miss, as in SGLang 0.5. In 1.0, only /v1/messages omits it."""
 
     def add_routes(self, router):
         router.add_get("/server_info", self._info)
@@ -38,9 +40,10 @@ class Sglang(Engine):
     def _metric_lines(self):
         return [f'sglang:num_queue_reqs{{tp_rank="{n}"}} {self.queued}.0' for n in range(2)]
 
-    def _details(self, cached):
-        """Report nothing for a miss. SGLang 0.5 does so, and SGLang 1.0 does on /v1/messages."""
-        return {"cached_tokens": cached} if cached else None
+    def _usage_on(self, route, usage):
+        if usage.cached == 0 and (self.omits_misses or route == "/v1/messages"):
+            return usage._replace(cached=None)
+        return usage
 
     def _prefill(self, tokens, body):
         adapter = body["model"].partition(":")[2] or None
