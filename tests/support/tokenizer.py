@@ -1,8 +1,9 @@
-"""A real tokenizer that needs no download: one token per ASCII character."""
+"""A real tokenizer that needs no download, with one token for each ASCII character."""
 
 import json
 
-BOS, UNKNOWN = 128, 129
+BOS = 128
+UNKNOWN = 129
 
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}<{{ message.role }}>{{ message.content }}
@@ -16,14 +17,17 @@ TEMPLATE_WITH_TOOLS = TEMPLATE.replace(
 
 
 def encode(text, *, special=False):
-    """What the tokenizer must give."""
+    """Return the tokens that the tokenizer must give for a text."""
     text = text.replace("<s>", chr(BOS))
-    return [BOS] * special + [min(ord(character), UNKNOWN) for character in text]
+    tokens = [min(ord(character), UNKNOWN) for character in text]
+    return [BOS, *tokens] if special else tokens
 
 
 def write_tokenizer(folder, **config):
+    """Write the tokenizer's files. `config` adds to tokenizer_config.json."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"id": "A", "type_id": 0}
+    bos = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    text = {"id": "A", "type_id": 0}
     definition = {
         "version": "1.0",
         "truncation": {

@@ -1,4 +1,4 @@
-"""Reused tokens against those of the whole text, under tokenizers of each usual kind."""
+"""Cached tokens equal those of the whole text, under tokenizers of each usual kind."""
 
 import json
 
@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvatlas.api.inputs import ChatInput
-from kvatlas.tokenization import token_cache as turns
+from kvatlas.tokenization import token_cache
 from kvatlas.tokenization.template import ChatTemplate
 from kvatlas.tokenization.tokenizer import load_tokenizer
 from tests.support.tokenizer import write_tokenizer
@@ -44,28 +44,28 @@ def build(folder, flags=(), more=None, **parts):
     definition["model"]["vocab"] |= {a + b: 130 + n for n, (a, b) in enumerate(merges)}
     added = definition["added_tokens"]
     added[0].update(flags)
-    added += [
-        {**added[0], "id": definition["model"]["vocab"].get(more, 135), "content": more}
-    ] * bool(more)
+    if more:
+        token_id = definition["model"]["vocab"].get(more, 135)
+        added.append({**added[0], "id": token_id, "content": more})
     path.write_text(json.dumps(definition))
     return load_tokenizer(str(folder), TEMPLATE)
 
 
 def chat(texts):
     messages = [{"role": ["user", "assistant"][n % 2], "content": t} for n, t in enumerate(texts)]
-    return ChatInput(messages, None, True, {}, False, True, False, None)
+    return ChatInput(messages)
 
 
 @pytest.fixture(autouse=True)
 def _short_texts_count(monkeypatch):
-    monkeypatch.setattr(turns, "LEAST_LENGTH", 1)
-    monkeypatch.setattr(turns, "_KEY_LENGTH", 1)  # so that keys collide
+    monkeypatch.setattr(token_cache, "MIN_PREFIX_LENGTH", 1)
+    monkeypatch.setattr(token_cache, "_KEY_LENGTH", 1)  # This makes keys collide.
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *UNSAFE])
 def test_reused_tokens_are_those_of_the_whole_text(tmp_path, kind):
     tokenizer = build(tmp_path, **(KINDS | UNSAFE)[kind])
-    assert bool(tokenizer._turns) == (kind in KINDS)
+    assert (tokenizer._encode_chat.__self__._cache is not None) == (kind in KINDS)
 
     @given(st.lists(PIECES.map("".join), min_size=1, max_size=6))
     def check(texts):
@@ -77,21 +77,20 @@ def test_reused_tokens_are_those_of_the_whole_text(tmp_path, kind):
     check()
 
 
-def test_only_its_owner_gains_from_a_turn_and_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(turns, "MAX_BYTES", 1000)
+def test_a_prefix_is_reused_only_in_its_namespace_and_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(token_cache, "MAX_BYTES", 1000)
     encoded = []
-    memory = turns.Turns("|", lambda text: encoded.append(text) or text.encode())
+    cache = token_cache.PrefixTokenCache("|", lambda text: encoded.append(text) or text.encode())
 
-    def work(text, owner):
+    def work(text, namespace):
+        """Return the number of characters that had to be encoded."""
         encoded.clear()
-        assert memory.encode(text, owner) == text.encode()
+        assert cache.encode(text, namespace) == text.encode()
         return len("".join(encoded))
 
     first = "|" + "a" * 200 + "|"
-    assert [work(first, "alice"), work(first + "b|", "bob"), work(first + "b|", "alice")] == [
-        202,
-        204,
-        3,
-    ]
+    assert work(first, "alice") == 202
+    assert work(first + "b|", "bob") == 204
+    assert work(first + "b|", "alice") == 3
     work("|" + "c" * 400 + "|", "bob")
     assert work(first + "b|", "alice") == 204

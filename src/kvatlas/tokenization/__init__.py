@@ -1,1 +1,1 @@
-"""From the body of a request to the tokens that an engine will see."""
+"""Turns a request's text or chat into the tokens that an engine will see, without asking it."""

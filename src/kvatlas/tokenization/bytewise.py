@@ -1,9 +1,10 @@
-"""The tokenizer of the built-in tiny models: a token for each byte, and ChatML's two markers."""
+"""The built-in tiny models have a token for each byte, and ChatML's two markers."""
 
 import json
 from functools import cache
 
-TURN_START, TURN_END = 256, 257
+TURN_START = 256
+TURN_END = 257
 
 _TEMPLATE = """\
 {% if tools %}<|im_start|>tools
@@ -17,21 +18,21 @@ _TEMPLATE = """\
 
 @cache
 def files() -> dict[str, str]:
-    """As a model's folder would have them."""
-    # A byte-level vocabulary writes each byte that is not a visible character as one above 255.
+    """Return the tokenizer's files by name, as a model's folder would hold them."""
+    # A byte-level vocabulary writes each invisible byte as a character above 255.
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     vocabulary = {chr(256 + hidden.index(b) if b in hidden else b): b for b in range(256)}
     markers = {"<|im_start|>": TURN_START, "<|im_end|>": TURN_END}
-    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     definition = {
         "version": "1.0",
         "added_tokens": [
-            {"id": number, "content": text, "special": True, **plain}
+            {"id": number, "content": text, "special": True, **flags}
             for text, number in markers.items()
         ],
-        "pre_tokenizer": {**level, "use_regex": True},
-        "decoder": {**level, "use_regex": True},
+        "pre_tokenizer": {**byte_level, "use_regex": True},
+        "decoder": {**byte_level, "use_regex": True},
         "model": {"type": "BPE", "vocab": vocabulary | markers, "merges": []},
     }
     config = {"chat_template": _TEMPLATE, "eos_token": "<|im_end|>"}

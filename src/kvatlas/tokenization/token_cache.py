@@ -1,90 +1,104 @@
-"""Reusing the tokens of a conversation's earlier turns.
+"""Caches the tokens of a conversation's earlier turns, so that only the new turns are encoded.
 
-A tokenizer first cuts its text at added tokens, and then encodes each piece on its own. So if a
-text is cut just before such a token, the tokens of the two parts are those of the whole. `seams`
-gives the added tokens for which nothing in the tokenizer's definition can change that.
+A tokenizer first splits its text at added tokens, and then encodes each piece on its own. So if a
+text is cut just before such a token, the tokens of the two parts are those of the whole.
+`safe_separators` finds the added tokens for which nothing in the tokenizer can change that.
 """
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+
+from msgspec import Struct
+
+from kvatlas.tokenization.bounded_cache import BoundedCache
 
 MAX_BYTES = 128 << 20
-LEAST_LENGTH = 4096
-_TRIED_SEAMS, _KEY_LENGTH = 16, 128
+MIN_PREFIX_LENGTH = 4096
+"""A prefix with fewer characters is not cached."""
+_MAX_LOOKUPS = 16
+"""A cached prefix is looked for at so many of a text's last separators."""
+_KEY_LENGTH = 128
+"""A key covers only so many of a prefix's last characters, so a hit is compared in full."""
 
 
-def seams(definition: dict[str, Any], text: str) -> list[str]:
-    """Those that occur in `text`. `definition` is that of a tokenizer.json."""
-    added = definition.get("added_tokens") or []
-    if definition["model"].get("dropout"):
-        return []
+class AddedToken(Struct):
+    """An entry of `added_tokens` in a tokenizer.json."""
 
-    def is_safe(token: dict[str, Any]) -> bool:
-        ours = token["content"]
-        if not ours.strip() == ours != "" or any(
-            map(token.get, ("normalized", "lstrip", "single_word"))
-        ):
+    content: str
+    normalized: bool = False
+    lstrip: bool = False
+    single_word: bool = False
+
+
+def safe_separators(added_tokens: Sequence[AddedToken], text: str) -> list[str]:
+    """Return the added tokens in `text` before which any text can be cut and encoded in parts."""
+    present = [token for token in added_tokens if token.content in text]
+    return [token.content for token in present if _is_safe(token, added_tokens)]
+
+
+def _is_safe(token: AddedToken, added_tokens: Sequence[AddedToken]) -> bool:
+    separator = token.content
+    if not separator or separator != separator.strip():
+        return False
+    if token.normalized or token.lstrip or token.single_word:
+        return False
+    for other in added_tokens:
+        # A token that starts before the cut could reach across it.
+        tails = (other.content[start:] for start in range(1, len(other.content)))
+        if any(tail.startswith(separator) or separator.startswith(tail) for tail in tails):
             return False
-        for other in added:
-            theirs = other["content"]
-            # One that starts before the cut could reach across it.
-            tails = (theirs[at:] for at in range(1, len(theirs)))
-            if any(tail.startswith(ours) or ours.startswith(tail) for tail in tails):
-                return False
-            # One that ends at the cut may look past it, and a longer one may win in its place.
-            if other.get("single_word") or (theirs != ours and theirs.startswith(ours)):
-                return False
-        return True
-
-    return [token["content"] for token in added if token["content"] in text and is_safe(token)]
+        # A whole-word token that ends at the cut depends on the character after it.
+        if other.single_word:
+            return False
+        # A longer token may match in the separator's place.
+        if other.content != separator and other.content.startswith(separator):
+            return False
+    return True
 
 
-class Turns:
-    """Safe to use from several threads. `encode` gives packed tokens, and adds none of its own."""
+class PrefixTokenCache:
+    """Encodes rendered chats, and keeps the tokens of each up to its last `separator`.
 
-    def __init__(self, seam: str, encode: Callable[[str], bytes]) -> None:
-        self._seam, self._encode = seam, encode
-        self._known: OrderedDict[Hashable, tuple[str, bytes]] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+    `encode` must return packed tokens, and add no special tokens. Threads may share the cache.
+    """
 
-    def encode(self, text: str, owner: Hashable) -> bytes:
-        """Only the same `owner` gains time from an earlier text, so that time tells no secret."""
-        if (cut := text.rfind(self._seam)) < LEAST_LENGTH:
+    def __init__(self, separator: str, encode: Callable[[str], bytes]) -> None:
+        self._separator = separator
+        self._encode = encode
+        self._prefixes: BoundedCache[tuple[str, bytes]] = BoundedCache(MAX_BYTES, _size)
+
+    def encode(self, text: str, namespace: Hashable) -> bytes:
+        """Return a text's tokens.
+
+        Only texts of the same `namespace` share cached tokens, so the time that a call takes
+        reveals nothing about another client's prompts.
+        """
+        cut = text.rfind(self._separator)
+        if cut < MIN_PREFIX_LENGTH:
             return self._encode(text)
-        start, tokens = self._take(text, cut, owner)
-        if start < cut:
-            tokens += self._encode(text[start:cut])
-        self._keep(_key(text, cut, owner), text[:cut], tokens)
+        cached_length, tokens = self._pop_longest_prefix(text, cut, namespace)
+        if cached_length < cut:
+            tokens += self._encode(text[cached_length:cut])
+        self._prefixes.put(_key(text, cut, namespace), (text[:cut], tokens))
         return tokens + self._encode(text[cut:])
 
-    def _take(self, text: str, cut: int, owner: Hashable) -> tuple[int, bytes]:
-        """The longest known beginning, which the longer one is about to replace."""
-        with self._lock:
-            for _ in range(_TRIED_SEAMS):
-                known = self._known.get(key := _key(text, cut, owner))
-                if known is not None and text.startswith(known[0]):
-                    self._bytes -= _size(self._known.pop(key))
-                    return cut, known[1]
-                if (cut := text.rfind(self._seam, 0, cut)) < LEAST_LENGTH:
-                    break
+    def _pop_longest_prefix(self, text: str, cut: int, namespace: Hashable) -> tuple[int, bytes]:
+        """Return the longest cached prefix's length and tokens. A longer one will replace it."""
+        for _ in range(_MAX_LOOKUPS):
+            key = _key(text, cut, namespace)
+            cached = self._prefixes.get(key)
+            if cached is not None and text.startswith(cached[0]):
+                self._prefixes.discard(key)
+                return cut, cached[1]
+            cut = text.rfind(self._separator, 0, cut)
+            if cut < MIN_PREFIX_LENGTH:
+                break
         return 0, b""
 
-    def _keep(self, key: Hashable, text: str, tokens: bytes) -> None:
-        with self._lock:
-            if key in self._known:
-                self._bytes -= _size(self._known.pop(key))
-            self._known[key] = text, tokens
-            self._bytes += _size(self._known[key])
-            while self._bytes > MAX_BYTES:
-                self._bytes -= _size(self._known.popitem(last=False)[1])
+
+def _key(text: str, cut: int, namespace: Hashable) -> Hashable:
+    return namespace, cut, hash(text[max(cut - _KEY_LENGTH, 0) : cut])
 
 
-def _key(text: str, cut: int, owner: Hashable) -> Hashable:
-    return owner, cut, hash(text[max(cut - _KEY_LENGTH, 0) : cut])
-
-
-def _size(known: tuple[str, bytes]) -> int:
-    text, tokens = known
+def _size(cached: tuple[str, bytes]) -> int:
+    text, tokens = cached
     return len(text) * (1 if text.isascii() else 4) + len(tokens)

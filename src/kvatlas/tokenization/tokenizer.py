@@ -1,149 +1,152 @@
-"""A model's own tokenizer and chat template, from a folder or from Hugging Face."""
+"""Loads a model's tokenizer. The model's files decide which family's code is used."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple, TypedDict
+import logging
+from collections.abc import Hashable, Sequence
+from typing import NoReturn
 
-import msgspec
-import numpy as np
-import tokenizers
-
-from kvatlas._native import pack_tokens
 from kvatlas.api.inputs import ChatInput, TextInput
+from kvatlas.tokenization import huggingface
+from kvatlas.tokenization.codec import ChatEncoder, TextCodec
+from kvatlas.tokenization.families import gpt_oss, kimi, mistral
 from kvatlas.tokenization.files import ModelFiles, first_line
+from kvatlas.tokenization.problems import MissingLibraryError, TokenizerError
 from kvatlas.tokenization.template import ChatTemplate
-from kvatlas.tokenization.token_cache import Turns, seams
 
-_LISTED_TOKENS = 1024
-"""Beyond so many, an int object for each costs more than a call of NumPy."""
+_log = logging.getLogger(__name__)
 
-
-class _Codec(NamedTuple):
-    encode: Callable[[str, bool], bytes]
-    """To u32, with or without the special tokens that the tokenizer adds."""
-    decode: Callable[..., str]
-    quick_bytes: int
-    """What it encodes in a millisecond or two."""
-
-
-class _Model(TypedDict, total=False):
-    dropout: float | None
-
-
-class _Definition(TypedDict, total=False):
-    """What `seams` reads. The vocabulary is passed over."""
-
-    added_tokens: list[dict[str, Any]] | None
-    model: _Model
+_RENDERED_BY_ENGINE_CODE = {
+    "DeepseekV32": "DeepSeek V3.2",
+    "DeepseekV4": "DeepSeek V4",
+    "Inkling": "Inkling",
+    "KimiK3": "Kimi K3",
+}
+"""The families whose chats the engines render in code, by the start of the architecture's name."""
 
 
 class LocalTokenizer:
-    """Safe to use from several threads."""
+    """Tokenizes one model's texts and chats in this process. Threads may share it."""
 
-    def __init__(
-        self,
-        codec: _Codec,
-        templates: Mapping[str, ChatTemplate],
-        special_tokens: Mapping[str, str],
-        definition: dict[str, Any],
-    ) -> None:
-        self._codec, self._templates, self._special_tokens = codec, templates, special_tokens
-        self.quick_bytes, seam = codec.quick_bytes, self._last_seam(definition)
-        self._turns = seam and Turns(seam, lambda text: codec.encode(text, False))
+    def __init__(self, codec: TextCodec, encode_chat: ChatEncoder | None) -> None:
+        self.quick_bytes = codec.quick_bytes
+        """The size of a request that is tokenized in a millisecond or two."""
+        self.encodes_chats = encode_chat is not None
+        """Chats can be tokenized as well as texts. Otherwise `limitation` says why not."""
+        self.limitation: TokenizerError | None = None
+        """The reason why chats are left to the workers, or may differ from the workers' own."""
+        self._codec = codec
+        self._encode_chat = encode_chat or self._refuse_chat
 
     def tokenize(self, item: TextInput | ChatInput, owner: Hashable = None) -> bytes | None:
-        """The tokens as u32, or None for what only the engine can do."""
+        """Do as `encode` does, but return None if only the engine can make the tokens."""
         try:
             return self.encode(item, owner)
         except ValueError:
             return None
 
     def encode(self, item: TextInput | ChatInput, owner: Hashable = None) -> bytes:
-        """The tokens as u32. Raises ValueError. With an `owner`, its earlier turns are reused."""
+        """Return the tokens as u32, or raise ValueError.
+
+        `owner` identifies the client. If it is given, the tokens of a chat are cached, and are
+        reused only for later chats of the same owner.
+        """
         try:
-            text = item.text if isinstance(item, TextInput) else self._render(item)
-            if owner is not None and self._turns and not item.add_special_tokens:
-                return self._turns.encode(text, owner)
-            return self._codec.encode(text, item.add_special_tokens)
-        except Exception as error:  # a template is a program, and the chat is a stranger's
+            if isinstance(item, TextInput):
+                return self._codec.encode(item.text, item.add_special_tokens)
+            return self._encode_chat(item, owner)
+        except Exception as error:  # A template is a program, and a chat may be malformed.
             cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
             raise ValueError(f"cannot make a prompt of this request: {cause}") from None
 
     def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
-        return self._codec.decode(tokens, skip_special_tokens=skip_special)
+        return self._codec.decode(tokens, skip_special)
 
-    def _last_seam(self, definition: dict[str, Any]) -> str | None:
-        """The last that the template still has in its place one turn later."""
-        turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
-        try:
-            texts = [
-                self._render(ChatInput(turns[:n], None, True, {}, False, True, False, None))
-                for n in (1, 3)
-            ]
-            shared = "".join(
-                a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False))
-            )
-            return max(seams(definition, shared), key=shared.rfind, default=None)
-        except Exception:  # a template is a program
-            return None
-
-    def _render(self, chat: ChatInput) -> str:
-        template = self._templates.get("tool_use") if chat.tools else None
-        template = template or self._templates.get("default")
-        if template is None:
-            raise ValueError("the model has no chat template; name one with --chat-template")
-        if chat.template is not None or chat.continue_final_message:
-            raise ValueError("chat_template and continue_final_message are not supported")
-        return template.render(chat, self._special_tokens)
+    def _refuse_chat(self, chat: ChatInput, cache_namespace: Hashable) -> NoReturn:
+        raise ValueError(str(self.limitation))
 
 
 def load_tokenizer(source: str, template: ChatTemplate | None = None) -> LocalTokenizer:
-    """Blocks while it downloads. Raises ValueError, with the cause, if it cannot be loaded."""
+    """Load a tokenizer from a folder or from Hugging Face. No code of the model is run.
+
+    A `template` replaces the model's own chat format. The call blocks while it downloads, and
+    raises TokenizerError, which is a ValueError, if the tokenizer cannot be loaded.
+    """
+    failure = f"cannot load the tokenizer of {source}"
     try:
-        files = ModelFiles(source)
-        codec = _codec(text := files.required_text("tokenizer.json"))
-        definition = msgspec.to_builtins(msgspec.json.decode(text, type=_Definition))
-        config = json.loads(files.text("tokenizer_config.json") or "{}")
-        named = {**json.loads(files.text("special_tokens_map.json") or "{}"), **config}
-        special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in named.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        if template is not None:
-            return LocalTokenizer(codec, {"default": template}, special_tokens, definition)
-        sources = files.text("chat_template.jinja") or config.get("chat_template") or []
-        if isinstance(sources, str):
-            sources = [{"name": "default", "template": sources}]
-        templates = {entry["name"]: ChatTemplate(entry["template"]) for entry in sources}
-        return LocalTokenizer(codec, templates, special_tokens, definition)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise ValueError(f"cannot load the tokenizer of {source}: {first_line(error)}") from error
+        return _load(source, template)
+    except TokenizerError as error:
+        raise type(error)(f"{failure}: {error.cause}", error.remedy) from error
+    except Exception as error:  # The libraries raise many kinds of error, even plain Exception.
+        raise TokenizerError(f"{failure}: {first_line(error)}") from error
 
 
-def _codec(definition: str) -> _Codec:
-    """Engines ignore the padding and truncation that a tokenizer.json may ask for."""
-    tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.x
-        # Its pool spins after each long text, and would take every core from the event loop.
-        tokenizers.set_max_threads(1)
-        tokenizer.padding = tokenizer.truncation = None
-        compiled = tokenizer.compile()
+def _load(source: str, template: ChatTemplate | None) -> LocalTokenizer:
+    files = ModelFiles(source)
+    names = files.names()
+    has_tokenizer_json = huggingface.TOKENIZER_FILE in names
+    if has_tokenizer_json and template is not None:
+        return _with_template(files, huggingface.load_codec(files), template)
+    try:
+        return _load_family(source, files, names, template)
+    except MissingLibraryError as error:
+        if not has_tokenizer_json:
+            raise
+        # The model's Jinja template renders at least plain chats as the library does.
+        _log.warning("%s: %s. Until then, its workers may have to tokenize", source, error)
+        tokenizer = _with_template(files, huggingface.load_codec(files), None)
+        tokenizer.limitation = error
+        return tokenizer
 
-        def encode(text: str, special: bool) -> bytes:
-            found = compiled.encode(text, add_special_tokens=special)
-            many = len(found) > _LISTED_TOKENS
-            return pack_tokens(np.from_dlpack(found.ids_dlpack) if many else found.ids)
 
-        return _Codec(encode, compiled.decode, 64 << 10)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    # Only the batch form lets go of the GIL.
-    return _Codec(
-        lambda text, special: pack_tokens(
-            tokenizer.encode_batch([text], add_special_tokens=special)[0].ids
-        ),
-        tokenizer.decode,
-        8 << 10,
-    )
+def _load_family(
+    source: str, files: ModelFiles, names: list[str], template: ChatTemplate | None
+) -> LocalTokenizer:
+    mistral_file = mistral.choose_file(names)
+    if mistral_file is not None:
+        return LocalTokenizer(*mistral.load(files.required_path(mistral_file)))
+    is_kimi = kimi.VOCABULARY_FILE in names and huggingface.TOKENIZER_FILE not in names
+    codec = kimi.load_codec(files) if is_kimi else huggingface.load_codec(files)
+    if template is not None:
+        return _with_template(files, codec, template)
+    architecture = _architecture(files)
+    for prefix, family in _RENDERED_BY_ENGINE_CODE.items():
+        if architecture.startswith(prefix):
+            cause = f"the engines render the chats of {family} in their own code, with no template"
+            _log.info("%s: %s, so its workers will tokenize chats", source, cause)
+            return _for_text_only(codec, TokenizerError(cause))
+    if architecture == gpt_oss.ARCHITECTURE:
+        return LocalTokenizer(codec, gpt_oss.load_chat_encoder())
+    if is_kimi:
+        return LocalTokenizer(codec, kimi.load_chat_encoder(files, codec))
+    return _with_template(files, codec, None)
+
+
+def _architecture(files: ModelFiles) -> str:
+    """Return the model's class from config.json, or "" if the source holds only a tokenizer."""
+    match json.loads(files.text("config.json") or "{}"):
+        case {"architectures": [str(name), *_]}:
+            return name
+    return ""
+
+
+def _with_template(
+    files: ModelFiles, codec: TextCodec, template: ChatTemplate | None
+) -> LocalTokenizer:
+    """Return a tokenizer that renders chats with `template`, or else with the model's own."""
+    config = huggingface.read_config(files)
+    if template is not None:
+        templates = {"default": template}
+    else:
+        sources = huggingface.template_sources(files, config)
+        templates = {name: ChatTemplate(text) for name, text in sources.items()}
+    if not templates:
+        problem = TokenizerError("the model has no chat template", "name one with --chat-template")
+        return _for_text_only(codec, problem)
+    encoder = huggingface.TemplateEncoder(codec, templates, huggingface.special_tokens_of(config))
+    return LocalTokenizer(codec, encoder.encode)
+
+
+def _for_text_only(codec: TextCodec, reason: TokenizerError) -> LocalTokenizer:
+    tokenizer = LocalTokenizer(codec, None)
+    tokenizer.limitation = reason
+    return tokenizer
