@@ -9,8 +9,10 @@ import kvatlas
 import kvatlas.cache
 import kvatlas.index
 import kvatlas.keys
+from kvatlas.engines.adapter import ServerPages
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["python", "cache", "recovery", "engines"])
@@ -21,9 +23,7 @@ def test_a_pages_code_runs_as_written(page):
     exec(code, {})
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         text = (page.parent / (path or page.name)).read_text("utf-8", "replace")
@@ -31,6 +31,38 @@ def test_links_lead_somewhere(page):
             line.lower().replace(" ", "-").lstrip("/") for line in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings, (path, anchor)
+
+
+def source_paths(page):
+    """Return the source files and folders that a page names in backticks, such as `api/chat.py`."""
+    spans = re.findall(r"`([\w.][\w./-]*)`", page.read_text("utf-8"))
+    is_source = re.compile(r"(src|tests|native|benchmarks|deploy|\.ci)/.*|.*/|.*/.*\.(py|cpp|hpp)")
+    build_outputs = {".venv/", "build/", "dist/"}
+    return {span for span in spans if is_source.fullmatch(span)} - build_outputs
+
+
+def test_source_paths_exist():
+    named = [(page.name, path) for page in PAGES for path in sorted(source_paths(page))]
+    assert ("README.md", "gateway/auth.py") in named
+    folders = [ROOT, ROOT / "src/kvatlas"]
+    missing = [
+        (page, path)
+        for page, path in named
+        if not any((folder / path).exists() for folder in folders)
+    ]
+    assert not missing
+
+
+def test_the_examples_for_extending_fit_the_interfaces():
+    text = (ROOT / "docs/extending.md").read_text("utf-8")
+    example = {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.S):
+        exec(block, example)
+
+    pages = ServerPages("http://host:8000", {"/info": b'{"event_port": 5557, "page_size": 8}'})
+    assert example["ADAPTER"].recognizes(pages)
+    assert example["ADAPTER"].describe(pages).sources[0].endpoint == "tcp://host:5557"
+    assert len(example["ROUTE"].parse_body(b'{"input": ["one", "two"]}').inputs) == 2
 
 
 def calls_in_tables(page):
