@@ -1,1 +1,1 @@
-"""kvatlas beside Dynamo's indexer, in one run. docs/performance.md gives the method."""
+"""These benchmarks measure kvatlas beside its peers. docs/performance.md gives the methods."""

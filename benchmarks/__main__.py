@@ -19,6 +19,8 @@ from benchmarks.server import WrongAnswerError, started
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two indexers, with the command that starts it."""
+
     name: str
     python: str
     arguments: list[str]
@@ -30,50 +32,57 @@ class Side:
 
 @dataclass(frozen=True)
 class Measure:
+    """One row of the table."""
+
     key: str
+    """The name by which `--only` selects the row."""
     title: str
     unit: str
-    target: float
-    """How many times better than Dynamo we mean to be."""
     run: Callable[[Side], float]
     higher_is_better: bool = False
 
 
 class Benchmark:
+    """The workload, and the measurements that are taken of each indexer on it."""
+
     def __init__(self, sequences: list[Sequence], scratch: Path) -> None:
-        self._sequences, self._scratch = sequences, scratch
+        self._sequences = sequences
+        self._scratch = scratch
         self.churned = Fleet(sequences, CAPACITY)
         # Nothing is evicted here, so each query matches in full.
         self._unbounded = Fleet(sequences, None)
 
     def measures(self) -> Iterator[Measure]:
-        for key, title, framing, target in [
-            ("bulk", "ZMQ ingest, bulk, an event per removal", Framing.VLLM, 3),
-            ("bulk", "ZMQ ingest, bulk, removals grouped", Framing.GROUPED, 3),
-            ("single", "ZMQ ingest, one block per message", Framing.SINGLE, 1),
+        for key, title, framing in [
+            ("bulk", "ZMQ ingest, bulk, an event per removal", Framing.VLLM),
+            ("bulk", "ZMQ ingest, bulk, removals grouped", Framing.GROUPED),
+            ("single", "ZMQ ingest, one block per message", Framing.SINGLE),
         ]:
             run = partial(self._ingest, framing)
-            yield Measure(key, title, "k blocks/CPU s", target, run, higher_is_better=True)
-        for key, title, target, query in [
-            ("call", "In-process query from a list", 5, self._in_process),
-            ("post", "POST /query", 3, self._post),
+            yield Measure(key, title, "k blocks/CPU s", run, higher_is_better=True)
+        for key, title, query in [
+            ("call", "In-process query from a list", self._in_process),
+            ("post", "POST /query", self._post),
         ]:
             for case, fleet in ("", self.churned), (", all matching in full", self._unbounded):
-                yield Measure(key, title + case, "CPU us", target, partial(query, fleet))
-        yield Measure("memory", "Resident memory per block", "bytes", 1, self._memory)
+                yield Measure(key, title + case, "CPU us", partial(query, fleet))
+        yield Measure("memory", "Resident memory per block", "bytes", self._memory)
 
     def _ingest(self, framing: Framing, side: Side) -> float:
+        """Return the thousands of blocks that the indexer takes in per CPU second."""
         with started(side.command) as server:
             seconds = server.ingest(_messages(self.churned, framing))
             server.query_all(self._sequences, self.churned)
         return (self.churned.stored + self.churned.removed) / seconds / 1e3
 
     def _post(self, fleet: Fleet, side: Side) -> float:
+        """Return the CPU microseconds of a query over HTTP."""
         with started(side.command) as server:
             server.ingest(_messages(fleet, Framing.GROUPED))
             return server.query_all(self._sequences, fleet) / len(self._sequences) * 1e6
 
     def _memory(self, side: Side) -> float:
+        """Return the resident bytes that each stored block adds."""
         with started(side.command) as server:
             before = server.resident_bytes()
             server.ingest(_messages(self._unbounded, Framing.GROUPED), pace=WORKERS)
@@ -82,6 +91,7 @@ class Benchmark:
         return grown / self._unbounded.stored
 
     def _in_process(self, fleet: Fleet, side: Side) -> float:
+        """Return the CPU microseconds of a query through the indexer's Python API."""
         path = self._scratch / f"{id(fleet)}.pickle"
         if not path.exists():
             workload = {
@@ -102,22 +112,22 @@ class Benchmark:
 _messages = lru_cache(maxsize=1)(Fleet.messages)
 
 
-def _row(measure: Measure, ours: Side, theirs: Side, rounds: int) -> str:
-    results: dict[str, list[float]] = {ours.name: [], theirs.name: []}
+def _row(measure: Measure, kvatlas: Side, dynamo: Side, rounds: int) -> str:
+    """Measure both indexers in turns, and return the table's row."""
+    results: dict[str, list[float]] = {kvatlas.name: [], dynamo.name: []}
     for _ in range(rounds):
-        for side in (ours, theirs):
+        for side in (kvatlas, dynamo):
             try:
                 results[side.name].append(measure.run(side))
             except (WrongAnswerError, OSError) as error:
                 sys.exit(f"{side.name}, {measure.title}: {error}")
-    pairs = zip(results[ours.name], results[theirs.name], strict=True)
+    pairs = zip(results[kvatlas.name], results[dynamo.name], strict=True)
     ratios = [a / b if measure.higher_is_better else b / a for a, b in pairs]
     ratio = statistics.median(ratios)
     figures = " | ".join(f"{statistics.median(values):,.0f}" for values in results.values())
-    verdict = "met" if ratio >= measure.target else "MISSED"
     return (
         f"| {measure.title} | {measure.unit} | {figures} | {ratio:.2f}x "
-        f"({min(ratios):.2f}-{max(ratios):.2f}) | {measure.target}x, {verdict} |"
+        f"({min(ratios):.2f}-{max(ratios):.2f}) |"
     )
 
 
@@ -125,10 +135,10 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--dynamo-python", required=True, help="a Python that has Dynamo installed")
-    add("--dynamo-threads", type=int, default=4, help="its --threads (default: 4, as its own)")
+    add("--dynamo-threads", type=int, default=4, help="Dynamo's threads (default: 4, as in Dynamo)")
     add("--trace", type=Path, help="a Mooncake trace (default: generated requests)")
-    add("--requests", type=int, default=2000, help="how many to take (default: 2000)")
-    add("--rounds", type=int, default=5, help="of each measure, alternating (default: 5)")
+    add("--requests", type=int, default=2000, help="requests to take (default: 2000)")
+    add("--rounds", type=int, default=5, help="rounds of each measure (default: 5)")
     add("--only", nargs="+", choices=["bulk", "single", "call", "post", "memory"])
     add("--no-isolation", action="store_true", help="let Dynamo listen on every interface")
     args = parser.parse_args()
@@ -142,16 +152,15 @@ def main() -> None:
     if not args.no_isolation:
         isolate()
     try:
-        requests = (
-            trace.read_trace(args.trace, args.requests)
-            if args.trace
-            else trace.generate(args.requests)
-        )
+        if args.trace:
+            requests = trace.read_trace(args.trace, args.requests)
+        else:
+            requests = trace.generate(args.requests)
     except (OSError, ValueError, EOFError) as error:
         sys.exit(f"cannot read {args.trace}: {error}")
-    ours = Side("kvatlas", sys.executable, ["-m", "kvatlas", "index"])
+    kvatlas = Side("kvatlas", sys.executable, ["-m", "kvatlas", "index"])
     threads = ["--threads", str(args.dynamo_threads)]
-    theirs = Side("dynamo", args.dynamo_python, ["-m", "dynamo.indexer", *threads])
+    dynamo = Side("dynamo", args.dynamo_python, ["-m", "dynamo.indexer", *threads])
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark([expand(request) for request in requests], Path(scratch))
         print(
@@ -160,11 +169,11 @@ def main() -> None:
             f"simulated workers of {CAPACITY:,} blocks of {BLOCK_SIZE} tokens store "
             f"{benchmark.churned.stored:,} blocks and remove {benchmark.churned.removed:,}.\n"
         )
-        print("| Measure | Unit | kvatlas | Dynamo | Times better (range) | Target |")
-        print("|---|---|---|---|---|---|", flush=True)
+        print("| Measure | Unit | kvatlas | Dynamo | Times better (range) |")
+        print("|---|---|---|---|---|", flush=True)
         for measure in benchmark.measures():
             if not args.only or measure.key in args.only:
-                print(_row(measure, ours, theirs, args.rounds), flush=True)
+                print(_row(measure, kvatlas, dynamo, args.rounds), flush=True)
     print("\nEvery answer was right.")
 
 

@@ -135,8 +135,8 @@ def main() -> None:
         ratios.append(vllm["seconds"] / kvatlas["seconds"])
         costs = " | ".join(f"{side['seconds'] / blocks * 1e6:.2f}" for side in (kvatlas, vllm))
         print(f"| {number} | {costs} | {ratios[-1]:.1f}x |", flush=True)
-    print(f"\nMedian {statistics.median(ratios):.1f}x (target 10x).")
-    print(f"Tokens hit: kvatlas {kvatlas['hits']:,}, vLLM {vllm['hits']:,} (target 99% of it).")
+    print(f"\nMedian {statistics.median(ratios):.1f}x.")
+    print(f"Tokens hit: kvatlas {kvatlas['hits']:,}, vLLM {vllm['hits']:,}.")
 
 
 if __name__ == "__main__":

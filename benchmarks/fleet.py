@@ -1,4 +1,4 @@
-"""A simulated fleet: it turns requests into vLLM's events, and knows the right answers."""
+"""A simulated fleet turns requests into vLLM's events, and knows each query's right answer."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ CAPACITY = 65_536
 
 @dataclass(frozen=True)
 class Sequence:
+    """A prompt's tokens, with the engine's label for each whole block."""
+
     tokens: np.ndarray
     labels: list[int]
 
@@ -34,19 +36,25 @@ class Step:
 
 
 class Framing(Enum):
+    """The ways in which a step's blocks can be divided among events and messages."""
+
     VLLM = auto()
-    """One message per step, with an event for each removed block, as vLLM sends them."""
+    """Each step is one message, with an event for each removed block, as in vLLM."""
     GROUPED = auto()
-    """The same, with a step's removals in one event."""
+    """Each step is one message, with all its removals in one event."""
     SINGLE = auto()
-    """One block per message."""
+    """Each block has a message of its own."""
 
 
 def sequence_of(tokens: np.ndarray) -> Sequence:
-    raw, width = tokens.tobytes(), 4 * BLOCK_SIZE
-    labels, label = [], 0
+    """Label the blocks with a hash chain, as an engine would."""
+    raw = tokens.tobytes()
+    width = 4 * BLOCK_SIZE
+    labels = []
+    label = 0
     for start in range(0, len(raw) - width + 1, width):
-        labels.append(label := xxhash.xxh64_intdigest(raw[start : start + width], label))
+        label = xxhash.xxh64_intdigest(raw[start : start + width], label)
+        labels.append(label)
     return Sequence(tokens, labels)
 
 
@@ -64,10 +72,12 @@ class Fleet:
         self.removed = sum(len(step.removed) for step in self.steps)
 
     def matched(self, sequence: Sequence) -> dict[int, int]:
-        """For each worker that has any, how many of the sequence's first blocks."""
-        labels, found = sequence.labels, {}
+        """Return how many of the sequence's leading blocks each worker has, if it has any."""
+        labels = sequence.labels
+        found = {}
         for worker, held in enumerate(self._caches):
-            if run := next((i for i, label in enumerate(labels) if label not in held), len(labels)):
+            run = next((i for i, label in enumerate(labels) if label not in held), len(labels))
+            if run:
                 found[worker] = run
         return found
 
@@ -76,7 +86,7 @@ class Fleet:
         warm = [w for w, run in matched.items() if run * BLOCK_SIZE > SEGMENT_TOKENS]
         worker = max(warm, key=matched.__getitem__, default=turn % WORKERS)
         held = self._caches[worker]
-        for label in reversed(sequence.labels):  # tails are evicted first
+        for label in reversed(sequence.labels):  # Tails are evicted first.
             held[label] = None
             held.move_to_end(label)
         excess = 0 if capacity is None else len(held) - max(capacity, len(sequence.labels))
@@ -84,7 +94,7 @@ class Fleet:
         return Step(worker, removed, sequence, matched.get(worker, 0))
 
     def messages(self, framing: Framing) -> list[tuple[int, bytes]]:
-        """Each worker's payloads, in the order of their sending."""
+        """Return each payload with the worker that sends it, in the order of sending."""
         return [
             (step.worker, payload(events))
             for step in self.steps
@@ -109,7 +119,7 @@ def payload(events: list[dict[str, Any]]) -> bytes:
 
 
 def stored(sequence: Sequence, blocks: range) -> dict[str, Any]:
-    """With the fields that vLLM 0.33 sends."""
+    """Return the event that stores these blocks, with the fields that vLLM 0.33 sends."""
     return {
         "type": "BlockStored",
         "block_hashes": sequence.labels[blocks.start : blocks.stop],

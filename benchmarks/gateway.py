@@ -1,4 +1,4 @@
-"""The gateway's CPU time for a request, beside smg's and vllm-router's, before a mock worker."""
+"""Compare the gateway's CPU time per request with smg's and vllm-router's, on mock workers."""
 
 import argparse
 import asyncio
@@ -20,11 +20,13 @@ import uvloop
 from benchmarks.processes import Gateway, Process, free_port
 
 _LINES = [line.strip() for text in topics.values() for line in text.splitlines() if line.strip()]
-_CHUNKS, _MANY_CHUNKS = 16, 516
+_CHUNKS = 16
+_MANY_CHUNKS = 516
 _JSON = {"content-type": "application/json"}
 
 
 def _text(rng: random.Random, size: int) -> str:
+    """Return `size` characters from Python's documentation, with a unique start."""
     text = f"{rng.random()} "
     while len(text) < size:
         text += " ".join(rng.choices(_LINES, k=max(size // 500, 1))) + "\n"
@@ -39,13 +41,18 @@ def _body(texts: list[str], chunks: int = _CHUNKS, *, stream: bool = True) -> by
     ).encode()
 
 
+_Results = dict[str, list[dict[str, float]]]
+"""These are the CPU seconds per request, by router, round and case."""
+
 _Case = Callable[[random.Random], tuple[list[bytes], list[bytes]]]
-"""Gives the requests that prepare, and those that are measured."""
+"""A case returns the requests that fill the caches, and then the requests that are measured."""
 
 
 def _follow_ups(rng: random.Random) -> tuple[list[bytes], list[bytes]]:
+    """Return 20 long chats, and ten further turns of each."""
     chats = [[_text(rng, 2200) for _ in range(21)] for _ in range(20)]
-    first, turns = [*map(_body, chats)], []
+    first = [_body(chat) for chat in chats]
+    turns = []
     for chat in chats * 10:
         chat += [_text(rng, 400), _text(rng, 300)]
         turns.append(_body(chat))
@@ -60,17 +67,19 @@ _CASES: dict[str, _Case] = {
     "whole": lambda rng: ([], [_body([_text(rng, 50_000)], stream=False) for _ in range(100)]),
 }
 _ROWS = [
-    ("A 1 KB chat, streamed", "small", "smg", 1.25),
-    ("A 50 KB follow-up turn, streamed", "follow-up", "smg", 1.25),
-    ("Each further chunk", "chunk", "smg", 1.25),
-    ("A new 50 KB prompt", "whole", "vllm-router", 1 / 3),
-    ("A new 50 KB prompt, streamed", "new", "vllm-router", 1 / 3),
+    ("A 1 KB chat, streamed", "small", "smg"),
+    ("A 50 KB follow-up turn, streamed", "follow-up", "smg"),
+    ("Each further chunk", "chunk", "smg"),
+    ("A new 50 KB prompt", "whole", "vllm-router"),
+    ("A new 50 KB prompt, streamed", "new", "vllm-router"),
 ]
+"""Each row has a title, a case, and the peer with which the gateway is compared."""
 
 
 async def _send(session: aiohttp.ClientSession, router: Process, body: bytes) -> list[float]:
-    """When each piece of the answer came."""
-    times, answer = [], b""
+    """Send a chat and check its answer. Return the time at which each piece arrived."""
+    times = []
+    answer = b""
     async with session.post(
         f"{router.url}/v1/chat/completions", data=BytesIO(body), headers=_JSON
     ) as response:
@@ -78,7 +87,8 @@ async def _send(session: aiohttp.ClientSession, router: Process, body: bytes) ->
             times.append(time.perf_counter())
             answer += piece
     end = b"[DONE]" if b'"stream": true' in body[-50:] else b'"usage"'
-    if answer.count(b" word") != int(body[body.rindex(b" ") : -1]) or end not in answer:
+    max_tokens = int(body[body.rindex(b" ") : -1])  # It is the last field of the body.
+    if answer.count(b" word") != max_tokens or end not in answer:
         raise ValueError(f"{router.url} answered {response.status}: {answer[-300:]!r}")
     return times
 
@@ -86,21 +96,23 @@ async def _send(session: aiohttp.ClientSession, router: Process, body: bytes) ->
 async def _measure(
     session: aiohttp.ClientSession, router: Process, case: _Case, seed: int
 ) -> float:
+    """Return the router's CPU seconds for each measured request of a case."""
     before, bodies = case(random.Random(seed))
     for body in before:
         await _send(session, router, body)
     started = router.cpu_seconds()
     for body in bodies:
         await _send(session, router, body)
-    await asyncio.sleep(0.02)  # for the last events
+    await asyncio.sleep(0.02)  # Let the router take in the last events.
     return (router.cpu_seconds() - started) / len(bodies)
 
 
 async def _longest_pause(session: aiohttp.ClientSession, router: Process, seed: int) -> float:
-    """In streams of the model `other`, while a prompt of a million tokens passes."""
+    """Return the longest pause in another model's streams while a million-token prompt passes."""
     huge = _body([_text(random.Random(seed), 4_400_000)])
     small = _body(["Hello"], 100).replace(b'"m"', b'"other"')
-    task, pauses = asyncio.create_task(_send(session, router, huge)), [0.0]
+    task = asyncio.create_task(_send(session, router, huge))
+    pauses = [0.0]
     while not task.done():
         times = [time.perf_counter(), *await _send(session, router, small)]
         pauses += [later - earlier for earlier, later in itertools.pairwise(times)]
@@ -133,20 +145,11 @@ def _peer(name: str, folder: Path, worker: Process, events: str) -> Process:
     }
     ports = ["--port", "{port}", "--prometheus-port", free_port()]
     hosts = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
-    return Process(
-        [
-            folder / name,
-            *flags[name],
-            *hosts,
-            *ports,
-            "--worker-urls",
-            worker.url,
-        ]
-    )
+    return Process([folder / name, *flags[name], *hosts, *ports, "--worker-urls", worker.url])
 
 
 async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:
-    """Until it has found its worker, and has done its first checks."""
+    """Send requests until the router has found its worker, and has made its first checks."""
     for _ in range(120):
         with contextlib.suppress(ValueError):
             await _send(session, router, _body(["Hello"]))
@@ -157,64 +160,80 @@ async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:
         await _measure(session, router, _CASES[case], -1 - len(case) * 1000)
 
 
+async def _start_routers(
+    stack: contextlib.ExitStack, session: aiohttp.ClientSession, peers: Path, tokenizer: str
+) -> dict[str, Process]:
+    """Start each router before a worker of its own, so that it gets only its own events."""
+    routers = {}
+    for name in "kvatlas", "smg", "vllm-router":
+        worker = stack.enter_context(_mock(tokenizer))
+        async with session.get(f"{worker.url}/kv_event_sources") as response:
+            events = (await response.json())["0"]["endpoint"]
+        router = Gateway([worker]) if name == "kvatlas" else _peer(name, peers, worker, events)
+        await _warm_up(session, stack.enter_context(router))
+        routers[name] = router
+    return routers
+
+
+async def _measure_rounds(
+    session: aiohttp.ClientSession, routers: dict[str, Process], rounds: int
+) -> _Results:
+    """Run every case on the routers in turn, with the same requests for each router."""
+    results: _Results = {name: [{} for _ in range(rounds)] for name in routers}
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for position, (case_name, case) in enumerate(_CASES.items()):
+            seed = number * 100 + position
+            for name, router in routers.items():
+                results[name][number][case_name] = await _measure(session, router, case, seed)
+    return results
+
+
+async def _check_tokenizing(session: aiohttp.ClientSession, gateway: Gateway) -> None:
+    """Exit unless the gateway has tokenized locally, and has never predicted too much."""
+    async with session.get(f"{gateway.admin}/metrics") as response:
+        metrics = await response.text()
+    if 'outcome="over"' in metrics or 'source="local"' not in metrics:
+        sys.exit("the gateway has not tokenized these requests correctly")
+
+
 async def run(peers: Path, tokenizer: str, rounds: int) -> None:
-    results: dict[str, list[dict[str, float]]] = {"kvatlas": [], "smg": [], "vllm-router": []}
     async with aiohttp.ClientSession() as session:
         with contextlib.ExitStack() as stack:
-            routers = {}
-            for name in results:  # each has a worker of its own, and so hears only its own events
-                worker = stack.enter_context(_mock(tokenizer))
-                async with session.get(f"{worker.url}/kv_event_sources") as response:
-                    events = (await response.json())["0"]["endpoint"]
-                router = (
-                    Gateway([worker]) if name == "kvatlas" else _peer(name, peers, worker, events)
-                )
-                await _warm_up(session, stack.enter_context(router))
-                routers[name] = router
-            for number in range(rounds):
-                print(f"round {number + 1} of {rounds}", file=sys.stderr)
-                for found in results.values():
-                    found.append({})
-                for at, (case, name) in enumerate(itertools.product(_CASES, routers)):
-                    seed = number * 100 + at // len(routers)
-                    results[name][-1][case] = await _measure(
-                        session, routers[name], _CASES[case], seed
-                    )
-            async with session.get(f"{routers['kvatlas'].admin}/metrics") as response:
-                if (
-                    'outcome="over"' in (metrics := await response.text())
-                    or 'source="local"' not in metrics
-                ):
-                    sys.exit("the gateway has not tokenized these requests correctly")
+            routers = await _start_routers(stack, session, peers, tokenizer)
+            results = await _measure_rounds(session, routers, rounds)
+            await _check_tokenizing(session, routers["kvatlas"])
         with (
             _mock(tokenizer) as worker,
             _mock(tokenizer, "other") as other,
-            Gateway([worker, other]) as ours,
+            Gateway([worker, other]) as gateway,
         ):
-            await _warm_up(session, ours)
-            pauses = [await _longest_pause(session, ours, seed) for seed in range(rounds)]
+            await _warm_up(session, gateway)
+            pauses = [await _longest_pause(session, gateway, seed) for seed in range(rounds)]
     _report(results, pauses)
 
 
-def _report(results: dict[str, list[dict[str, float]]], pauses: list[float]) -> None:
-    for found in itertools.chain(*results.values()):
-        found["chunk"] = (found["long answer"] - found["small"]) / (_MANY_CHUNKS - _CHUNKS)
-    print(f"| CPU µs | {' | '.join(results)} | Ours, as a share (range) | Target |\n{'|---' * 6}|")
-    for title, case, peer, target in _ROWS:
+def _report(results: _Results, pauses: list[float]) -> None:
+    for seconds in itertools.chain(*results.values()):
+        seconds["chunk"] = (seconds["long answer"] - seconds["small"]) / (_MANY_CHUNKS - _CHUNKS)
+    print(f"| CPU µs | {' | '.join(results)} | kvatlas as a share (range) |")
+    print("|---|---|---|---|---|")
+    for title, case, peer in _ROWS:
         figures = [
-            f"{1e6 * statistics.median(one[case] for one in each):,.0f}"
-            for each in results.values()
+            f"{1e6 * statistics.median(seconds[case] for seconds in rounds):,.0f}"
+            for rounds in results.values()
         ]
         ratios = [a[case] / b[case] for a, b in zip(results["kvatlas"], results[peer], strict=True)]
         share = f"{statistics.median(ratios):.2f} of {peer}'s ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"| {title} | {' | '.join(figures)} | {share} | {target:.2f} |")
-    usual, worst = 1000 * statistics.median(pauses), 1000 * max(pauses)
-    print(f"Longest pause beside a million-token prompt: {usual:.0f} ms (worst {worst:.0f})")
+        print(f"| {title} | {' | '.join(figures)} | {share} |")
+    median = 1000 * statistics.median(pauses)
+    worst = 1000 * max(pauses)
+    print(f"Longest pause beside a million-token prompt: {median:.0f} ms (worst {worst:.0f})")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="the folder with their programs")
+    parser.add_argument("--peers", type=Path, required=True, help="the folder that has both peers")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

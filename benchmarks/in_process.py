@@ -1,9 +1,10 @@
-"""Queries from a list of tokens, with no server. Run in the environment of the library measured.
+"""Measure queries from a list of tokens, without a server.
 
     in_process.py kvatlas|dynamo WORKLOAD
 
-It prints the CPU seconds of all queries. Each list is made just before its query, as a tokenizer
-would make it, and outside the time.
+Run this script in the environment of the library that it measures. It prints the CPU seconds of all
+queries. Each list is made just before its query, as a tokenizer would make it. Making the list is
+not timed.
 """
 
 import itertools
@@ -18,12 +19,15 @@ from typing import Any
 
 Query = Callable[[list[int]], Any]
 Reader = Callable[[Any], dict[int, int]]
+"""This function turns a query's answer into the matched blocks of each worker."""
 
 
 def kvatlas(workload: dict[str, Any]) -> tuple[Query, Reader]:
+    """Load the workload into a kvatlas index."""
     from kvatlas import Index, Prompt, Scope
 
-    index, size = Index(), workload["block_size"]
+    index = Index()
+    size = workload["block_size"]
     sent = dict.fromkeys((worker for worker, _ in workload["messages"]), 0)
     for worker in sent:
         index.add_worker(str(worker), model="m", block_size=size)
@@ -37,9 +41,11 @@ def kvatlas(workload: dict[str, Any]) -> tuple[Query, Reader]:
 
 
 def dynamo(workload: dict[str, Any]) -> tuple[Query, Reader]:
+    """Load the workload into Dynamo's radix tree."""
     from dynamo._core import RadixTree, compute_block_hash_for_seq
 
-    tree, size = RadixTree(), workload["block_size"]
+    tree = RadixTree()
+    size = workload["block_size"]
     numbers = itertools.count()
 
     def apply(worker: int, data: dict[str, Any]) -> None:

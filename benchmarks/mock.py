@@ -1,4 +1,4 @@
-"""A vLLM without a model: a real tokenizer, cache and events, and answers of fixed words."""
+"""This mock of vLLM has a real tokenizer, cache and events, but answers with a fixed word."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from kvatlas.feeds.publisher import EventsConfig, publishing
 from kvatlas.tokenization.tokenizer import load_tokenizer
 
 PAUSE_SECONDS = 0.001
-"""Between chunks, so that each is a read of its own."""
+"""The mock pauses this long between chunks, so that a router reads each one separately."""
 
 _PAGES = 100_000
 _CHUNK = {
@@ -29,9 +29,12 @@ _WORD = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_re
 
 
 class Mock:
+    """The routes of a worker that serves the model `name`, with the tokenizer at `source`."""
+
     def __init__(self, source: str, name: str) -> None:
         self._name = name
-        self._source, self._tokenizer = source, load_tokenizer(source)
+        self._source = source
+        self._tokenizer = load_tokenizer(source)
         self._cache = PrefixCache([FullAttention(16, _PAGES)], events=True)
 
     async def publish(self, _: web.Application) -> AsyncIterator[None]:
@@ -62,10 +65,8 @@ class Mock:
         )
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        body, prompt = (
-            await request.json(),
-            Prompt(await self._tokens(request), Scope("m", None, None)),
-        )
+        body = await request.json()
+        prompt = Prompt(await self._tokens(request), Scope("m", None, None))
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 1
         with self._cache.open(prompt) as lease:
             while lease.computed < len(prompt):
@@ -94,7 +95,8 @@ class Mock:
         return response
 
     async def _tokens(self, request: web.Request) -> memoryview:
-        [chat] = ROUTES["/v1/chat/completions"].parse_body(data := await request.read()).inputs
+        data = await request.read()
+        [chat] = ROUTES["/v1/chat/completions"].parse_body(data).inputs
         encode = self._tokenizer.encode
         packed = encode(chat) if len(data) < 1 << 20 else await asyncio.to_thread(encode, chat)
         return memoryview(packed).cast("I")
@@ -105,7 +107,8 @@ def _event(fields: dict[str, Any]) -> bytes:
 
 
 if __name__ == "__main__":
-    mock, app = Mock(*sys.argv[1:3]), web.Application(client_max_size=1 << 30)
+    mock = Mock(*sys.argv[1:3])
+    app = web.Application(client_max_size=1 << 30)
     app.cleanup_ctx.append(mock.publish)
     app.router.add_post("/tokenize", mock.tokenize)
     app.router.add_post("/v1/chat/completions/render", mock.tokenize)

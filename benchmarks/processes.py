@@ -1,4 +1,4 @@
-"""Servers on loopback that a benchmark starts, measures and kills."""
+"""Start, measure and kill the servers that a benchmark runs on loopback."""
 
 import contextlib
 import ctypes
@@ -16,15 +16,16 @@ _START_SECONDS = 120
 
 
 def free_port() -> int:
-    """Below the ports that the system hands out, so that it is still free after a restart."""
+    """Return a free port below those that the system assigns, so that a restart can reuse it."""
     while True:
+        port = 20_000 + int.from_bytes(os.urandom(2)) % 12_000
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := 20_000 + int.from_bytes(os.urandom(2)) % 12_000))
+            probe.bind(("127.0.0.1", port))
             return port
 
 
 class Process:
-    """`{port}` in its command is filled in."""
+    """A server that can be restarted. A free port replaces `{port}` in its command."""
 
     def __init__(self, command: Sequence[object]) -> None:
         self.port = free_port()
@@ -32,7 +33,7 @@ class Process:
         self._command = [str(part).replace("{port}", str(self.port)) for part in command]
 
     def start(self) -> "Process":
-        """Blocks until it listens."""
+        """Start the server, and wait until it listens."""
         deadline = time.monotonic() + _START_SECONDS
         with tempfile.TemporaryFile() as log:
             env = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -64,6 +65,8 @@ class Process:
 
 
 class Gateway(Process):
+    """A `kvatlas serve` process before these workers."""
+
     def __init__(self, workers: Sequence[Process], *flags: str) -> None:
         admin = free_port()
         self.admin = f"http://127.0.0.1:{admin}"
@@ -72,18 +75,19 @@ class Gateway(Process):
 
 
 def kvatlas(*arguments: object) -> list[object]:
+    """Return the command that runs a kvatlas server, for `Process`."""
     return [sys.executable, "-m", "kvatlas", *arguments, "--port={port}"]
 
 
 def valkey() -> Process:
     program = shutil.which("valkey-server") or shutil.which("redis-server")
     if program is None:
-        sys.exit("this needs valkey-server or redis-server")
+        sys.exit("this benchmark needs valkey-server or redis-server")
     return Process([program, "--bind", "127.0.0.1", "--port", "{port}", "--save", ""])
 
 
 def cpu_seconds(pid: int) -> float:
-    """User and system time of all its threads."""
+    """Return the user and system time of all the process's threads."""
     clock = ctypes.c_int()
     ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
     return time.clock_gettime(clock.value)

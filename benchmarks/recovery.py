@@ -1,4 +1,4 @@
-"""What it costs each side to recover a million blocks, and how long others wait meanwhile."""
+"""Measure what recovering a million blocks costs each side, and how long queries wait for it."""
 
 import argparse
 import contextlib
@@ -24,13 +24,17 @@ from benchmarks.isolation import isolate
 from benchmarks.server import wait_for_port
 from benchmarks.trace import VOCABULARY
 
-SEQUENCES, BLOCKS = 2000, 500
+SEQUENCES = 2000
+BLOCKS = 500
 KVATLAS = [sys.executable, "-m", "kvatlas"]
 
 Figures = dict[str, list[float]]
+"""These are the CPU seconds, the growth in MB and the longest wait in ms, by the row's title."""
 
 
 class Process:
+    """An indexer or a relay, which runs until `stack` is closed."""
+
     def __init__(self, stack: contextlib.ExitStack, command: list[str]) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -38,17 +42,20 @@ class Process:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = stack.enter_context(subprocess.Popen([*command, f"--port={self.port}"], **quiet))
         stack.callback(process.kill)
-        self._proc, self._clock = Path(f"/proc/{process.pid}"), ctypes.c_int()
+        self._proc = Path(f"/proc/{process.pid}")
+        self._clock = ctypes.c_int()
         ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(self._clock))
         wait_for_port(process, self.port)
 
     def ask(self, path: str, body: object = None) -> dict:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as client:
-            data, headers = body and json.dumps(body), {"content-type": "application/json"}
+            data = json.dumps(body) if body else None
+            headers = {"content-type": "application/json"}
             client.request("POST" if body else "GET", path, data, headers)
             return json.loads(client.getresponse().read() or "{}")
 
     def has(self, sequence: fleet.Sequence, blocks: int = BLOCKS) -> bool:
+        """Tell whether a query finds the sequence's first `blocks` blocks."""
         tokens = sequence.tokens[: blocks * fleet.BLOCK_SIZE].tolist()
         answer = self.ask("/query", {"model_name": "m", "token_ids": tokens})
         return answer.get("scores") == {"1": {"0": len(tokens)}}
@@ -57,14 +64,22 @@ class Process:
         return time.clock_gettime(self._clock.value)
 
     def megabytes(self, name: str) -> float:
+        """Return a memory figure from the process's status file, such as `VmRSS`."""
         return int(re.findall(rf"{name}:\s+(\d+)", (self._proc / "status").read_text())[0]) / 976.5
 
     @contextlib.contextmanager
     def measured(self, ask: Callable[[], object]) -> Iterator[list[float]]:
-        """Gives its CPU seconds, its peak's growth in MB, and the longest that `ask` took in ms."""
-        (self._proc / "clear_refs").write_text("5")
-        seconds, resident = self.seconds(), self.megabytes("VmRSS")
-        figures, waits, done = [], [], threading.Event()
+        """Measure the process during a `with` block, while a thread calls `ask` every 5 ms.
+
+        When the block ends, the list gets the CPU seconds, the peak growth of memory in MB, and the
+        longest call of `ask` in ms.
+        """
+        (self._proc / "clear_refs").write_text("5")  # This resets the peak of memory.
+        seconds = self.seconds()
+        resident = self.megabytes("VmRSS")
+        figures = []
+        waits = []
+        done = threading.Event()
 
         def keep_asking() -> None:
             while not done.wait(0.005):
@@ -72,7 +87,8 @@ class Process:
                 ask()
                 waits.append(time.perf_counter() - began)
 
-        (thread := threading.Thread(target=keep_asking)).start()
+        thread = threading.Thread(target=keep_asking)
+        thread.start()
         try:
             yield figures
         finally:
@@ -82,15 +98,19 @@ class Process:
 
 
 class Engine:
+    """A simulated engine, which publishes these payloads to its first subscriber."""
+
     def __init__(self, stack: contextlib.ExitStack, payloads: list[bytes]) -> None:
-        self._socket, self._payloads = stack.enter_context(zmq.Context()).socket(zmq.XPUB), payloads
+        self._payloads = payloads
+        self._socket = stack.enter_context(zmq.Context()).socket(zmq.XPUB)
         stack.callback(self._socket.close, 0)
-        self._socket.sndhwm, self._socket.rcvtimeo = 0, 60_000
+        self._socket.sndhwm = 0
+        self._socket.rcvtimeo = 60_000
         self.address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
         self.flags = [f"--workers=1={self.address}", "--block-size=16", "--model-name=m"]
 
     def publish(self) -> None:
-        self._socket.recv()  # the subscription
+        self._socket.recv()  # Wait for the subscription.
         for seq, payload in enumerate(self._payloads):
             self._socket.send_multipart([b"", seq.to_bytes(8), payload])
 
@@ -109,6 +129,7 @@ def _check(index: Process, sequences: list[fleet.Sequence]) -> None:
 
 
 def _from_relay(sequences: list[fleet.Sequence], payloads: list[bytes]) -> Figures:
+    """Measure a relay and an indexer while the indexer recovers from the relay."""
     with contextlib.ExitStack() as stack:
         engine = Engine(stack, payloads)
         relay = Process(stack, [*KVATLAS, "relay", f"--source={engine.address}"])
@@ -129,15 +150,18 @@ def _from_relay(sequences: list[fleet.Sequence], payloads: list[bytes]) -> Figur
 def _from_peer(
     name: str, command: list[str], sequences: list[fleet.Sequence], payloads: list[bytes]
 ) -> Figures:
+    """Measure two indexers while the second starts from the dump of the first."""
     with contextlib.ExitStack() as stack:
         engine = Engine(stack, payloads)
         first = Process(stack, [*command, *engine.flags])
-        started, resident = first.seconds(), first.megabytes("VmRSS")
+        # The cost of an empty start is later taken off the figures of the second indexer.
+        started = first.seconds()
+        resident = first.megabytes("VmRSS")
         engine.publish()
         _until(lambda: first.has(sequences[-1]))
         with first.measured(lambda: first.has(sequences[0], 1)) as serving:
             second = Process(stack, [*command, *engine.flags, f"--peers={first.url}"])
-            for sequence in sequences[::10]:  # Dynamo answers before it has filed them all
+            for sequence in sequences[::10]:  # Dynamo answers before it has loaded them all.
                 _until(partial(second.has, sequence, 1))
         loading = [second.seconds() - started, second.megabytes("VmHWM") - resident]
         _check(second, sequences)

@@ -1,4 +1,4 @@
-"""The hit rate of two replicas beside that of one, on the same traffic and our own workers."""
+"""Compare the hit rate of two replicas with that of one, on the same traffic."""
 
 import argparse
 import asyncio
@@ -11,23 +11,30 @@ import uvloop
 
 from benchmarks.processes import Gateway, Process, kvatlas, valkey
 
-_USERS, _CONVERSATIONS, _TURNS, _DOCUMENTS = 16, 4, 4, 12
+_USERS = 16
+_CONVERSATIONS = 4
+_TURNS = 4
+_DOCUMENTS = 12
 _SETUPS = {"One replica": (1, False), "Two, with Valkey": (2, True), "Two, without": (2, False)}
+"""Each set-up has a number of replicas, and says whether they share state."""
 
 
 async def _user(
     session: aiohttp.ClientSession, gateways: list[Gateway], seed: str
 ) -> tuple[int, int]:
-    """Conversations that open with one of a few documents; any turn may reach any replica."""
-    rng, cached, tokens = random.Random(seed), 0, 0
+    """Hold one user's conversations, and return their cached tokens and their prompt tokens.
+
+    Each conversation opens with one of a few documents. Any turn may reach any replica.
+    """
+    rng = random.Random(seed)
+    cached = 0
+    tokens = 0
     for _ in range(_CONVERSATIONS):
         prompt = random.Random(rng.randrange(_DOCUMENTS)).choices(range(256), k=384)
         for _ in range(_TURNS):
             prompt += rng.choices(range(256), k=rng.randint(32, 128))
-            gateway, body = (
-                gateways[rng.randrange(2) % len(gateways)],
-                {"prompt": prompt, "max_tokens": 4},
-            )
+            gateway = gateways[rng.randrange(2) % len(gateways)]
+            body = {"prompt": prompt, "max_tokens": 4}
             async with session.post(f"{gateway.url}/v1/completions", json=body) as response:
                 usage = (await response.json())["usage"]
             cached += usage["prompt_tokens_details"]["cached_tokens"]
@@ -40,11 +47,10 @@ async def _hit_rate(replicas: int, shared: bool, seed: int) -> float:
     with contextlib.ExitStack() as stack:
         command = kvatlas("worker", "--model=tiny", "--num-gpu-blocks-override=400")
         workers = [stack.enter_context(Process(command)) for _ in range(4)]
-        flags = (
-            [f"--shared-state=valkey://127.0.0.1:{stack.enter_context(valkey()).port}"]
-            if shared
-            else []
-        )
+        flags = []
+        if shared:
+            store = stack.enter_context(valkey())
+            flags.append(f"--shared-state=valkey://127.0.0.1:{store.port}")
         gateways = [stack.enter_context(Gateway(workers, *flags)) for _ in range(replicas)]
         async with aiohttp.ClientSession(raise_for_status=True) as session:
             results = await asyncio.gather(
@@ -58,11 +64,9 @@ async def run(rounds: int) -> None:
         [await _hit_rate(*setup, seed) for setup in _SETUPS.values()] for seed in range(rounds)
     ]
     print("| | Hit rate | Of one replica's (range) |\n|---|---|---|")
-    for at, name in enumerate(_SETUPS):
-        rate, ratios = (
-            statistics.median(one[at] for one in rates),
-            [one[at] / one[0] for one in rates],
-        )
+    for position, name in enumerate(_SETUPS):
+        rate = statistics.median(by_setup[position] for by_setup in rates)
+        ratios = [by_setup[position] / by_setup[0] for by_setup in rates]
         spread = f"{min(ratios):.1%}-{max(ratios):.1%}"
         print(f"| {name} | {rate:.1%} | {statistics.median(ratios):.1%} ({spread}) |")
 

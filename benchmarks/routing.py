@@ -1,4 +1,7 @@
-"""Every routing policy on every workload, at two sizes of fleet and three loads. Simulated."""
+"""Simulate every routing policy on every workload, at two fleet sizes and three loads.
+
+The costs are invented, and the policies named after other routers are our reimplementations.
+"""
 
 import argparse
 import math
@@ -13,7 +16,8 @@ from kvatlas.simulate.settings import EngineConfig, FleetConfig
 from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate, read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
-SIZES, LOADS = (8, 32), (0.5, 0.7, 0.9)
+SIZES = (8, 32)
+LOADS = (0.5, 0.7, 0.9)
 FIGURES = {
     "Mean TTFT": "ttft_mean",
     "p90": "ttft_p90",
@@ -22,17 +26,19 @@ FIGURES = {
     "Hit rate": "hit_rate",
 }
 Cell = dict[str, SimulationResult]
+"""A cell has each policy's result for one workload, fleet size and load."""
 
 
 def capacity(requests: list[TraceRequest], workers: int, cache_tokens: int, policy: str) -> float:
-    """The rate at which the work that a policy causes at 70% of it would fill all the time."""
+    """Return the request rate at which the policy's work would fill all the workers' time.
+
+    The work is measured at 70% of that rate.
+    """
     rate = float(workers)
-    for _ in range(3):  # the hit rate depends on the load, a little
+    for _ in range(3):  # The hit rate depends a little on the load, so the estimate is refined.
         fleet = FleetConfig(workers, cache_tokens, rate=0.7 * rate)
-        before, rate = (
-            rate,
-            0.7 * rate / simulate(requests, fleet, EngineConfig(), policy).utilization,
-        )
+        before = rate
+        rate = 0.7 * rate / simulate(requests, fleet, EngineConfig(), policy).utilization
         if math.isclose(before, rate, rel_tol=0.1):
             break
     return rate
@@ -49,6 +55,7 @@ def header(*titles: str) -> None:
 
 
 def run_cells(name: str, requests: list[TraceRequest], args: argparse.Namespace) -> Iterator[Cell]:
+    """Simulate one workload's cells, and print a row for each."""
     for workers in SIZES:
         full = capacity(requests, workers, args.cache_tokens, args.capacity_of)
         for load in LOADS:
@@ -57,30 +64,39 @@ def run_cells(name: str, requests: list[TraceRequest], args: argparse.Namespace)
                 policy: simulate(requests, fleet, EngineConfig(), policy)
                 for policy in args.policies
             }
-            ours, *others = means = [outcome.ttft_mean for outcome in cell.values()]
+            means = [outcome.ttft_mean for outcome in cell.values()]
+            default, *others = means
             shown = [f"{mean:.3f}" if mean < 10 else f"{mean:.1f}" for mean in means]
             best = means.index(min(means))
             shown[best] = f"**{shown[best]}**"
             setting = name, workers, f"{load:.0%}", f"{fleet.rate:.1f}"
-            row([*setting, *shown, f"{ours / min(others):.2f}"])
+            row([*setting, *shown, f"{default / min(others):.2f}"])
             yield cell
 
 
 def ratio(cells: list[Cell], other: str, figure: str) -> str:
+    """Return the geometric mean of the default policy's figure divided by another policy's."""
     pairs = [(getattr(c[DEFAULT_POLICY], figure), getattr(c[other], figure)) for c in cells]
-    ratios = [ours / theirs for ours, theirs in pairs if ours and theirs]
+    ratios = [default / peer for default, peer in pairs if default and peer]
     return f"{geometric_mean(ratios):.3f}" if ratios else "-"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trace", type=Path, action="append", default=[], help="repeat it")
-    parser.add_argument("--requests", type=int, help="the first so many of each workload")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        action="append",
+        default=[],
+        help="a Mooncake trace; repeat for several",
+    )
+    parser.add_argument("--requests", type=int, help="requests to take from each workload")
     parser.add_argument("--cache-tokens", type=int, default=FleetConfig.cache_tokens)
     parser.add_argument("--capacity-of", choices=POLICIES, default="least-load")
     parser.add_argument("--against", choices=POLICIES, nargs="+", default=[*POLICIES])
     args = parser.parse_args()
-    _, *others = args.policies = [*dict.fromkeys([DEFAULT_POLICY, *args.against])]
+    args.policies = [*dict.fromkeys([DEFAULT_POLICY, *args.against])]
+    others = args.policies[1:]
     if not others or (args.requests is not None and args.requests < 2):
         parser.error("a comparison needs another policy, and two requests or more")
     workloads = {}
@@ -93,11 +109,12 @@ def main() -> None:
             sys.exit(f"{path}: {error}")
     workloads |= {name: generate(name, args.requests) for name in WORKLOADS}
 
+    print("The costs are invented, and other routers' rules are our reimplementations.")
     print("Simulated mean time to the first token, in seconds:")
-    header("Workload", "Workers", "Load", "Requests/s", *args.policies, "Ours / best other")
+    header("Workload", "Workers", "Load", "Requests/s", *args.policies, "kvatlas / best other")
     results = {name: [*run_cells(name, requests, args)] for name, requests in workloads.items()}
     cells = [cell for some in results.values() for cell in some]
-    print("\nOurs over each other policy, as the geometric mean of all cells:")
+    print("\nkvatlas divided by each other policy, as the geometric mean of all cells:")
     header("Against", *FIGURES)
     for other in others:
         row([other, *(ratio(cells, other, figure) for figure in FIGURES.values())])

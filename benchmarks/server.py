@@ -1,4 +1,4 @@
-"""One indexer process, driven through ZMQ and HTTP as any client would. Both get the same."""
+"""Drive an indexer process through ZMQ and HTTP, in the same way for kvatlas and Dynamo."""
 
 import contextlib
 import http.client
@@ -16,21 +16,25 @@ from benchmarks import fleet, processes
 from benchmarks.fleet import BLOCK_SIZE, WORKERS, Fleet, Sequence
 from benchmarks.trace import VOCABULARY
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
+_MORE = int(zmq.SNDMORE)
 
 
 class WrongAnswerError(Exception):
-    pass
+    """An indexer has failed, or its answer differs from the simulated fleet's."""
 
 
 class Server:
+    """A running indexer, with a registered publisher for each simulated worker."""
+
     def __init__(self, pid: int, port: int, context: zmq.Context) -> None:
         self._pid = pid
-        self._http = http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_SECONDS)
+        self._http = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_SECONDS)
         self._sent = [0] * WORKERS
         self._markers = 0
         self._publishers = [self._register(worker, context) for worker in range(WORKERS)]
-        self._wait_until_applied()  # so that the first use of every path is not measured
+        # This warms up every code path, so that its first use is not measured.
+        self._wait_until_applied()
 
     def cpu_seconds(self) -> float:
         return processes.cpu_seconds(self._pid)
@@ -39,7 +43,7 @@ class Server:
         return processes.resident_bytes(self._pid)
 
     def ingest(self, messages: list[tuple[int, bytes]], pace: int | None = None) -> float:
-        """Returns the CPU seconds used. With a `pace`, no more messages than that ever queue."""
+        """Publish the messages, and return the CPU seconds used. At most `pace` messages queue."""
         started = self.cpu_seconds()
         for number, (worker, payload) in enumerate(messages, 1):
             self._publish(worker, payload)
@@ -49,7 +53,7 @@ class Server:
         return self.cpu_seconds() - started
 
     def query_all(self, sequences: list[Sequence], truth: Fleet) -> float:
-        """Checks every answer, and returns the CPU seconds used."""
+        """Query each sequence and check the answer. Return the CPU seconds used."""
         bodies = [_query(sequence) for sequence in sequences]
         started = self.cpu_seconds()
         answers = [self._post("/query", body) for body in bodies]
@@ -63,7 +67,8 @@ class Server:
 
     def _register(self, worker: int, context: zmq.Context) -> zmq.Socket:
         publisher = context.socket(zmq.XPUB)
-        publisher.sndhwm, publisher.rcvtimeo = 0, 30_000
+        publisher.sndhwm = 0
+        publisher.rcvtimeo = 30_000
         port = publisher.bind_to_random_port("tcp://127.0.0.1")
         body = {
             "instance_id": worker,
@@ -72,7 +77,7 @@ class Server:
             "block_size": BLOCK_SIZE,
         }
         self._post("/register", msgspec.json.encode(body))
-        publisher.recv()  # the subscription
+        publisher.recv()  # Wait for the subscription.
         return publisher
 
     def _post(self, path: str, body: bytes) -> Any:
@@ -90,19 +95,16 @@ class Server:
         self._sent[worker] += 1
 
     def _wait_until_applied(self, poll_seconds: float = 0.05) -> None:
-        """Each worker stores one block that no request has, and we ask until all of them show."""
+        """Have each worker store a block that no request has, and query until all have it."""
         self._markers += 1
         marker = fleet.sequence_of(np.full(BLOCK_SIZE, VOCABULARY + self._markers, np.uint32))
         for worker in range(WORKERS):
             self._publish(worker, fleet.payload([fleet.stored(marker, range(1))]))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while len(self._post("/query", _query(marker))["scores"]) < WORKERS:
             if time.monotonic() > deadline:
                 raise WrongAnswerError("the last events were never applied")
             time.sleep(poll_seconds)
-
-
-_MORE = int(zmq.SNDMORE)
 
 
 def _query(sequence: Sequence) -> bytes:
@@ -111,6 +113,7 @@ def _query(sequence: Sequence) -> bytes:
 
 @contextlib.contextmanager
 def started(command: list[str]) -> Iterator[Server]:
+    """Run an indexer on a free port for the length of a `with` block."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

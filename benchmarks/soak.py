@@ -1,7 +1,7 @@
-"""Streams through two replicas, while workers, a replica and Valkey are killed and started again.
+"""Stream through two replicas while workers, a replica and Valkey are killed and restarted.
 
-It fails if a request does, other than one in mid-stream on a killed process; if load is left over;
-or if the surviving replica's memory grows.
+The run fails if a request fails, unless that request was in mid-stream on a killed process. It also
+fails if load stays reserved at the end, or if the surviving replica's memory grows.
 """
 
 import argparse
@@ -19,30 +19,38 @@ import uvloop
 
 from benchmarks.processes import Gateway, Process, kvatlas, valkey
 
-_PAUSE_SECONDS, _DOWN_SECONDS = 15, 5
-_MOST_GROWTH = 1.03
+_PAUSE_SECONDS = 15
+_DOWN_SECONDS = 5
+_MAX_MEMORY_GROWTH = 1.03
 
 
 class Soak:
+    """The clients, the kills and the memory samples of one run."""
+
     def __init__(
         self, session: aiohttp.ClientSession, gateways: list[Gateway], seconds: float
     ) -> None:
-        self.outcomes, self.kills = Counter[str](), Counter[str]()
+        self.outcomes = Counter[str]()
+        self.kills = Counter[str]()
         self.memory: list[int] = []
-        self._session, self._gateways, self._end = session, gateways, time.monotonic() + seconds
+        self._session = session
+        self._gateways = gateways
+        self._end = time.monotonic() + seconds
         self._down: Process | None = None
 
     async def converse(self, number: int) -> None:
-        rng, prompt = random.Random(number), list[int]()
+        """Act as one client, whose prompt grows with each turn, until the run ends."""
+        rng = random.Random(number)
+        prompt: list[int] = []
         while time.monotonic() < self._end:
             prompt = prompt if len(prompt) < 200 else []
             prompt += rng.choices(range(256), k=rng.randint(20, 60))
-            # As a load balancer would choose.
+            # A load balancer would also avoid the replica that is down.
             gateway = rng.choice([one for one in self._gateways if one is not self._down])
             body = {"prompt": prompt, "max_tokens": rng.randint(4, 16), "stream": True}
             self.outcomes[await self._stream(gateway, body | {"cache_salt": f"{number % 8}"})] += 1
 
-    async def disturb(self, victims: list[Process]) -> None:
+    async def kill_in_turn(self, victims: list[Process]) -> None:
         for victim in itertools.cycle(victims):
             await asyncio.sleep(_PAUSE_SECONDS)
             if time.monotonic() > self._end - _DOWN_SECONDS:
@@ -54,35 +62,34 @@ class Soak:
             await asyncio.to_thread(victim.start)
             self._down = None
 
-    async def watch(self, gateway: Gateway) -> None:
+    async def sample_memory(self, gateway: Gateway) -> None:
         while time.monotonic() < self._end:
             self.memory.append(gateway.resident_bytes())
             await asyncio.sleep(1)
 
     async def _stream(self, gateway: Gateway, body: dict[str, object]) -> str:
-        before, worker, began = self.kills.copy(), "", time.monotonic()
+        """Send one request, and return its outcome in words."""
+        kills_before = self.kills.copy()
+        began = time.monotonic()
         try:
             async with self._session.post(f"{gateway.url}/v1/completions", json=body) as response:
-                worker, answer = response.headers.get("x-kvatlas-worker", ""), await response.read()
+                worker = response.headers.get("x-kvatlas-worker", "")
+                answer = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            return (
-                "on the killed replica"
-                if (self.kills - before)[gateway.url]
-                else f"FAILED: {error!r}"
-            )
-        if response.status == 200 and answer.endswith(b"[DONE]\n\n") and b'"error"' not in answer:
-            return "complete"
-        if (
-            response.status == 200
-            and (self.kills - before)[worker]
-            and b'"choices"' in answer
-            and b"worker_failed" in answer
-        ):
-            return "in mid-stream on a killed worker, with an error event"
+            if self.kills[gateway.url] > kills_before[gateway.url]:
+                return "on the killed replica"
+            return f"FAILED: {error!r}"
+        if response.status == 200:
+            if answer.endswith(b"[DONE]\n\n") and b'"error"' not in answer:
+                return "complete"
+            was_killed = self.kills[worker] > kills_before[worker]
+            if was_killed and b'"choices"' in answer and b"worker_failed" in answer:
+                return "in mid-stream on a killed worker, with an error event"
         return f"FAILED after {time.monotonic() - began:.0f} s: {response.status} {answer[-200:]!r}"
 
 
 async def run(seconds: float, streams: int) -> bool:
+    """Run the soak test and print its figures. Tell whether it has passed."""
     with contextlib.ExitStack() as stack:
         command = kvatlas(
             "worker", "--model=tiny", "--max-num-seqs=48", "--num-gpu-blocks-override=2000"
@@ -97,10 +104,13 @@ async def run(seconds: float, streams: int) -> bool:
             soak = Soak(session, gateways, seconds)
             victims = [workers[0], gateways[1], workers[1], store, workers[2]]
             await asyncio.gather(
-                soak.disturb(victims), soak.watch(gateways[0]), *map(soak.converse, range(streams))
+                soak.kill_in_turn(victims),
+                soak.sample_memory(gateways[0]),
+                *map(soak.converse, range(streams)),
             )
             await asyncio.sleep(6)
-            left, replicas = 0, []
+            left = 0
+            replicas = []
             for gateway in gateways:
                 async with session.get(f"{gateway.admin}/overview") as response:
                     overview = await response.json()
@@ -116,7 +126,8 @@ async def run(seconds: float, streams: int) -> bool:
     print(f"Load left over: {left}; replicas that each one hears: {replicas}")
     print("The surviving replica's MB in each fifth of the run:", *(f"{mb:.1f}" for mb in fifths))
     failed = any(outcome.startswith("FAILED") for outcome in soak.outcomes)
-    return not failed and not left and replicas == [2, 2] and fifths[-1] <= _MOST_GROWTH * fifths[1]
+    memory_is_flat = fifths[-1] <= _MAX_MEMORY_GROWTH * fifths[1]
+    return not failed and not left and replicas == [2, 2] and memory_is_flat
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Requests from a Mooncake trace, or generated ones of the same form."""
+"""Read requests from a Mooncake trace, or generate requests of the same form."""
 
 import itertools
 import random
@@ -10,10 +10,12 @@ import numpy as np
 
 VOCABULARY = 128_256
 SEGMENT_TOKENS = 512
-"""Tokens per id in a trace."""
+"""Each id in a trace stands for this many tokens."""
 
 
 class Request(NamedTuple):
+    """A prompt, whose equal ids stand for equal runs of random tokens."""
+
     length: int
     ids: list[int]
 
@@ -27,21 +29,25 @@ def _segment(number: int) -> np.ndarray:
 
 
 def read_trace(path: Path, count: int | None) -> list[Request]:
-    """The first `count` requests. Raises ValueError, naming the line, for a bad one."""
-    from kvatlas.simulate import trace  # the peers' environments import this module too
+    """Return the first `count` requests. Raise ValueError with the number of a bad line."""
+    # The import is local, because the peers' environments have no kvatlas.
+    from kvatlas.simulate import trace
 
     return [Request(one.input_length, one.segments) for one in trace.read_trace(path, count)]
 
 
 def generate(count: int) -> list[Request]:
-    """Conversations of about 13,000 tokens that share a system prompt; a third are follow-ups."""
-    rng, fresh = random.Random(0), itertools.count(1)
+    """Return prompts of about 13,000 tokens with one system prompt. A third are follow-ups."""
+    rng = random.Random(0)
+    fresh = itertools.count(1)
     requests: list[Request] = []
     for _ in range(count):
         if requests and rng.random() < 1 / 3:
-            start, more = rng.choice(requests[-200:]).ids[:-1], rng.randint(1, 4)
+            start = rng.choice(requests[-200:]).ids[:-1]
+            more = rng.randint(1, 4)
         else:
-            start, more = [0], 1 + int(rng.expovariate(1 / 24))
+            start = [0]
+            more = 1 + int(rng.expovariate(1 / 24))
         ids = [*start, *itertools.islice(fresh, more)]
         requests.append(Request(SEGMENT_TOKENS * len(ids) - rng.randrange(SEGMENT_TOKENS), ids))
     return requests
