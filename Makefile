@@ -1,4 +1,5 @@
-# Needs Python 3.11 or newer, make and a C++17 compiler. Everything else goes into .venv/.
+# These targets need Python 3.11 or newer, make and a C++17 compiler. They install everything else
+# into .venv/. docs/development.md describes each target.
 
 PYTHON ?= python3
 VENV := .venv
@@ -8,7 +9,8 @@ PINNED := $(PIP) --constraint constraints.txt
 EDITABLE := PATH="$(CURDIR)/$(BIN):$$PATH" $(PINNED) --no-build-isolation
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-# Engines' environments hold tokenizers 0.2x, whose API differs from that of 1.x.
+# The engines' environments have tokenizers 0.2x, whose API differs from that of 1.x. So the
+# tokenizer's tests run against both.
 OLD_TOKENIZERS := 0.23.3
 DYNAMO := 1.6.1
 ROUTERS := smg==1.13.0 vllm-router==0.1.17
@@ -33,7 +35,8 @@ format: $(VENV)/dev.ok
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-# Needs clang. Sanitizers see no overrun within Python's own pools, so those are switched off.
+# Fuzzing needs clang. The sanitizers cannot see an overrun inside Python's own memory pools, so
+# PYTHONMALLOC switches those pools off.
 FUZZ_SECONDS ?= 3600
 FUZZ := build/fuzz
 fuzz: $(VENV)/dev.ok
@@ -93,8 +96,8 @@ $(VENV)/routers.ok: | $(VENV)/tools.ok
 	$(VENV)/routers/bin/pip install --quiet $(ROUTERS)
 	touch $@
 
-# Dynamo gets an environment of its own. One dependency of ai-dynamo cannot be installed, and its
-# indexer does not need it.
+# Dynamo gets an environment of its own. ai-dynamo is installed without its dependencies, because
+# one of them cannot be installed and the indexer does not need it.
 $(VENV)/dynamo-$(DYNAMO).ok: | $(VENV)/tools.ok
 	$(PYTHON) -m venv $(VENV)/dynamo
 	$(VENV)/dynamo/bin/pip install --quiet ai-dynamo-runtime==$(DYNAMO)

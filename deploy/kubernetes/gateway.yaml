@@ -34,7 +34,7 @@ spec:
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 60}
           readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2}
           livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
-          # So that the Service has stopped sending before the port closes.
+          # This pause lets the Service stop sending requests before the port closes.
           lifecycle: {preStop: {exec: {command: [sleep, "10"]}}}
           resources: {requests: {cpu: "1", memory: 1Gi}}
           securityContext:

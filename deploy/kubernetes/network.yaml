@@ -1,4 +1,5 @@
-# Event sockets carry prompts and salts in clear text, and workers believe any salt.
+# Event sockets carry prompts and salts in clear text, and workers accept any salt. So only the
+# gateways may reach the workers and Valkey.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: kvatlas-private}

@@ -1,4 +1,4 @@
-# It stores nothing, so it needs no volume.
+# Valkey only passes messages between the gateways, so it needs no volume.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: kvatlas-valkey}

@@ -10,7 +10,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 120
       initContainers:
-        # A sidecar that starts before the engine, so that its journal has the first event.
+        # The relay is a sidecar that starts before the engine, so that its journal has the first event.
         - name: relay
           image: kvatlas
           restartPolicy: Always
@@ -37,7 +37,7 @@ spec:
               {"enable_kv_cache_events": true, "publisher": "zmq",
               "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}
           readinessProbe: {httpGet: {path: /health, port: 8000}, timeoutSeconds: 5}
-          # It leaves DNS first, and has this long to finish what the gateways have sent.
+          # A stopping pod leaves DNS first. The engine then has this long to finish its requests.
           lifecycle: {preStop: {exec: {command: [sleep, "90"]}}}
           resources: {limits: {nvidia.com/gpu: "1"}}
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
