@@ -100,6 +100,21 @@ async def test_a_failed_page_does_not_settle_which_engine_a_worker_is(cluster, o
     assert (worker["engine"], len(worker["listeners"])) == (name, 1)
 
 
+@pytest.mark.xfail(strict=True, reason="a failed discovery closes working subscriptions")
+async def test_a_repeated_discovery_that_fails_keeps_the_blocks_that_are_known(cluster):
+    engine = await cluster.engine()
+    engine.failing["/metrics"] = 500  # So the discovery is repeated at each poll.
+    gateway = await cluster.gateway(engine)
+    await gateway.ask(prompt=PROMPT)
+    await until(gateway.caught_up)
+    engine.failing["/kv_event_sources"] = 503
+    await wait_for_requests(engine, "/v1/models", 2)
+    engine.failing.clear()
+    await wait_for_requests(engine, "/v1/models", 2)
+    [worker] = await gateway.workers()
+    assert [listener["blocks"] for listener in worker["listeners"]] == [4]
+
+
 async def test_a_page_that_is_absent_is_not_asked_for_again(cluster):
     engine = await cluster.engine()
     engine.has_sources = False
