@@ -1,6 +1,7 @@
 import asyncio
 import socket
 
+import pytest
 from aiohttp import web
 
 from tests.support.net import until
@@ -29,6 +30,14 @@ async def test_further_names_of_a_model_share_its_cache(cluster):
     await gateway.ask(model="v2", prompt=PROMPT)
     reply = await gateway.ask(model="m", prompt=PROMPT)
     assert (reply.worker, reply.predicted, reply.cached) == (new.url, 64, 64)
+
+
+@pytest.mark.xfail(strict=True, reason="every listed model counts as a choice")
+async def test_a_request_without_a_model_gets_the_workers_first_model(cluster):
+    engine = await cluster.engine(names=["m", "n"])
+    engine.paths["n"] = "other weights"
+    gateway = await cluster.gateway(engine)
+    assert (await gateway.ask(model=None, prompt=PROMPT)).status == 200
 
 
 async def test_an_adapter_is_usable_as_soon_as_it_is_loaded(cluster):
