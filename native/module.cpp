@@ -14,6 +14,10 @@
 
 using namespace kvatlas;
 
+namespace kvatlas {
+void define_routing(nb::module_& m);  // routing_module.cpp has the definition.
+}
+
 namespace {
 
 nb::bytes pack_batch(nb::handle payload) {
@@ -116,6 +120,7 @@ struct OwningPool : Borrowed, Pool {
 NB_MODULE(_core, m) {
   // An index often lives until the process ends.
   nb::set_leak_warnings(false);
+  define_routing(m);
 
   m.def("xxh3", [](const nb::bytes& data, u64 seed) {
     return xxh3(contents(data).data, data.size(), seed);

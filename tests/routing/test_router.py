@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvatlas import Prompt
-from kvatlas.routing.selection import MAX_SCORES
+from kvatlas.routing.scoreboard import MAX_SCORES
 from kvatlas.routing.types import TokenizedRequest
 from tests.support.routing import POOL, PREFIX, RoutedFleet
 from tests.support.wire import PLAIN, scope
@@ -73,12 +73,12 @@ def test_a_request_with_two_variants_is_given_the_one_of_the_winners_pool():
     assert (sent.worker, sent.decision.variant, sent.decision.predicted_tokens) == ("b", 1, 1000)
 
 
-@pytest.mark.parametrize(("pooled", "predicted"), [(False, 20), (True, 120)])
-def test_a_batch_predicts_its_last_prompts_hit_unless_it_is_pooled(pooled, predicted):
+@pytest.mark.parametrize(("rule", "predicted"), [("last", 20), ("sum", 120), ("unknown", 0)])
+def test_a_batch_is_predicted_by_the_engines_rule_and_credited_in_full(rule, predicted):
     fleet = RoutedFleet("a")
     fleet.cache("a", PREFIX[:100])
     fleet.cache("a", [7] * 20)
-    [score] = fleet.route(batch(PREFIX, [7] * 20 + [8], pooled=pooled)).decision.scores
+    [score] = fleet.route(batch(PREFIX, [7] * 20 + [8], reported_hit=rule)).decision.scores
     assert (score.cached_tokens, score.likely_tokens) == (predicted, 120)
 
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from kvatlas import Index, Prompt
@@ -42,7 +43,7 @@ class Sent(NamedTuple):
         return self.router.finish(self.id, usage, now)
 
     def release(self):
-        self.router.release(self.id)
+        self.router.release(self.id, 0)
 
 
 class RoutedFleet:
@@ -103,7 +104,8 @@ class RoutedFleet:
         return self.router.ledger.load(worker)
 
     def backlog(self, worker, now):
-        rows = self.router.ledger.arrays([self.load(worker).slot])
+        fields = np.array(self.router.ledger.fields).reshape(-1, len(LoadArrays._fields))
+        rows = fields[[self.load(worker).slot]].T
         return LoadArrays._make(rows).backlog(now).item()
 
     def _labels(self, tokens):

@@ -29,6 +29,48 @@ def json_end(text: Buffer, start: int, /) -> int:
 def json_shape(text: bytes, /) -> tuple[int, int, int]:
     """Return the deepest nesting, the count of strings, objects and arrays, and that of commas."""
 
+_Floats = NDArray[np.float64]
+
+def write_plain_hits(
+    leading: list[int],
+    workers: NDArray[np.int64],
+    block_size: int,
+    max_cached: int,
+    hits: _Floats,
+    /,
+) -> None:
+    """Write the hits of workers with one group and tier. See native/scoreboard.hpp."""
+
+def fill_scoreboard(
+    cells: _Floats,
+    cached: _Floats | bytes,
+    in_flight: _Floats | bytes,
+    uncertain: _Floats | bytes,
+    loads: Buffer,
+    slots: NDArray[np.int64],
+    last_token: float,
+    max_requests: float,
+    /,
+) -> None:
+    """Fill in the rows that follow the hits. An empty array stands for the usual values."""
+
+def summarize_scoreboard(cells: _Floats, /) -> tuple[int, float, float, float]:
+    """Return the closed targets' count, and the open ones' least and most tokens and requests."""
+
+def rank_targets(
+    cells: _Floats, costs: _Floats, count: int, /
+) -> tuple[int, int, int, bool, int, int, list[tuple[int, float | None, int, int, int, int, int]]]:
+    """Return the fields of `kvatlas.routing.scoreboard.Ranking`."""
+
+class PartHasher:
+    """Fingerprints the parts of a JSON request. native/parts.hpp has the details."""
+
+    def __init__(
+        self, members: Sequence[tuple[str, int]], ignored: Sequence[str], ignored_prefix: str, /
+    ) -> None: ...
+    def hash(self, text: bytes, seed: int, /) -> tuple[bytes, bytes]:
+        """Return each part's key, and the bytes that were hashed up to its end, both as u64."""
+
 class Chain:
     """A chain has the hashes and keys of consecutive blocks, and computes them on demand."""
 

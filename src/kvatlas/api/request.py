@@ -31,6 +31,14 @@ class ParsedRequest(Struct, kw_only=True):
 
     model: str | None
     salt: str | None = None
+    other_scope_fields: bytes = b""
+    """The fields besides the salt with which some engines separate caches, if any are set."""
+    session: str | None = None
+    """The name that the client has given its conversation in the body."""
+    max_output_tokens: int = 0
+    """The output tokens that the client has asked room for, or 0 if it has set no limit."""
+    samples: int = 1
+    """The number of answers that the client wants for each prompt."""
     inputs: list[Input] = []
     """The request's prompts. The list is empty if they cannot be known."""
     unreadable_reason: str | None = None
@@ -58,21 +66,27 @@ class RequestHead(Struct):
     stream_options: Any = UNSET
     previous_response_id: Any = None
     request_id: Any = None
+    cache_salt: Any = None
+    # SGLang and TensorRT-LLM make these three fields part of the cache's scope.
+    extra_key: Any = None
+    lora_path: Any = None
+    lora_request: Any = None
+    prompt_cache_key: Any = None
+    session_id: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    n: Any = None
 
 
 class RequestBody(RequestHead):
     """The fields that shape a prompt on every route. Each route adds its own in a subclass."""
 
-    cache_salt: str | None = None
     add_special_tokens: Any = None
     truncate_prompt_tokens: Any = None
     truncation_side: Literal["left", "right"] | None = None
     prompt_logprobs: Any = None
     kv_transfer_params: dict[str, Raw] | None = None
-    # SGLang and TensorRT-LLM make these fields part of the cache's scope.
-    extra_key: Any = None
-    lora_path: Any = None
-    lora_request: Any = None
 
     def inputs(self, data: bytes, max_inputs: int) -> list[Input]:
         """Return the prompts, or raise ValueError with the reason why they cannot be known.
@@ -103,7 +117,6 @@ def body_parser(body_type: type[_Body]) -> BodyParser:
             request.unreadable_reason = str(error)
             return request
         request = _from_head(body)
-        request.salt = body.cache_salt
         try:
             _read_prompts(request, body, data, max_inputs)
         except ValueError as error:
@@ -122,24 +135,38 @@ def require_object(data: bytes) -> None:
 
 
 def _from_head(head: RequestHead) -> ParsedRequest:
-    try:
-        streamed = bool(loose_bool(head.stream, "stream"))
-    except ValueError:
-        streamed = False  # The engine will refuse the request.
-    previous = head.previous_response_id
-    return ParsedRequest(
+    request = ParsedRequest(
         model=head.model,
-        streamed=streamed,
         has_stream_options=head.stream_options is not UNSET,
-        previous_response_id=None if previous is None else str(previous),
         has_request_id=head.request_id is not None,
     )
+    if head.previous_response_id is not None:
+        request.previous_response_id = str(head.previous_response_id)
+    salt = head.cache_salt
+    if isinstance(salt, str):
+        request.salt, salt = salt, None
+    other_scope_fields = (salt, head.extra_key, head.lora_path, head.lora_request)
+    if other_scope_fields != (None, None, None, None):
+        request.other_scope_fields = ascii(other_scope_fields).encode()
+    session = head.prompt_cache_key or head.session_id
+    if isinstance(session, str):
+        request.session = session
+    output_limit = head.max_completion_tokens or head.max_output_tokens or head.max_tokens
+    try:
+        request.streamed = bool(loose_bool(head.stream, "stream"))
+        request.max_output_tokens = max(loose_int(output_limit, "max_tokens") or 0, 0)
+        request.samples = loose_int(head.n, "n") or 1
+    except ValueError:
+        pass  # The engine will refuse the request.
+    return request
 
 
 def _read_prompts(request: ParsedRequest, body: RequestBody, data: bytes, max_inputs: int) -> None:
     if body.kv_transfer_params and "prompt_token_ids" in body.kv_transfer_params:
         raise ValueError("kv_transfer_params are not supported")  # They replace the prompt.
-    if (body.extra_key, body.lora_path, body.lora_request) != (None, None, None):
+    if not isinstance(body.cache_salt, str | None):
+        raise ValueError("cache_salt must be a string")
+    if request.other_scope_fields:
         raise ValueError("extra_key, lora_path and lora_request are not supported")
     request.truncate_to = loose_int(body.truncate_prompt_tokens, "truncate_prompt_tokens")
     request.truncate_side = body.truncation_side

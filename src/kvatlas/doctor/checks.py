@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 import msgspec
+import numpy as np
 
 from kvatlas.api import chat, completions, embeddings
 from kvatlas.api.inputs import ChatInput, TextInput
@@ -15,7 +16,7 @@ from kvatlas.feeds.subscription import Subscription
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.worker import Worker
 from kvatlas.index import Index
-from kvatlas.index.hit_arrays import WorkerSelection
+from kvatlas.index.hit_arrays import HIT_ROWS, WorkerSelection
 from kvatlas.probing.prober import ProbeBudget, ProbeError, ProbeResult
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text, variants_of
 from kvatlas.scope import Prompt, Scope
@@ -313,4 +314,6 @@ class _Checks:
 
     def _predict(self) -> int:
         first_rank = WorkerSelection(self._index, [self._worker.subscriptions.ranks[0].name])
-        return int(first_rank.match(self._prompt).cached_tokens[0])
+        hits = np.zeros((HIT_ROWS, 1))
+        first_rank.match(self._prompt, hits)
+        return int(hits[0, 0])

@@ -164,6 +164,8 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
 
     lora_model_name: Callable[[str, str], str] = _plain_lora_name
     """Gives the `model` that selects a LoRA adapter, from the base model's name and its own."""
+    sums_batch_hits: bool = False
+    """For several prompts the engine reports the sum of their hits, and not the last one's."""
     health_check_generates: bool = False
     """`/health` runs the model, so the gateway calls it only when it suspects a fault."""
     setup_flags: SetupFlags

@@ -107,6 +107,7 @@ ADAPTER = EngineAdapter(
     recognizes=_recognizes,
     describe=_describe,
     lora_model_name=_lora_model_name,
+    sums_batch_hits=True,
     health_check_generates=True,
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",

@@ -225,7 +225,7 @@ class _RoutedContext(RequestContext):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._pipeline.router.release(self._number)
+        self._pipeline.router.release(self._number, time.monotonic())
         super().__exit__(kind, error, traceback)
         record = self._record
         if isinstance(error, HttpError):
@@ -244,7 +244,7 @@ class _RoutedContext(RequestContext):
     async def prepare(self) -> None:
         await super().prepare()
         self._prepared = await self._pipeline.preparer.prepare(
-            self._number, self._route, self._caller, self._request.body
+            self._number, self._route, self._caller, self._request
         )
 
     async def next_attempt(self) -> Forward | None:
@@ -265,7 +265,7 @@ class _RoutedContext(RequestContext):
         return self._forward(worker, body, self._rank)
 
     def on_failure(self, error: UpstreamError) -> None:
-        self._pipeline.router.release(self._number)
+        self._pipeline.router.release(self._number, time.monotonic())
         if error.fault is not UpstreamFault.EXHAUSTED:  # That one is the gateway's own failure.
             self._record.failed_attempts.append(
                 FailedAttempt(self._decision.target.name, str(error))
@@ -283,7 +283,7 @@ class _RoutedContext(RequestContext):
             self._finish(reader.usage)
             await self._catch_up_on_events()
             return False
-        self._pipeline.router.release(self._number)
+        self._pipeline.router.release(self._number, time.monotonic())
         if reader.status not in BUSY_STATUSES:
             return False
         outcome = f"busy: it answered {reader.status}"
@@ -309,7 +309,10 @@ class _RoutedContext(RequestContext):
         """Learn from a request that the worker has served."""
         worker = self._worker
         worker.health.after_success()
-        if usage is not None and worker.info.omits_zero_hits and self._route.kind == "generate":
+        # A missing count can also mean that this route never has one. So it is read as a miss only
+        # if a miss was predicted, and never disproves a hit.
+        may_omit_miss = worker.info.omits_zero_hits and self._route.kind == "generate"
+        if usage is not None and may_omit_miss and not self._decision.predicted_tokens:
             usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
         explanation = self._pipeline.router.finish(self._number, usage, time.monotonic())
         if usage is not None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvatlas.api.fingerprints import fingerprint
 from kvatlas.api.inputs import ChatInput, RenderInput
 from kvatlas.api.json_edit import with_members, with_new_member
 from kvatlas.api.limits import within_limits
@@ -20,7 +22,7 @@ from kvatlas.gateway.tokenize.request_tokenizer import PoolRequest, RequestToken
 from kvatlas.routing.admission import Admission
 from kvatlas.routing.router import Router
 from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody
-from kvatlas.web.http import BOM, HttpError
+from kvatlas.web.http import BOM, HttpError, Request
 
 _MAX_INLINE_PARSE_BYTES = 128 << 10
 
@@ -87,9 +89,10 @@ class RequestPreparer:
         self._tokenizer = tokenizer
 
     async def prepare(
-        self, request_id: int, route: Route, caller: Caller, body: bytes
+        self, request_id: int, route: Route, caller: Caller, request: Request
     ) -> PreparedRequest:
         """Prepare a request that `Admission.offer` has admitted, or raise HttpError."""
+        body = request.body
         if len(body) > _MAX_INLINE_PARSE_BYTES:
             isolated, parsed = await asyncio.to_thread(_parse, route, caller, body)
         else:
@@ -107,6 +110,8 @@ class RequestPreparer:
             await self._tokenizer.tokenize(route, parsed, pool, size, caller.authorization)
             for pool in pools
         ]
+        for pool_request in by_pool if route.uses_cache else ():
+            _add_routing_facts(pool_request, route, parsed, isolated.body, request.headers)
         return PreparedRequest(route, caller, isolated, parsed, by_pool)
 
     async def _find_pools_again(self, name: str | None, caller: Caller) -> list[ModelPool]:
@@ -125,6 +130,25 @@ class RequestPreparer:
             raise HttpError(400, f"model is required; choose one of: {choices}", "model_required")
         message = f"the model `{name[:200]}` does not exist; choose one of: {choices}"
         raise HttpError(404, message, "model_not_found")
+
+
+def _add_routing_facts(
+    pool_request: PoolRequest,
+    route: Route,
+    parsed: ParsedRequest,
+    body: bytes,
+    headers: Mapping[str, str],
+) -> None:
+    """Add a request's fingerprints, and the rule by which the pool's engine will report its hit."""
+    pool = pool_request.pool
+    tokenized = pool_request.tokenized
+    if parsed.reads_cache:
+        tokenized.conversation = fingerprint(body, parsed, headers, pool.scope(parsed.salt))
+    if parsed.samples > 1:
+        # The samples reuse each other's blocks, in an order that only the engine knows.
+        tokenized.reported_hit = "unknown"
+    elif route.kind == "pool" or pool.engine.sums_batch_hits:
+        tokenized.reported_hit = "sum"
 
 
 def _parse(route: Route, caller: Caller, body: bytes) -> tuple[IsolatedBody, ParsedRequest]:

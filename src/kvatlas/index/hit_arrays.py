@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvatlas._native import write_plain_hits
 from kvatlas.index.answers import View
 from kvatlas.index.index import Index
 from kvatlas.index.worker_index import WorkerIndex
@@ -13,27 +14,22 @@ from kvatlas.keys.dynamo import BlockSpec
 from kvatlas.scope import Prompt
 
 VIEWS = (View.EXACT, View.PARTIAL, View.RECOVERING)
-"""The views by their number in `HitArrays.views`. Only an exact view has the number 0."""
+"""The views by their number in an array of hits. Only an exact view has the number 0."""
+
+HIT_ROWS = 3
+"""An array of hits has the rows `cached_tokens`, `longest_matched` and the view's number."""
 
 _PARTIAL = VIEWS.index(View.PARTIAL)
+_NO_HOLDER = -1
 
 
-class HitArrays(NamedTuple):
-    """What each selected worker has of one prompt, in tokens. Do not change the arrays."""
+class HitDetails(NamedTuple):
+    """What an array of hits leaves out."""
 
-    cached_tokens: NDArray[np.float64]
-    longest_matched: NDArray[np.float64]
+    all_exact: bool
+    """Every worker's answer is exact."""
     loaded: NDArray[np.float64] | None
     """For each worker, a row like `Hit.loaded`. It is None if no hit needs a slower tier."""
-    views: NDArray[np.int8]
-
-
-class _SimpleWorkers(NamedTuple):
-    """Workers that have one rank, one layer group and one tier, and that share a block spec."""
-
-    block_spec: BlockSpec
-    positions: NDArray[np.intp]
-    holders: NDArray[np.intp]
 
 
 class WorkerSelection:
@@ -47,70 +43,71 @@ class WorkerSelection:
         self._index = index
         self._names = names
         self._version = -1
-        self._simple: list[_SimpleWorkers] = []
+        # The native core handles the workers that have one rank, one layer group and one tier.
+        # These arrays have a row for each worker, with its position, its holder and its view.
+        self._simple: dict[BlockSpec, NDArray[np.int64]] = {}
+        self._without_blocks = self._unknown = _as_rows([])
         self._others: list[tuple[int, WorkerIndex]] = []
-        self._views = np.empty(0, np.int8)
+        self._all_exact = False
 
-    def views(self) -> NDArray[np.int8]:
-        self._regroup_if_changed()
-        return self._views
+    def match(self, prompt: Prompt | None, hits: NDArray[np.float64]) -> HitDetails:
+        """Write a column for each worker into `hits`. Without a prompt, only the views are set."""
+        if self._version != self._index.version:
+            self._regroup()
+        if prompt is None:
+            write_plain_hits([], self._without_blocks, 0, 0, hits)
+            return HitDetails(False, None)
+        if len(self._unknown):
+            write_plain_hits([], self._unknown, 0, 0, hits)
+        for block_spec, workers in self._simple.items():
+            lookup = self._index.look_up(prompt, block_spec)
+            size = lookup.block_size
+            write_plain_hits(lookup.leading, workers, size, lookup.limit // size * size, hits)
+        if not self._others:
+            return HitDetails(self._all_exact, None)
+        return self._match_others(prompt, hits)
 
-    def match(self, prompt: Prompt) -> HitArrays:
-        self._regroup_if_changed()
-        count = len(self._names)
-        if len(self._simple) == 1 and len(self._simple[0].positions) == count:
-            return HitArrays(*self._match_simple(prompt, self._simple[0]), None, self._views)
-        cached = np.zeros(count)
-        longest = np.zeros(count)
-        for workers in self._simple:
-            positions = workers.positions
-            cached[positions], longest[positions] = self._match_simple(prompt, workers)
+    def _match_others(self, prompt: Prompt, hits: NDArray[np.float64]) -> HitDetails:
+        all_exact = self._all_exact
         loaded = None
-        views = self._views.copy()
         lookups = {}
         for position, worker in self._others:
             block_spec = worker.layout.block_spec
             if block_spec not in lookups:
                 lookups[block_spec] = self._index.look_up(prompt, block_spec)
             hit, view = worker.hit_on_any_rank(lookups[block_spec])
-            views[position] = VIEWS.index(view)
-            if hit is None:
-                continue
-            cached[position] = hit.cached_tokens
-            longest[position] = hit.disk
-            if any(hit.loaded):
+            all_exact = all_exact and view is View.EXACT
+            tokens = (0, 0) if hit is None else (hit.cached_tokens, hit.disk)
+            hits[:, position] = (*tokens, VIEWS.index(view))
+            if hit is not None and any(hit.loaded):
                 if loaded is None:
-                    loaded = np.zeros((count, len(hit.loaded)))
+                    loaded = np.zeros((len(self._names), len(hit.loaded)))
                 loaded[position] = hit.loaded
-        return HitArrays(cached, longest, loaded, views)
+        return HitDetails(all_exact, loaded)
 
-    def _match_simple(
-        self, prompt: Prompt, workers: _SimpleWorkers
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Return the cached and the matched tokens, by the same rule as `plain_hit`."""
-        lookup = self._index.look_up(prompt, workers.block_spec)
-        size = float(lookup.block_size)
-        matched = np.array(lookup.leading, np.float64)[workers.holders] * size
-        return np.minimum(matched, lookup.limit // size * size), matched
-
-    def _regroup_if_changed(self) -> None:
-        if self._version == self._index.version:
-            return
+    def _regroup(self) -> None:
         self._version = self._index.version
-        self._views = np.full(len(self._names), _PARTIAL, np.int8)
         self._others = []
-        simple: dict[BlockSpec, list[tuple[int, int]]] = {}
+        simple: dict[BlockSpec, list[tuple[int, int, int]]] = {}
+        unknown = []
+        without_blocks = []
         for position, name in enumerate(self._names):
             if name is None or not self._index.has_worker(name):
+                unknown.append((position, _NO_HOLDER, _PARTIAL))
                 continue
             worker = self._index.worker(name)
-            self._views[position] = VIEWS.index(worker.view)
+            view = VIEWS.index(worker.view)
+            without_blocks.append((position, _NO_HOLDER, view))
             if worker.simple is None:
                 self._others.append((position, worker))
             else:
                 holder, _ = worker.simple
-                simple.setdefault(worker.layout.block_spec, []).append((position, holder))
-        self._simple = [
-            _SimpleWorkers(block_spec, *np.array(pairs, np.intp).T.copy())
-            for block_spec, pairs in simple.items()
-        ]
+                simple.setdefault(worker.layout.block_spec, []).append((position, holder, view))
+        self._simple = {block_spec: _as_rows(rows) for block_spec, rows in simple.items()}
+        self._unknown = _as_rows(unknown)
+        self._without_blocks = _as_rows(without_blocks + unknown)
+        self._all_exact = not self._without_blocks[:, 2].any()
+
+
+def _as_rows(rows: list[tuple[int, int, int]]) -> NDArray[np.int64]:
+    return np.array(rows, np.int64).reshape(-1, 3)

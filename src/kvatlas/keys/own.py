@@ -1,15 +1,26 @@
 """This module has the hashes of `kvatlas.cache`: scope digests, and the labels in its events."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable
 
 from kvatlas._native import Chain, xxh3
 from kvatlas.scope import Media, Prompt, Scope
 
+_LONGEST_CACHED_SALT = 256
+
 
 def scope_digest(scope: Scope) -> bytes:
     """Return a SHA-256 that covers every field of the scope."""
+    if len(scope.salt or "") > _LONGEST_CACHED_SALT:
+        return _scope_digest.__wrapped__(scope)
+    return _scope_digest(scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scope_digest(scope: Scope) -> bytes:
+    """Remember the latest digests, since a gateway needs one several times for each request."""
     return hashlib.sha256(tagged(scope)).digest()
 
 

@@ -32,8 +32,9 @@ class ApproximateIndex:
     def __init__(self) -> None:
         self._table = Table()
         self._slots: list[_SentPrompts] = []
+        self._next_expiry = float("-inf")
 
-    def leading_keys(self, keys: bytes, slots: NDArray[np.intp]) -> NDArray[np.intp] | None:
+    def leading_keys(self, keys: bytes, slots: NDArray[np.int64]) -> NDArray[np.intp] | None:
         """Return how many leading keys each slot was sent, or None if no slot was sent any."""
         leading = self._table.leading(Chain.from_keys(keys))
         if not any(leading):
@@ -61,7 +62,11 @@ class ApproximateIndex:
             self._table.clear(slot)
             self._slots[slot] = _SentPrompts()
 
-    def expire(self, now: float) -> None:
+    def expire_if_due(self, now: float) -> None:
+        """Drop the prompts that have expired. This visits every slot, so it runs once a second."""
+        if now < self._next_expiry:
+            return
+        self._next_expiry = now + 1
         for slot, sent in enumerate(self._slots):
             while sent.prompts and sent.prompts[0][0] <= now:
                 self._drop_oldest(slot)

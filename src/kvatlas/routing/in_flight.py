@@ -31,6 +31,8 @@ def routing_keys(prompt: Prompt | None) -> bytes:
 
 def sampled_keys(keys: bytes) -> bytes:
     """Return the routing keys that the ledger keeps."""
+    if len(keys) <= KEY_BYTES * _DENSE_KEYS:
+        return keys
     sparse = memoryview(keys).cast("Q")[_DENSE_KEYS + _SPARSE_STRIDE - 1 :: _SPARSE_STRIDE]
     return keys[: KEY_BYTES * _DENSE_KEYS] + sparse.tobytes()
 
@@ -85,7 +87,7 @@ class InFlightPrefixes:
             self._branch_points[branch_point] = others
         return tokens_covered(self._table.reach(slot, Chain.from_keys(sampled), 0))
 
-    def tokens(self, sampled: bytes, slots: NDArray[np.intp]) -> NDArray[np.float64] | None:
+    def tokens(self, sampled: bytes, slots: NDArray[np.int64]) -> NDArray[np.float64] | None:
         """Return how many of a prompt's tokens are in flight in each slot, or None if none are."""
         leading = self._table.leading(Chain.from_keys(sampled))
         if not any(leading):
@@ -95,10 +97,10 @@ class InFlightPrefixes:
             blocks += np.maximum(blocks - _DENSE_KEYS, 0.0) * (_SPARSE_STRIDE - 1)
         return blocks * ROUTING_BLOCK_SIZE
 
-    def sharers(self, sampled: bytes, cached_tokens: int) -> int:
+    def sharers(self, keys: bytes, cached_tokens: int) -> int:
         """Return how many requests in flight have reused exactly these leading tokens.
 
         Requests that share a system prompt or a document do. The turns of a conversation do not,
         since each reuses more than the one before.
         """
-        return self._branch_points.get(key_before(sampled, cached_tokens), 0)
+        return self._branch_points.get(key_before(sampled_keys(keys), cached_tokens), 0)

@@ -2,10 +2,12 @@
 
 A request changes the ledger when it is reserved, when its prefill ends, and when it is released.
 The workers' own load reports add the requests that others have sent them. Each target has a slot,
-which is its column in the arrays that policies read.
+which is its place in the array from which scoreboards are filled.
 """
 
 import itertools
+import struct
+from array import array
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,14 +31,14 @@ class LoadArrays(NamedTuple):
     """The requests in flight, whoever sent them."""
     queued_tokens: Floats
     """The prompt tokens that the target has yet to compute."""
+    last_chosen: Floats
+    """A number that is higher for a target that was chosen more recently."""
     queued_cost: Floats
-    """The same work as a prefill cost."""
+    """The queued tokens as a prefill cost."""
     prefills: Floats
     """The requests whose prefill has not ended."""
     active_tokens: Floats
     """The tokens of the prompts in flight, counting a shared prefix once."""
-    last_chosen: Floats
-    """A number that is higher for a target that was chosen more recently."""
     prefill_rate: Floats
     oldest_prefill_start: Floats
     oldest_prefill_cost: Floats
@@ -49,6 +51,9 @@ class LoadArrays(NamedTuple):
         """
         done = np.maximum(now - self.oldest_prefill_start, 0.0) * self.prefill_rate
         return self.queued_cost - np.minimum(done, self.oldest_prefill_cost)
+
+
+_SLOT = struct.Struct(f"{len(LoadArrays._fields)}d")
 
 
 class Work(NamedTuple):
@@ -106,31 +111,32 @@ class Ledger:
         self.on_change: Callable[[Reservation], None] | None = None
         """Called when a local reservation is made, ends its prefill, or is released."""
         self._loads: dict[str, TargetLoad] = {}
-        self._columns = np.zeros((len(LoadArrays._fields), 64))
+        self.fields = array("d")
+        """For each slot in turn, the fields of LoadArrays."""
+        self.total_requests = 0
+        """The requests in flight on all targets, whoever sent them."""
         self._choices = itertools.count(1)
 
     def load(self, target: str) -> TargetLoad:
         """Return a target's load, giving the target a slot if it has none."""
         if target not in self._loads:
             load = self._loads[target] = TargetLoad(self.in_flight.add_slot())
-            if load.slot == self._columns.shape[1]:
-                self._columns = np.hstack([self._columns, np.zeros_like(self._columns)])
+            if load.slot * len(LoadArrays._fields) == len(self.fields):
+                self.fields.frombytes(bytes(_SLOT.size))
             self._publish(load)
         return self._loads[target]
 
-    def arrays(self, slots: NDArray[np.intp]) -> Floats:
-        """Return a copy of the loads in these slots, with a row for each field of LoadArrays."""
-        return self._columns.take(slots, axis=1)
-
-    def requests(self, slots: NDArray[np.intp]) -> Floats:
-        requests: Floats = self._columns[0].take(slots)
-        return requests
+    def requests(self, slots: NDArray[np.int64]) -> Floats:
+        """Return the requests in flight in these slots, whoever sent them."""
+        return np.array(self.fields)[slots * len(LoadArrays._fields)]
 
     def keep_only(self, targets: Container[str]) -> None:
         """Free the slots of all other targets, unless they still have requests."""
         for name, load in list(self._loads.items()):
             if name not in targets and not load.requests:
-                self.in_flight.remove_slot(self._loads.pop(name).slot)
+                del self._loads[name]
+                self._publish(TargetLoad(load.slot))
+                self.in_flight.remove_slot(load.slot)
 
     def report(self, target: str, requests: int, now: float) -> None:
         """Take in a worker's own count of its requests.
@@ -206,15 +212,19 @@ class Ledger:
             self.on_change(reservation)
 
     def _publish(self, load: TargetLoad) -> None:
-        """Copy a target's load into its column, in the order of the fields of LoadArrays."""
+        """Copy a target's load into its slot of `fields`."""
         oldest = next(iter(load.prefilling), None)
-        self._columns[:, load.slot] = (
-            load.requests + load.external_requests,
+        requests = load.requests + load.external_requests
+        self.total_requests += requests - int(self.fields[load.slot * len(LoadArrays._fields)])
+        _SLOT.pack_into(
+            self.fields,
+            load.slot * _SLOT.size,
+            requests,
             load.queued_tokens,
+            load.last_chosen,
             load.queued_cost,
             len(load.prefilling),
             load.active_tokens,
-            load.last_chosen,
             load.rate.per_second,
             0.0 if oldest is None else load.rate.start_of(oldest.reserved_at),
             0.0 if oldest is None else oldest.cost,

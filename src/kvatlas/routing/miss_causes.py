@@ -73,7 +73,7 @@ def explain(
         return Explanation()
     if request.prompts and (tokens != request.tokens or request.tokens_in_doubt):
         return _single_cause(MissCause.TOKENIZER_MISMATCH, tokens - reported)
-    if prior is None or not request.predictable:
+    if prior is None or not request.predictable or request.reported_hit == "unknown":
         return _single_cause(MissCause.UNPREDICTABLE, tokens - reported)
 
     chosen = decision.target.name

@@ -16,11 +16,12 @@ from kvatlas.index import Index, View
 from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.routing.admission import Limits
 from kvatlas.routing.approximate import ApproximateIndex
+from kvatlas.routing.conversations import ConversationIndex
 from kvatlas.routing.in_flight import ROUTING_BLOCK_SIZE, routing_keys
 from kvatlas.routing.ledger import Ledger, Reservation, Work
 from kvatlas.routing.miss_causes import MissEvidence, PriorSend, explain
 from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
-from kvatlas.routing.pool_hits import PoolTargets
+from kvatlas.routing.pool_targets import PoolTargets
 from kvatlas.routing.prefix_history import PrefixHistory, fingerprints_of
 from kvatlas.routing.selection import Selection, Selector
 from kvatlas.routing.types import (
@@ -64,9 +65,14 @@ class Router:
         self._index = index
         self._max_requests = (limits or Limits()).requests_per_target
         self._approximate = ApproximateIndex()
+        self._conversations = ConversationIndex()
         self._history = PrefixHistory()
         self._selector = Selector(
-            POLICIES[policy], self.ledger, self._approximate, self._max_requests
+            POLICIES[policy],
+            self.ledger,
+            self._approximate,
+            self._conversations,
+            self._max_requests,
         )
         self._targets: dict[str, Target] = {}
         self._by_slot: dict[int, Target] = {}
@@ -82,7 +88,9 @@ class Router:
         for name, old in before.items():
             new = self._targets.get(name)
             if new is None or new.epoch != old.epoch:
-                self._approximate.forget(self.ledger.load(name).slot)
+                slot = self.ledger.load(name).slot
+                self._approximate.forget(slot)
+                self._conversations.forget(slot)
         self.ledger.keep_only(self._targets)
         self._by_slot = {self.ledger.load(target.name).slot: target for target in targets}
         self._pools = {}
@@ -93,14 +101,18 @@ class Router:
             self.ledger.report(target, requests, now)
 
     def free_places(self, pools: Iterable[str], now: float) -> int:
-        """Return how many more requests the targets of these model pools may be given."""
+        """Return how many more requests the targets of these model pools may be given.
+
+        While over half of their places are surely free, the result may be too low, since the
+        requests on other pools' targets are then not told apart.
+        """
         self._expire(now)
-        free = 0
-        for pool in pools:
-            requests = self.ledger.requests(self._pool(pool).slots)
-            taken = np.add.reduce(np.minimum(requests, self._max_requests))
-            free += self._max_requests * len(requests) - int(taken)
-        return free
+        slots = [self._pool(pool).slots for pool in pools]
+        places = self._max_requests * sum(map(len, slots))
+        if 2 * self.ledger.total_requests < places:
+            return places - self.ledger.total_requests
+        requests = self.ledger.requests(np.concatenate(slots))
+        return places - int(np.minimum(requests, self._max_requests).sum())
 
     def decide(self, request: RoutingRequest, now: float) -> Decision | Rejection:
         """Choose a target and reserve the load there, so that the next request already sees it."""
@@ -154,7 +166,7 @@ class Router:
             evicted_meanwhile = self._correct_index(routed, reported)
         if not routed.selection.is_certain and decision.target.name in self._targets:
             self._remember_approximately(routed, reported, now)
-        self._record_in_history(routed)
+        self._remember_computed(routed, now)
         worker_index = routed.worker_index
         block_size = decision.target.block_size if worker_index is None else worker_index.block_size
         evidence = MissEvidence(
@@ -162,14 +174,14 @@ class Router:
         )
         return explain(routed.request, decision, evidence, usage)
 
-    def release(self, request_id: int) -> None:
+    def release(self, request_id: int, now: float) -> None:
         """End an attempt that failed or was abandoned. It does nothing if there is none."""
         if request_id not in self._routed:
             return
         was_prefilled = not self._routed[request_id].reservation.is_prefilling
         routed = self._end(request_id)
         if was_prefilled:
-            self._record_in_history(routed)
+            self._remember_computed(routed, now)
 
     def served_by_replica(self, work: Work, now: float) -> None:
         """Take in a request that another replica of the gateway has finished."""
@@ -195,7 +207,7 @@ class Router:
     def _expire(self, now: float) -> None:
         if now >= self._next_expiry:
             self._next_expiry = now + _EXPIRY_INTERVAL_SECONDS
-            self._approximate.expire(now)
+            self._approximate.expire_if_due(now)
             self.ledger.expire_reports(now)
 
     def _end(self, request_id: int) -> _Routed:
@@ -220,6 +232,15 @@ class Router:
         slot = routed.reservation.load.slot
         for prompt in routed.request.prompts:
             self._approximate.add(slot, routing_keys(prompt), cached_blocks, now)
+
+    def _remember_computed(self, routed: _Routed, now: float) -> None:
+        """Note that a target has computed a request's prompt."""
+        target = routed.selection.decision.target
+        conversation = routed.request.conversation
+        current = self._targets.get(target.name)
+        if conversation is not None and current is not None and current.epoch == target.epoch:
+            self._conversations.add(conversation, target, routed.reservation.load.slot, now)
+        self._record_in_history(routed)
 
     def _record_in_history(self, routed: _Routed) -> None:
         """Stamp a prompt with its target's slot, that target's cache lifetime, and its removals."""
@@ -262,6 +283,6 @@ class Router:
 
 def _reported_hit(request: TokenizedRequest, usage: TokenUsage | None) -> int | None:
     """Return the engine's hit, if its token count shows that it saw the one expected prompt."""
-    if usage is None or len(request.prompts) != 1 or usage.prompt_tokens != request.tokens:
+    if usage is None or len(request.prompts) != 1 or request.reported_hit == "unknown":
         return None
-    return usage.cached_tokens
+    return usage.cached_tokens if usage.prompt_tokens == request.tokens else None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvatlas.api.fingerprints import Conversation
 from kvatlas.engines.adapter import GUESSED_BLOCK_SIZE
 from kvatlas.scope import Prompt
 
@@ -41,7 +42,11 @@ class TokenizedRequest(Struct):
     tokens_in_doubt: bool = False
     """The workers have lately counted other tokens than expected for requests of this shape."""
     pooled: bool = False
-    """The engine chooses the rank itself, and reports the hits of all prompts together."""
+    """The request is for a pooling route, where the engine chooses the rank itself."""
+    reported_hit: Literal["last", "sum", "unknown"] = "last"
+    """Which hit the engine reports: the last prompt's, the sum of all, or an unforeseeable one."""
+    conversation: Conversation | None = None
+    """The fingerprints on which the request is routed if its tokens are unknown or in doubt."""
 
 
 class RoutingRequest(Struct):

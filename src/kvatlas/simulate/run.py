@@ -139,7 +139,7 @@ class _Simulation:
         rejection = self._admission.offer(request_id, NO_TENANT, 0)
         decision = rejection or self._router.decide(request, now)
         if isinstance(decision, Rejection):
-            self._end(request_id)
+            self._end(request_id, now)
             return
         number = int(decision.target.name)
         worker = self.workers[number]
@@ -158,7 +158,7 @@ class _Simulation:
                 continue
             for sequence in worker.advance():
                 self._count(sequence, now)
-                self._end(sequence.request_id)
+                self._end(sequence.request_id, now)
             if worker.due < math.inf:
                 heapq.heappush(self._due_times, (worker.due, number))
             events = worker.cache.take_events()
@@ -168,9 +168,9 @@ class _Simulation:
                 self._event_batches.append((now + self._event_lag, number, batch))
                 self._next_seq[number] += 1
 
-    def _end(self, request_id: int) -> None:
+    def _end(self, request_id: int, now: float) -> None:
         # Simulated events are never lost, so there is nothing for `Router.finish` to correct.
-        self._router.release(request_id)
+        self._router.release(request_id, now)
         self._admission.release(request_id)
         self._on_end()
 

@@ -23,9 +23,14 @@ class Candidates(Struct):
     effective_cached_tokens: Floats
     """The greater of the two arrays above, without the last token, which is always computed."""
     load: LoadArrays
+    least_cached_tokens: float
+    most_cached_tokens: float
+    """These two are the extremes of `effective_cached_tokens`."""
+    total_requests: float
+    """The sum of `load.requests`."""
     sharers: Callable[[int], int]
     """Tells how many requests in flight have reused exactly so many tokens of this prompt."""
 
 
 Policy = Callable[[Candidates], Floats]
-"""Returns a finite cost for each candidate."""
+"""Returns a contiguous array with a finite cost for each candidate."""

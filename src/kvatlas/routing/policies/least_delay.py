@@ -28,18 +28,15 @@ _COST_PER_REQUEST = 16.0
 def least_delay(candidates: Candidates) -> Floats:
     load = candidates.load
     cached = candidates.effective_cached_tokens
-    warmest = cached.item(cached.argmax())
-    work = prefill_cost(warmest, candidates.prompt_tokens)
-    if warmest > cached.item(cached.argmin()):
+    warmest = candidates.most_cached_tokens
+    work: Floats | float = prefill_cost(warmest, candidates.prompt_tokens)
+    if warmest > candidates.least_cached_tokens:
         work = work + prefill_cost(cached, warmest) * _recompute_price(candidates, warmest)
-    usual_requests = 1 + np.add.reduce(load.requests).item() / len(cached)
-    if np.count_nonzero(load.prefills):
-        crowd = 1.0 + load.prefills / 2.0 + load.requests / usual_requests
-        delay = load.backlog(candidates.now) + work * crowd
-    else:  # This is the same formula, without the terms that are zero.
-        delay = work * (1.0 + load.requests / usual_requests)
-    costs: Floats = delay + _COST_PER_REQUEST * load.requests
-    return costs
+    if not candidates.total_requests:  # In an idle fleet, every other term is zero.
+        return work + load.requests
+    usual_requests = 1 + candidates.total_requests / len(cached)
+    crowd = 1.0 + load.prefills / 2.0 + load.requests / usual_requests
+    return load.backlog(candidates.now) + work * crowd + _COST_PER_REQUEST * load.requests
 
 
 def _recompute_price(candidates: Candidates, warmest: float) -> float:

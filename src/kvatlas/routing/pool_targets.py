@@ -1,0 +1,104 @@
+"""The targets of one model pool, and what the index shows of a request on each."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvatlas.index import Index
+from kvatlas.index.hit_arrays import WorkerSelection
+from kvatlas.routing.ledger import Floats
+from kvatlas.routing.scoreboard import Scoreboard
+from kvatlas.routing.types import RoutingRequest, Target, TokenizedRequest
+from kvatlas.scope import Prompt
+
+TIER_CREDIT = (0.75, 0.25, 0.2)
+"""What a cached token is worth on the host, on disk and in external storage. The device has 1."""
+
+_TIER_DISCOUNT = 1 - np.array(TIER_CREDIT)
+
+
+class HitCredit(NamedTuple):
+    """What a request's hits are worth to routing, with an element for each target."""
+
+    tokens: Floats | None
+    """The cached tokens of all its prompts, with slower tiers counting for less.
+
+    It is None in the usual case, in which these are simply the predicted tokens.
+    """
+    uncertain: Floats | None
+    """It is 1 where the target may have more than the index shows, or None if that is nowhere."""
+
+
+class PoolTargets:
+    """The targets that serve one model pool. The ranks of a worker must be next to each other."""
+
+    def __init__(self, targets: Sequence[Target], slots: Sequence[int], index: Index) -> None:
+        self.slots = np.array(slots, np.int64)
+        self.board = Scoreboard(targets)
+        """The scoreboard, which each request overwrites."""
+        names = [target.name if target.has_events else None for target in targets]
+        self._selection = WorkerSelection(index, names)
+        self._by_name = {target.name: [position] for position, target in enumerate(targets)}
+        self._by_worker: dict[str, list[int]] = {}
+        for position, target in enumerate(targets):
+            self._by_worker.setdefault(target.worker, []).append(position)
+        self._first_ranks = np.array([ranks[0] for ranks in self._by_worker.values()], np.intp)
+        self._rank_counts = np.array([len(ranks) for ranks in self._by_worker.values()], np.intp)
+
+    def look_up(self, request: TokenizedRequest) -> HitCredit:
+        """Write a request's hits on the scoreboard."""
+        board = self.board
+        if not (request.prompts and request.predictable):
+            self._selection.match(None, board.hits)
+            return HitCredit(None, np.ones(len(self.slots)))
+        engine_chooses_rank = request.pooled and len(self._by_worker) < len(self.slots)
+        if len(request.prompts) == 1 and request.reported_hit != "unknown":
+            return self._look_up_prompt(request.prompts[0], engine_chooses_rank)
+        predicted, credited, uncertain = np.zeros((3, len(self.slots)))
+        for prompt in request.prompts:
+            credit = self._look_up_prompt(prompt, engine_chooses_rank)
+            predicted += board.predicted
+            credited += board.predicted if credit.tokens is None else credit.tokens
+            if credit.uncertain is not None:
+                np.maximum(uncertain, credit.uncertain, out=uncertain)
+        if request.reported_hit == "sum":
+            board.predicted[:] = predicted
+        elif request.reported_hit == "unknown":
+            board.predicted[:] = 0
+        return HitCredit(credited, uncertain)
+
+    def eligible(self, request: RoutingRequest) -> NDArray[np.bool_]:
+        """Return True for each target that is allowed, and has not failed the request."""
+        eligible = ~self._mask(self._by_worker, request.failed_workers)
+        if request.allowed_targets is not None:
+            eligible &= self._mask(self._by_name, request.allowed_targets)
+        return eligible
+
+    def busy(self, request: RoutingRequest) -> NDArray[np.bool_]:
+        return self._mask(self._by_worker, request.busy_workers)
+
+    def position_of(self, target: str) -> int | None:
+        return self._by_name[target][0] if target in self._by_name else None
+
+    def _mask(self, positions: dict[str, list[int]], names: Collection[str]) -> NDArray[np.bool_]:
+        mask = np.zeros(len(self.slots), bool)
+        mask[[position for name in names for position in positions.get(name, ())]] = True
+        return mask
+
+    def _look_up_prompt(self, prompt: Prompt, engine_chooses_rank: bool) -> HitCredit:
+        board = self.board
+        all_exact, loaded = self._selection.match(prompt, board.hits)
+        credited = None
+        if loaded is not None:
+            credited = board.predicted - np.floor((loaded * _TIER_DISCOUNT).sum(axis=1))
+        if not engine_chooses_rank:
+            return HitCredit(credited, None if all_exact else np.minimum(board.views, 1.0))
+        # Only what every rank of a worker has is certain.
+        for row in board.predicted, board.longest_matched, credited:
+            if row is not None:
+                least = np.minimum.reduceat(row, self._first_ranks)
+                row[:] = np.repeat(least, self._rank_counts)
+        has_several_ranks = np.repeat(self._rank_counts > 1, self._rank_counts)
+        return HitCredit(credited, np.minimum(board.views + has_several_ranks, 1.0))
