@@ -1,1 +1,1 @@
-"""`kvatlas doctor`: testing each link from a worker's cache to a prediction."""
+"""`kvatlas doctor` tests each link from a worker's cache to a prediction."""

@@ -1,17 +1,17 @@
-"""The doctor's checks. They use the gateway's own parts, on the worker's first rank."""
+"""The doctor's checks, in order. They use the gateway's own parts, on the worker's first rank."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
-import msgspec
 import numpy as np
 
-from kvatlas.api import chat, completions, embeddings
-from kvatlas.api.inputs import ChatInput, TextInput
-from kvatlas.clients.engine import EngineError
+from kvatlas.api import completions, embeddings
 from kvatlas.doctor.findings import CheckResult, Finding, LinkState, broken, ok, skipped, weak
+from kvatlas.doctor.prompt_checks import CLAUDE_CODE, CODEX, AgentRequest, PromptChecks
 from kvatlas.engines.models import ServedModel
+from kvatlas.feeds.poller import PollingSubscription
 from kvatlas.feeds.subscription import Subscription
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.worker import Worker
@@ -21,15 +21,13 @@ from kvatlas.probing.prober import ProbeBudget, ProbeError, ProbeResult
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text, variants_of
 from kvatlas.scope import Prompt, Scope
 from kvatlas.tokenization.settings import TokenizerSettings
-from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 
 MAX_WAIT_SECONDS = 5.0
 
 _FEWEST_LETTERS = 96
+_ONLY_EMBEDS = "it serves only embeddings"
 _COMPLETION = variants_of(completions.ROUTE)[0]
-_CHAT = variants_of(chat.ROUTE)[0]
 _EMBEDDING = variants_of(embeddings.ROUTE)[0]
-_CHAT_TEXT = "Tokens: 12,345 é ✓"
 
 
 async def examine(
@@ -44,6 +42,9 @@ async def examine(
             ("events", checks.events, ["reachable"]),
             ("block size", checks.block_size, ["reachable", "events"]),
             ("tokenizer", checks.tokenizer, ["reachable"]),
+            ("render", checks.render, ["reachable"]),
+            ("messages", partial(checks.agent_request, CLAUDE_CODE), ["reachable", "tokenizer"]),
+            ("responses", partial(checks.agent_request, CODEX), ["reachable", "tokenizer"]),
             ("replay", checks.replay, ["reachable", "events"]),
             ("prediction", checks.prediction, ["reachable", "events", "tokenizer"]),
         ):
@@ -84,10 +85,10 @@ class _Checks:
 
     _model: ServedModel
     _variant: ProbeVariant
-    """The kind of request that the model takes: a completion, or else an embedding."""
+    """The kind of request that the model takes: an embedding, or else a completion."""
     _text: str
     _first_answer: ProbeResult
-    _prompt: Prompt
+    _prompts: PromptChecks
 
     def __init__(
         self, worker: Worker, index: Index, settings: FleetSettings, tokenizers: TokenizerSettings
@@ -107,13 +108,17 @@ class _Checks:
             problem, _, remedy = str(worker.problem).partition("; ")
             return broken(problem, remedy or "check its URL, and its --host and --port")
         self._model = worker.base_model
+        self._prompts = PromptChecks(worker, self._model, self._prober, self._tokenizers)
         try:
-            await self._send_new_prompt(_COMPLETION)
+            # The embedding comes first, since a completion can crash an SGLang embedding server.
+            await self._send_new_prompt(_EMBEDDING)
         except ProbeError as error:
             if not error.declined:
                 raise
-            await self._send_new_prompt(_EMBEDDING)
+            await self._send_new_prompt(_COMPLETION)
         detail = f"{worker.engine.name} serves {self._model.id}"
+        if self._variant.pooled:
+            detail += " for embeddings"
         ranks = len(worker.subscriptions.ranks)
         return ok(f"{detail}, on {ranks} ranks" if ranks > 1 else detail)
 
@@ -127,11 +132,14 @@ class _Checks:
             )
         bound = {source.endpoint for source in worker.info.sources if source.listens}
         for subscription in worker.subscriptions:
-            if not await _wait_for(subscription.connected.is_set):
-                remedy = f"open that port; if it is reached at another address, give {option}"
-                if subscription.address not in bound:
-                    remedy += ". If it connects to a gateway, stop that first"
-                return broken(f"nothing publishes at {subscription.address}", remedy)
+            if await _wait_for(subscription.connected.is_set):
+                continue
+            remedy = f"open that port; if it is reached at another address, give {option}"
+            if subscription.drains:
+                remedy = f"check that URL, and start the engine with {self._flags.events}"
+            elif subscription.address not in bound:
+                remedy += ". If it connects to a gateway, stop that first"
+            return broken(f"nothing publishes at {subscription.address}", remedy)
         if await self._blocks_arrive():
             return ok(f"blocks arrive from {self._subscription.address}")
         counts = self._subscription.worker.counts
@@ -141,10 +149,14 @@ class _Checks:
                 f"{counts.unknown_events} unknown, and {counts.skipped_blocks} blocks skipped",
                 f"if it is not {worker.engine.name}, say so: --worker {worker.url},engine=NAME",
             )
-        return broken(
-            f"a new prompt brought no block from {self._subscription.address}",
-            f"{self._flags.caching}, and check that the endpoint is this worker's",
-        )
+        remedy = f"{self._flags.caching}, and check that the endpoint is this worker's"
+        if self._subscription.drains:
+            remedy = (
+                f"{self._flags.caching}, and start it with {self._flags.events}. If a gateway or "
+                f"a relay polls it, that takes the events: stop the gateway, or give the doctor "
+                f"{self._relay_options()}"
+            )
+        return broken(f"a new prompt brought no block from {self._subscription.address}", remedy)
 
     async def block_size(self) -> CheckResult:
         worker_index = self._events.worker
@@ -159,31 +171,34 @@ class _Checks:
         return ok(f"{seen} tokens, as it states and as its events have it")
 
     async def tokenizer(self) -> CheckResult:
-        local, problem = await asyncio.to_thread(self._load_tokenizer)
-        results = [
-            await self._compare_tokens(
-                self._variant, self._text, self._first_answer, local, problem
-            )
-        ]
-        if not self._variant.pooled and results[0].state is not LinkState.BROKEN:
-            try:
-                answer = await self._send(_CHAT, _CHAT_TEXT)
-            except ProbeError as error:
-                if not error.declined:  # A model without a chat template declines.
-                    raise
-            else:
-                results.append(
-                    await self._compare_tokens(_CHAT, _CHAT_TEXT, answer, local, problem)
-                )
-        return next((one for one in results[::-1] if one.state is not LinkState.OK), results[0])
+        await self._prompts.load_tokenizer()
+        result = await self._prompts.text(self._variant, self._text, self._first_answer)
+        if self._variant.pooled or result.state is LinkState.BROKEN:
+            return result
+        of_chat = await self._prompts.chat()
+        if of_chat is None or (of_chat.state is LinkState.OK and result.state is LinkState.WEAK):
+            return result
+        return of_chat
+
+    async def render(self) -> CheckResult:
+        return skipped(_ONLY_EMBEDS) if self._variant.pooled else await self._prompts.render()
+
+    async def agent_request(self, request: AgentRequest) -> CheckResult:
+        if self._variant.pooled:
+            return skipped(_ONLY_EMBEDS)
+        return await self._prompts.agent_request(request)
 
     async def replay(self) -> CheckResult:
         url = self._worker.url
-        command = f"kvatlas relay --source {url}"
-        relay = f"run `{command}` beside it, and name that: --worker {url},recover=URL"
+        relay = self._relay_advice()
         if not self._events.worker.has_recovery_sources:
             remedy = f"{self._flags.replay}, or {relay}" if self._flags.replay else relay
             return weak("it has none, so lost events stay lost and gateways start cold", remedy)
+        if self._events.drains and self._worker.spec.recover is not None:
+            return broken(
+                "kvatlas and the relay both poll it, so each loses the events that the other takes",
+                f"let only the relay poll it: {self._relay_options()}",
+            )
         if self._events.bound or self._events.drains:
             return skipped("only one subscriber can have its events")
         async with _subscribed_worker(self._worker.spec, self._settings) as (late_joiner, _):
@@ -194,9 +209,10 @@ class _Checks:
             remedy = f"open its port, or name it: --worker {url},replay=EP or recover=URL"
             return broken(f"a subscriber that joins late gets nothing: {reason}", remedy)
         if reason is not None:
-            return weak(
-                f"a subscriber that joins late gets only part of its cache: {reason}", relay
-            )
+            has_relay = self._worker.spec.recover is not None
+            remedy = "start its relay together with the engine" if has_relay else relay
+            detail = f"a subscriber that joins late gets only part of its cache: {reason}"
+            return weak(detail, remedy)
         return ok("a subscriber that joins late learns of the earlier blocks")
 
     async def prediction(self) -> CheckResult:
@@ -229,55 +245,16 @@ class _Checks:
         assert self._subscription is not None
         return self._subscription
 
-    async def _compare_tokens(
-        self,
-        variant: ProbeVariant,
-        text: str,
-        answer: ProbeResult,
-        local: LocalTokenizer | None,
-        load_problem: str | None,
-    ) -> CheckResult:
-        """Compare the local tokens of a request with the worker's, and with its answer's count."""
-        body = msgspec.json.encode(variant.body(ProbeIdentity(self._model.id), text))
-        [item] = variant.route.parse_body(body).inputs
-        assert isinstance(item, TextInput | ChatInput)
-        local_tokens = None if local is None else local.tokenize(item)
-        tokens = await self._tokenize_on_worker(item) or local_tokens
-        flag = "--chat-template" if isinstance(item, ChatInput) else "--tokenizer"
-        if tokens is None:
-            problem = load_problem or "kvatlas has no template"
-            return broken(f"it has no /tokenize, and {problem}", f"give kvatlas {flag}")
-        token_ids = memoryview(tokens).cast("I")
-        if variant is self._variant:
-            self._prompt = Prompt(token_ids, Scope(self._model.id, None, None))
-        remedy = f"give kvatlas the {flag} that the engine has"
-        if answer.tokens not in (None, len(token_ids)):
-            counts = f"{answer.tokens} tokens for {variant.name}, and kvatlas {len(token_ids)}"
-            return broken(f"it counts {counts}", remedy)
-        if local is None:
-            remedy = "give kvatlas --tokenizer NAME_OR_FOLDER, to save a call for each request"
-            return weak(f"the worker has to tokenize for kvatlas: {load_problem}", remedy)
-        if local_tokens != tokens:
-            detail = f"the local tokens differ for {variant.name}, so the worker has to tokenize"
-            return weak(detail, remedy)
-        return ok("the local tokenizer agrees with the engine's")
+    def _relay_advice(self) -> str:
+        url = self._worker.url
+        command = f"`kvatlas relay --source {url}`"
+        if isinstance(self._events, PollingSubscription):
+            # Each poll empties the engine's queue, so the gateway must poll the relay instead.
+            return f"run {command} beside it as its only poller, and give {self._relay_options()}"
+        return f"run {command} beside it, and name that: --worker {url},recover=URL"
 
-    async def _tokenize_on_worker(self, item: TextInput | ChatInput) -> bytes | None:
-        body = {"model": self._model.id, **item.tokenize_body()}
-        try:
-            return await self._worker.client.tokenize(body, None)
-        except EngineError:
-            return None
-
-    def _load_tokenizer(self) -> tuple[LocalTokenizer | None, str | None]:
-        """Return the model's tokenizer, or the reason why it cannot be loaded."""
-        source = self._tokenizers.source_of(self._model, self._worker.info.tokenizer)
-        if source is None:
-            return None, "it does not say where its model is from"
-        try:
-            return load_tokenizer(source, self._tokenizers.template_of(self._model)), None
-        except ValueError as error:
-            return None, str(error)
+    def _relay_options(self) -> str:
+        return f"--worker {self._worker.url},events=RELAY_URL,recover=RELAY_URL"
 
     async def _blocks_arrive(self) -> bool:
         def have_arrived() -> bool:
@@ -314,6 +291,7 @@ class _Checks:
 
     def _predict(self) -> int:
         first_rank = WorkerSelection(self._index, [self._worker.subscriptions.ranks[0].name])
+        token_ids = memoryview(self._prompts.text_tokens).cast("I")
         hits = np.zeros((HIT_ROWS, 1))
-        first_rank.match(self._prompt, hits)
+        first_rank.match(Prompt(token_ids, Scope(self._model.id, None, None)), hits)
         return int(hits[0, 0])

@@ -27,7 +27,18 @@ _RENDERED_BY_ENGINE_CODE = {
 class LocalTokenizer:
     """Tokenizes one model's texts and chats in this process. Threads may share it."""
 
-    def __init__(self, codec: TextCodec, encode_chat: ChatEncoder | None) -> None:
+    def __init__(
+        self,
+        codec: TextCodec,
+        encode_chat: ChatEncoder | None,
+        *,
+        template: ChatTemplate | None = None,
+        mismatch_advice: str | None = None,
+    ) -> None:
+        self.template = template
+        """The default chat template, if chats are rendered with one."""
+        self.mismatch_advice = mismatch_advice
+        """What to do if the engine makes other tokens, where the model's family needs its own."""
         self.quick_bytes = codec.quick_bytes
         """The size of a request that is tokenized in a millisecond or two."""
         self.encodes_chats = encode_chat is not None
@@ -103,7 +114,8 @@ def _load_family(
 ) -> LocalTokenizer:
     mistral_file = mistral.choose_file(names)
     if mistral_file is not None:
-        return LocalTokenizer(*mistral.load(files.required_path(mistral_file)))
+        codec, encode_chat = mistral.load(files.required_path(mistral_file))
+        return LocalTokenizer(codec, encode_chat, mismatch_advice=mistral.MISMATCH_ADVICE)
     is_kimi = kimi.VOCABULARY_FILE in names and huggingface.TOKENIZER_FILE not in names
     codec = kimi.load_codec(files) if is_kimi else huggingface.load_codec(files)
     if template is not None:
@@ -115,10 +127,14 @@ def _load_family(
             _log.info("%s: %s, so its workers will tokenize chats", source, cause)
             return _for_text_only(codec, TokenizerError(cause))
     if architecture == gpt_oss.ARCHITECTURE:
-        return LocalTokenizer(codec, gpt_oss.load_chat_encoder())
+        encode_chat = gpt_oss.load_chat_encoder()
+        return LocalTokenizer(codec, encode_chat, mismatch_advice=gpt_oss.MISMATCH_ADVICE)
     if is_kimi:
-        return LocalTokenizer(codec, kimi.load_chat_encoder(files, codec))
-    return _with_template(files, codec, None)
+        encode_chat, template = kimi.load_chat_encoder(files, codec)
+        return LocalTokenizer(codec, encode_chat, template=template)
+    tokenizer = _with_template(files, codec, None)
+    tokenizer.mismatch_advice = mistral.advice_if_unused(names)
+    return tokenizer
 
 
 def _architecture(files: ModelFiles) -> str:
@@ -143,7 +159,7 @@ def _with_template(
         problem = TokenizerError("the model has no chat template", "name one with --chat-template")
         return _for_text_only(codec, problem)
     encoder = huggingface.TemplateEncoder(codec, templates, huggingface.special_tokens_of(config))
-    return LocalTokenizer(codec, encoder.encode)
+    return LocalTokenizer(codec, encoder.encode, template=templates.get("default"))
 
 
 def _for_text_only(codec: TextCodec, reason: TokenizerError) -> LocalTokenizer:

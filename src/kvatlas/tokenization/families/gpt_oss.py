@@ -20,6 +20,10 @@ from kvatlas.tokenization.problems import INSTALL_EXTRA, MissingLibraryError, re
 from kvatlas.tokenization.token_cache import MAX_BYTES
 
 ARCHITECTURE = "GptOssForCausalLM"
+MISMATCH_ADVICE = (
+    "give kvatlas the engine's time zone, since each prompt states the date; if the engine uses "
+    "the model's Jinja template instead of Harmony, give kvatlas that with --chat-template"
+)
 
 _INSTRUCTION_ROLES = ("system", "developer")
 _ENTRY_BYTES = 512

@@ -99,8 +99,10 @@ def _chunks(text: str) -> Iterator[str]:
         yield part[start:]
 
 
-def load_chat_encoder(files: ModelFiles, codec: TextCodec) -> ChatEncoder:
-    """Return an encoder that gives the model's template what Kimi's class would give it."""
+def load_chat_encoder(
+    files: ModelFiles, codec: TextCodec
+) -> tuple[ChatEncoder, ChatTemplate | None]:
+    """Return an encoder that gives the template what Kimi's class would, and that template."""
     config = huggingface.read_config(files)
     sources = huggingface.template_sources(files, config)
     templates = {name: ChatTemplate(_SORT_TOOLS + text) for name, text in sources.items()}
@@ -118,7 +120,7 @@ def load_chat_encoder(files: ModelFiles, codec: TextCodec) -> ChatEncoder:
             raise ValueError("only the model's own code can render its tools")
         return encoder.encode(chat, cache_namespace)
 
-    return encode_chat
+    return encode_chat, templates.get("default")
 
 
 def _with_sorted_keys(value: Any) -> Any:

@@ -11,6 +11,11 @@ from kvatlas.tokenization.codec import ChatEncoder, TextCodec
 from kvatlas.tokenization.huggingface import TOKENIZER_FILE
 from kvatlas.tokenization.problems import require_library
 
+MISMATCH_ADVICE = (
+    "install the engine's version of mistral-common for kvatlas; if the engine uses the model's "
+    "Jinja template instead, give kvatlas that with --chat-template"
+)
+
 _TEKKEN_FILE = "tekken.json"
 _CALL_ID_LENGTH = 9
 """vLLM keeps only so many of the last characters of a tool call's id."""
@@ -29,6 +34,17 @@ def choose_file(names: Sequence[str]) -> str | None:
     if _TEKKEN_FILE in names:
         return _TEKKEN_FILE
     return max((name for name in names if name.startswith("tokenizer.model.v")), default=None)
+
+
+def advice_if_unused(names: Sequence[str]) -> str | None:
+    """Say how to make kvatlas use a model's file for mistral-common, if the model has one."""
+    name = choose_file([name for name in names if name != TOKENIZER_FILE])
+    if name is None:
+        return None
+    return (
+        "if the engine uses mistral-common, as vLLM does with --tokenizer-mode mistral, give "
+        f"kvatlas --tokenizer with a folder that holds only the model's {name}"
+    )
 
 
 def load(path: Path) -> tuple[TextCodec, ChatEncoder]:
