@@ -106,7 +106,7 @@ def test_tokenize_is_told_what_only_the_chat_route_would_do():
         "chat/completions", messages=messages, reasoning_effort="none", documents=[]
     ).inputs
     body = chat.tokenize_body()
-    assert body["messages"] == [{"role": "assistant", "content": "a", "reasoning": "because"}]
+    assert body["messages"][0]["reasoning"] == "because"
     assert body["chat_template_kwargs"] == {
         "documents": [],
         "reasoning_effort": "none",

@@ -75,11 +75,7 @@ async def test_only_a_token_ends_the_prefill(cluster, kind, path):
     "block",
     [
         pytest.param({"type": "text", "text": "Go on."}, id="converted locally"),
-        pytest.param(
-            {"type": "a_future_block", "text": "Go on."},
-            id="rendered by the worker",
-            marks=pytest.mark.xfail(strict=True, reason="the tools of such a request are not seen"),
-        ),
+        pytest.param({"type": "a_future_block", "text": "Go on."}, id="rendered by the worker"),
     ],
 )
 async def test_events_end_the_prefill_while_a_tool_parser_holds_tokens_back(cluster, block):

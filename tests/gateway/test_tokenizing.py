@@ -64,19 +64,6 @@ async def test_a_wrong_count_in_an_answer_ends_the_trust(cluster):
     assert await calls_for(gateway, engine, 5, tools=TOOLS) == 5
 
 
-async def test_a_shape_that_tokenize_gets_wrong_is_not_predicted_while_it_does(cluster):
-    engine = await cluster.engine(prints_tools=True)
-    gateway = await with_local_tokenizer(cluster, engine)
-    await calls_for(gateway, engine, 2, tools=TOOLS)
-    body = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "none"}
-    replies = [await gateway.ask("chat/completions", **body) for _ in range(6)]
-    assert [reply.predicted > 0 for reply in replies] == [True] + [False] * 5
-    await calls_for(gateway, engine, 2, tools=TOOLS)
-    engine.prints_tools = False
-    replies = [await gateway.ask("chat/completions", **body) for _ in range(CONFIRMATIONS + 1)]
-    assert [reply.predicted for reply in replies] == [0] * CONFIRMATIONS + [replies[-1].cached]
-
-
 async def test_without_a_local_tokenizer_the_worker_is_asked(cluster, tmp_path, caplog):
     engine = await cluster.engine(root=tmp_path / "on another machine")
     gateway = await cluster.gateway(engine)
@@ -108,9 +95,8 @@ async def test_with_neither_the_request_is_still_served(cluster, tmp_path):
 
 async def test_earlier_turns_are_reused_within_one_scope_and_key(cluster, monkeypatch):
     owners = []
+    gateway = await with_local_tokenizer(cluster, await cluster.engine())
     monkeypatch.setattr(LocalTokenizer, "tokenize", lambda _, item, owner: owners.append(owner))
-    gateway = await cluster.gateway(await cluster.engine())
-    await gateway.every_worker(lambda worker: worker["local_tokenizer"])
     for key, salt in "aa", "aa", "ab", "ba":
         await gateway.ask(headers={"authorization": key}, prompt="x", cache_salt=salt)
     assert [owners.index(owner) for owner in owners] == [0, 0, 2, 3]

@@ -1,17 +1,13 @@
-"""OpenAI's chat completions route. Responses and Messages requests are converted to its chats."""
+"""OpenAI's chat completions route."""
 
 from typing import Any
 
-from kvatlas.api.inputs import ChatInput, Input, RenderInput
+from kvatlas.api.inputs import ChatInput, Input, Message, RenderInput
 from kvatlas.api.loose_types import loose_bool, loose_int
 from kvatlas.api.request import RequestBody, body_parser
 from kvatlas.api.route import Route, SampleRequest
 from kvatlas.api.stream import CHOICE_CHUNKS
 
-Message = dict[str, Any]
-
-CONVERSION_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-"""What converting another API's request to a chat raises, if the request has an unusual shape."""
 SAMPLE_TOOL = {"name": "look_up", "description": "Looks a word up."}
 SAMPLE_TOOL_SCHEMA = {"type": "object", "properties": {}}
 SAMPLE_CALL_ID = "call00001"
@@ -26,7 +22,10 @@ class ChatBody(RequestBody):
     tools: list[Any] | None = None
     tool_choice: Any = None
     documents: Any = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Any = None
+    reasoning: Any = None
+    thinking: Any = None
+    input_ids: Any = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: Any = None
@@ -35,7 +34,7 @@ class ChatBody(RequestBody):
     media_io_kwargs: Any = None
 
     def to_chat(self, *, generates: bool) -> ChatInput:
-        """Return the chat as the engine passes it to the template, or raise ValueError."""
+        """Return the request's chat, or raise ValueError."""
         if not self.messages:
             raise ValueError("messages must be a list with at least one message")
         for message in self.messages:
@@ -56,6 +55,12 @@ class ChatBody(RequestBody):
             add_generation_prompt=generates if add_prompt is None else add_prompt,
             continue_final_message=bool(continues),
             template=self.chat_template,
+            tool_choice=self.tool_choice,
+            given_variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            reasoning=self.reasoning,
+            thinking=self.thinking,
+            input_ids=self.input_ids,
         )
 
     def to_render_input(self, path: str, data: bytes, chat: ChatInput | None) -> RenderInput:
@@ -70,14 +75,12 @@ class ChatBody(RequestBody):
     def _prepare_for_generation(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Make the changes that vLLM's chat route makes and its `/tokenize` route does not."""
         for message in messages:
-            reasoning = message.pop("reasoning_content", None)
-            if reasoning is not None and message.get("reasoning") is None:
-                message["reasoning"] = reasoning
+            if "reasoning_content" in message and message.get("reasoning") is None:
+                message["reasoning"] = message["reasoning_content"]
         if self.documents is not None:
             variables["documents"] = self.documents
         if self.reasoning_effort is not None:
-            variables["reasoning_effort"] = self.reasoning_effort
-            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+            variables.update(effort_variables(self.reasoning_effort, variables))
 
 
 class _ChatCompletionBody(ChatBody):
@@ -86,6 +89,8 @@ class _ChatCompletionBody(ChatBody):
 
     def inputs(self, data: bytes, max_inputs: int) -> list[Input]:
         chat = self.to_chat(generates=True)
+        chat.path = _PATH
+        chat.body = data
         return [self.to_render_input(_PATH, data, chat) if chat.media() else chat]
 
     def wants_prompt_logprobs(self) -> bool:
@@ -107,16 +112,11 @@ def tool_call(call_id: str, name: str, arguments: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function_tool(tool: Message, schema_field: str) -> Message:
-    """Convert another API's tool, which has its JSON schema under `schema_field`."""
-    function = {
-        "name": tool["name"],
-        "description": tool.get("description"),
-        "parameters": tool.get(schema_field),
-    }
-    if tool.get("strict") is not None:
-        function["strict"] = tool["strict"]
-    return {"type": "function", "function": function}
+def effort_variables(effort: Any, given: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the template variables that vLLM makes of a reasoning effort and the given ones."""
+    if effort is None:
+        return dict(given or {})
+    return {"enable_thinking": effort != "none", **(given or {}), "reasoning_effort": effort}
 
 
 def _sample(text: str, image: str | None) -> dict[str, Any]:

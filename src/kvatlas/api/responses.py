@@ -1,93 +1,47 @@
-"""OpenAI's Responses API, and the chat that vLLM makes of such a request.
-
-The conversion covers the common cases. For any other request, only a worker's render route can say
-what the prompt is.
-"""
+"""OpenAI's Responses API."""
 
 from typing import Any
 
 from kvatlas.api import chat
-from kvatlas.api.chat import ChatBody, Message
-from kvatlas.api.inputs import ChatInput, Input
+from kvatlas.api.chat import ChatBody
+from kvatlas.api.inputs import Input, ResponsesInput
 from kvatlas.api.request import body_parser
 from kvatlas.api.route import Route, SampleRequest
 from kvatlas.api.stream import StreamFormat, error_event, named_event
 
 _PATH = "/v1/responses"
+_SAMPLE_OUTPUT_TOKENS = 3
+"""SGLang's Rust front end refuses a smaller `max_output_tokens`."""
 
 
 class _ResponsesBody(ChatBody):
     input: Any = None
     instructions: Any = None
-    reasoning: Any = None
     truncation: Any = None
 
     def inputs(self, data: bytes, max_inputs: int) -> list[Input]:
         if self.previous_response_id is not None:
             raise ValueError("only the worker knows the earlier turns")
-        rendering = self.to_render_input(_PATH, data, self._converted())
+        rendering = self.to_render_input(_PATH, data, self._conversation())
         rendering.media_options.append(self.truncation)
         return [rendering]
 
-    def _converted(self) -> ChatInput | None:
-        try:
-            self.messages = _to_messages(self.instructions, self.input)
-            tools = [chat.function_tool(tool, "parameters") for tool in self.tools or ()]
-            self.tools = tools or None
-            self.reasoning_effort = (self.reasoning or {}).get("effort")
-            return self.to_chat(generates=True)
-        except chat.CONVERSION_ERRORS:
+    def _conversation(self) -> ResponsesInput | None:
+        items = self.input
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
+        if not items or not isinstance(items, list):
             return None
-
-
-def _to_messages(instructions: Any, items: Any) -> list[Message]:
-    messages: list[Message] = []
-    if instructions:
-        messages.append({"role": "system", "content": instructions})
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    for item in items:
-        _add_item(messages, item)
-    if items[-1].get("status") in ("in_progress", "incomplete"):
-        raise ValueError("the last message is to be continued")
-    return messages
-
-
-def _add_item(messages: list[Message], item: Message) -> None:
-    kind = item.get("type", "message")
-    if kind == "function_call_output":
-        content = _to_content(item["output"])
-        messages.append({"role": "tool", "content": content, "tool_call_id": item["call_id"]})
-    elif kind == "function_call":
-        call = chat.tool_call(item["call_id"], item["name"], item["arguments"])
-        _assistant_turn(messages, lacking=None).setdefault("tool_calls", []).append(call)
-    elif kind == "reasoning" or (kind == "message" and item["role"] == "assistant"):
-        field = "reasoning" if kind == "reasoning" else "content"
-        parts = item["content"]
-        text = parts if isinstance(parts, str) else parts[0]["text"]
-        _assistant_turn(messages, lacking=field)[field] = text
-    elif kind == "message":
-        messages.append({"role": item["role"], "content": _to_content(item["content"])})
-    else:
-        raise ValueError(f"the item type {kind} is not converted")
-
-
-def _assistant_turn(messages: list[Message], lacking: str | None) -> Message:
-    """Return the last message if it is the assistant's and lacks that field, or else add one."""
-    if not messages or messages[-1]["role"] != "assistant" or lacking in messages[-1]:
-        messages.append({"role": "assistant"})
-    return messages[-1]
-
-
-def _to_content(content: Any) -> Any:
-    if isinstance(content, str):
-        return content
-    return [
-        chat.image_part(part["image_url"])
-        if part["type"] == "input_image"
-        else chat.text_part(part["text"])
-        for part in content
-    ]
+        if not all(isinstance(item, dict) for item in items):
+            return None
+        return ResponsesInput(
+            items,
+            tools=self.tools,
+            variables=self.chat_template_kwargs or {},
+            tool_choice=self.tool_choice,
+            reasoning=self.reasoning,
+            system=self.instructions,
+        )
 
 
 def _sample(text: str, image: str | None) -> dict[str, Any]:
@@ -96,7 +50,8 @@ def _sample(text: str, image: str | None) -> dict[str, Any]:
         url = f"data:image/png;base64,{image}"
         picture = {"type": "input_image", "image_url": url, "detail": "auto"}
         items = [{"role": "user", "content": [picture, {"type": "input_text", "text": text}]}]
-    return {"input": items, "store": False, "max_output_tokens": 1, "temperature": 0}
+    limit = _SAMPLE_OUTPUT_TOKENS
+    return {"input": items, "store": False, "max_output_tokens": limit, "temperature": 0}
 
 
 def _sample_with_tool_call(text: str, image: str | None) -> dict[str, Any]:

@@ -104,13 +104,15 @@ class EngineClient:
         body = {"model": model, "prompt": "Hi", "max_tokens": 1}
         await self._call(completions.ROUTE.path, msgspec.json.encode(body))
 
-    async def tokenize(self, body: dict[str, Any], authorization: str | None) -> bytes:
+    async def tokenize(
+        self, body: dict[str, Any], authorization: str | None, path: str = "/tokenize"
+    ) -> bytes:
         """Return the engine's token ids for a text or a chat, packed as u32."""
-        answer = await self._call("/tokenize", msgspec.json.encode(body), authorization)
+        answer = await self._call(path, msgspec.json.encode(body), authorization)
         try:
             return tokens_from_json(msgspec.json.decode(answer, type=_TokenizeAnswer).tokens)[0]
         except (ValueError, msgspec.DecodeError) as error:
-            raise _unexpected("/tokenize", error) from None
+            raise _unexpected(path, error) from None
 
     async def render(self, path: str, body: bytes, authorization: str | None) -> Rendered:
         """Return the prompt that a request becomes. The worker fetches any media that it names."""

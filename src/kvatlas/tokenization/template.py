@@ -1,8 +1,4 @@
-"""Running a model's chat template on what vLLM would give it.
-
-This follows vLLM's common cases, not all of them. Its result is trusted only for shapes of chat on
-which a worker has agreed with it.
-"""
+"""Running a model's chat template on the arguments that an engine would give it."""
 
 import json
 from collections.abc import Mapping
@@ -15,8 +11,18 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
-from kvatlas.api.inputs import ChatInput, is_text
+from kvatlas.api.chat import effort_variables, tool_call
+from kvatlas.api.inputs import ChatInput, Message
+from kvatlas.engines.prompts.rules import TemplateTraits
+from kvatlas.engines.prompts.vllm_chat import template_arguments
+from kvatlas.tokenization import template_syntax
+
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_MEDIA_WORDS = ("image", "audio", "video", "vision")
+_PROBE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+_LATE_SYSTEM_TEXT = "a later system message"
 
 
 class _Generation(Extension):
@@ -55,90 +61,88 @@ _ENVIRONMENT = _Sandbox(
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+_BARE_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+)
 
 
 class ChatTemplate:
-    """Raises ValueError for a template with a syntax error."""
+    """A compiled chat template. The constructor raises ValueError for a syntax error."""
 
     def __init__(self, source: str) -> None:
         try:
             tree = _ENVIRONMENT.parse(source)
-            self._takes_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
+            self.traits = TemplateTraits(
+                loops_over_parts=template_syntax.loops_over_parts(tree),
+                loops_over_message_content=template_syntax.loops_over_message_content(tree),
+                mentions_media=any(word in source for word in _MEDIA_WORDS),
+                knows_developer='"developer"' in source or "'developer'" in source,
+                reads_reasoning=template_syntax.reads_field(tree, "reasoning_content"),
+                mentions_thinking="think" in source,
+            )
             self._template = _ENVIRONMENT.from_string(tree)
-            self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of the chat template: {error.message}") from None
+        self._template.globals = dict(self._template.globals)  # A ChainMap is slow to copy.
+        late_system = _render_late_system(source)
+        self.traits = replace(
+            self.traits,
+            accepts_late_system=late_system is not None,
+            prints_late_system=_LATE_SYSTEM_TEXT in (late_system or ""),
+            can_disable_thinking=self._can_disable_thinking(),
+            prints_whole_calls=self._prints_whole_calls(),
+        )
 
     def render(self, chat: ChatInput, special_tokens: Mapping[str, str]) -> str:
-        """Raises whatever the template does, or a chat that is not well formed."""
+        """Return a chat's prompt. A malformed chat, or the template itself, may raise anything."""
+        messages, tools, variables = (chat.to_template or template_arguments)(chat, self.traits)
         return self._template.render(
-            {"documents": None, **special_tokens, **chat.variables},
-            messages=[self._message(message) for message in chat.messages],
-            tools=None if chat.tools is None else [_tool(tool) for tool in chat.tools],
+            {"documents": None, **special_tokens, **variables},
+            messages=messages,
+            tools=tools,
             add_generation_prompt=chat.add_generation_prompt,
         )
 
-    def _message(self, sent: dict[str, Any]) -> dict[str, Any]:
-        role, content = sent["role"], sent.get("content")
-        if len(sent) == 2 and isinstance(content, str) and not self._takes_parts:
-            return {"role": role, "content": content}
-        parts = [] if content is None else content if isinstance(content, list) else [content]
-        texts = [_text(part) for part in parts]
-        message: dict[str, Any] = {"role": role, "content": "\n".join(filter(None, texts))}
-        if self._takes_parts and role != "tool":
-            message["content"] = [
-                {"type": "image"} if text is None else {"type": "text", "text": text}
-                for text in texts
-            ]
-        elif None in texts:
-            raise ValueError("the template has no place for images")
-        if role == "assistant":
-            if sent.get("tool_calls"):
-                message["tool_calls"] = [_call(call) for call in sent["tool_calls"]]
-            if sent.get("reasoning") is not None:
-                message["reasoning"] = message["reasoning_content"] = sent["reasoning"]
-        if role == "tool" and "tool_call_id" in sent:
-            message["tool_call_id"] = sent["tool_call_id"]
-        if isinstance(sent.get("name"), str):
-            message["name"] = sent["name"]
-        return message
+    def _probe(self, messages: list[Message], **variables: Any) -> str | None:
+        """Return the prompt for a small test chat, or None if the template refuses the chat."""
+        try:
+            return self._template.render(
+                {**_PROBE_TOKENS, **variables},
+                messages=messages,
+                tools=None,
+                add_generation_prompt=True,
+            )
+        except Exception:  # A template is a program, and may raise anything.
+            return None
+
+    def _can_disable_thinking(self) -> bool:
+        def prompt_with(effort: str) -> str | None:
+            greeting = [{"role": "user", "content": "Hi"}]
+            return self._probe(greeting, **effort_variables(effort, None))
+
+        disabled = prompt_with("none")
+        return disabled is not None and disabled not in map(prompt_with, _EFFORTS)
+
+    def _prints_whole_calls(self) -> bool:
+        def prompt_with(function: Message) -> str | None:
+            call = {**tool_call("call00001", "", ""), "function": function}
+            answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return self._probe([{"role": "user", "content": "Hi"}, answer])
+
+        name_first = prompt_with({"name": "f", "arguments": {}})
+        return name_first != prompt_with({"arguments": {}, "name": "f"})
 
 
-def _text(part: Any) -> str | None:
-    """None for an image."""
-    if isinstance(part, str):
-        return part
-    if not is_text(part) and part["type"] != "image_url":
-        raise ValueError("only text and images are supported")
-    return str(part[part["type"]] or "") if is_text(part) else None
+def _render_late_system(source: str) -> str | None:
+    """Render a chat with a second system message, or return None if the template raises.
 
-
-def _is_content(node: nodes.Node) -> bool:
-    """Whether a loop runs over a message's content, which must then be a list of parts."""
-    match node:
-        case nodes.Filter(node=inner) if inner is not None:
-            return _is_content(inner)
-        case nodes.Getattr(attr="content") | nodes.Name(name="content"):
-            return True
-        case nodes.Getitem(arg=nodes.Const(value="content")):
-            return True
-    return False
-
-
-def _tool(sent: dict[str, Any]) -> dict[str, Any]:
-    """vLLM fixes the order of the outer keys, and leaves those of the parameters alone."""
-    given = sent["function"]
-    function = {name: given.get(name) for name in ("name", "description", "parameters")}
-    if given.get("strict") is not None:
-        function["strict"] = given["strict"]
-    return {"type": "function", "function": function}
-
-
-def _call(sent: dict[str, Any]) -> dict[str, Any]:
-    arguments = sent["function"].get("arguments")
+    The engines run this test without special tokens and without Hugging Face's helpers, so a
+    template that needs those fails it, even if it would print such a message.
+    """
+    turns = [("system", "a"), ("user", "b"), ("system", _LATE_SYSTEM_TEXT), ("user", "c")]
+    messages = [{"role": role, "content": text} for role, text in turns]
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        arguments = None
-    function = {**sent["function"], "arguments": arguments if isinstance(arguments, dict) else {}}
-    return {**sent, "function": function}
+        template = _BARE_ENVIRONMENT.from_string(source)
+        return template.render(messages=messages, add_generation_prompt=False)
+    except Exception:  # A template is a program, and may raise anything.
+        return None

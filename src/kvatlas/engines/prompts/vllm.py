@@ -1,5 +1,34 @@
 """How vLLM turns a request into a prompt."""
 
-from kvatlas.engines.prompts.rules import PromptRules
+from typing import Any
 
-PROMPT_RULES = PromptRules()
+from kvatlas.api.inputs import ChatInput, TextInput
+from kvatlas.engines.prompts.rules import PromptRules, ServerOptions, TemplateTraits
+from kvatlas.engines.prompts.vllm_chat import convert_chat
+from kvatlas.engines.prompts.vllm_messages import convert_messages
+from kvatlas.engines.prompts.vllm_responses import convert_responses
+
+
+def _likely_options(traits: TemplateTraits) -> ServerOptions:
+    return ServerOptions(
+        merges_system=not traits.accepts_late_system,
+        can_disable_thinking=traits.can_disable_thinking,
+        prints_whole_calls=traits.prints_whole_calls,
+    )
+
+
+def _tokenize_body(prompt: TextInput | ChatInput, model: str) -> dict[str, Any] | None:
+    if isinstance(prompt, ChatInput) and prompt.tokenize_differs:
+        return None
+    return {"model": model, **prompt.tokenize_body()}
+
+
+PROMPT_RULES = PromptRules(
+    convert_chat=convert_chat,
+    convert_messages=convert_messages,
+    convert_responses=convert_responses,
+    likely_options=_likely_options,
+    uncertain_options=("merges_system", "hides_unusable_tools", "can_disable_thinking"),
+    tokenize_body=_tokenize_body,
+    has_render_routes=True,
+)

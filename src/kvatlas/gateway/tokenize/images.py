@@ -55,7 +55,9 @@ class MultimodalChat:
         self._cache = cache
         self._text_tokens = text_tokens
         self._image_keys = [key_of(one) if _is_inline_image(one) else None for one in chat.media()]
-        self._chat_key = key_of([item.path, chat]) if all(self._image_keys) else None
+        self._chat_key = None
+        if all(self._image_keys):
+            self._chat_key = key_of([item.path, chat.tokenize_body(), chat.may_call_tools])
 
     def remembered(self) -> Rendered | None:
         """Return what a worker has rendered for this very chat."""

@@ -3,20 +3,21 @@
 import asyncio
 import hashlib
 import logging
-import threading
 from collections import Counter
 from typing import NamedTuple
 
 from kvatlas.api.inputs import ChatInput, Input, Rendered, RenderInput, TextInput
+from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
+from kvatlas.engines.prompts.rules import ConvertedPrompt, ServerOptions, TemplateTraits
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.tokenize.agreement import AgreementTable, TokenizerAgreement
+from kvatlas.gateway.tokenize.agreement import AgreementTable, TokenizerAgreement, TokenSource
 from kvatlas.gateway.tokenize.images import MultimodalChat, new_image_cache
+from kvatlas.gateway.tokenize.loading import TokenizerLoader
 from kvatlas.gateway.tokenize.remote import RemoteTokenizer
 from kvatlas.keys.own import scope_digest
 from kvatlas.scope import Media, Scope
 from kvatlas.tokenization.template import ChatTemplate
-from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 from kvatlas.warn_once import WarnOnce
 
 _log = logging.getLogger(__name__)
@@ -32,41 +33,62 @@ class TokenizedInput(NamedTuple):
     media: tuple[Media, ...] = ()
     agreement: TokenizerAgreement | None = None
     """The agreement for the input's shape, or None if the client sent token ids."""
-    is_local: bool = False
-    """The gateway made the tokens itself, and no worker has confirmed these very ones."""
+    source: TokenSource = "local"
+    options: ServerOptions = ServerOptions()
+    """The server options that were assumed."""
+    is_in_doubt: bool = False
+    """The source is distrusted for this shape, but no other source has given any tokens."""
+
+    def check_count(self, *, agrees: bool) -> None:
+        """Learn whether the token count in the answer is the expected one."""
+        if self.agreement is None:
+            return
+        if not agrees:
+            self.agreement.after_wrong_count(
+                self.source, self.options, was_in_doubt=self.is_in_doubt
+            )
+        elif self.is_in_doubt:
+            self.agreement.after_right_count(self.source, self.options)
 
 
 class _LocalResult(NamedTuple):
-    rendered: Rendered | None
+    options: ServerOptions
+    prompt: ConvertedPrompt | None
+    """The engine's reading of the input, if that is known and has no images."""
+    rendered: Rendered | None = None
     multimodal: MultimodalChat | None = None
     remembered: Rendered | None = None
     """What a worker has rendered for this very chat before."""
 
 
 class ModelTokenizer:
-    """Tokenizes the prompts of one base model."""
+    """Tokenizes the prompts of one base model, as one engine does."""
 
     def __init__(
-        self, model: ServedModel, source: str | None, template: ChatTemplate | None
+        self, model: ServedModel, engine: EngineAdapter, template: ChatTemplate | None
     ) -> None:
         self.counts: Counter[str] = Counter()
         """The prompts by who tokenized them: `local`, `worker`, `memory` or `none`."""
         self._name = model.id
+        self._rules = engine.prompt_rules
         self._warnings = WarnOnce(_log)
-        self._local: LocalTokenizer | None = None
-        self._remote = RemoteTokenizer(model.id, self._warn)
-        self._agreements = AgreementTable(self._warn)
+        self._remote = RemoteTokenizer(model.id, engine, self._warn)
+        traits = TemplateTraits() if template is None else template.traits
+        self._agreements = AgreementTable(self._warn, self._rules.likely_options(traits))
         self._images = new_image_cache()
-        if source:
-            # The thread is a daemon, so that a slow download cannot keep the process from ending.
-            threading.Thread(target=self._load, args=(source, template), daemon=True).start()
+        self._loader = TokenizerLoader(template, self._assume_template, self._warn)
 
-    @property
     def is_local(self) -> bool:
-        return self._local is not None
+        """Tell whether the local tokenizer is in use, or before any request, whether it can be."""
+        self._loader.load_if_due()
+        if self._loader.tokenizer is None:
+            return False
+        in_use = self._agreements.uses_local_tokens()
+        return self._loader.tokenizer.encodes_chats if in_use is None else in_use
 
-    def forget_agreements(self) -> None:
-        """Check every shape anew, because a worker has joined, perhaps with other flags."""
+    def worker_joined(self, tokenizer_source: str | None) -> None:
+        """Check every shape anew, because the worker may have other flags."""
+        self._loader.offer(tokenizer_source)
         self._agreements.clear()
         self._images.clear()
         self._remote.forget_refusals()
@@ -89,33 +111,41 @@ class ModelTokenizer:
             local = await asyncio.to_thread(
                 self._tokenize_locally, item, scope, agreement, authorization
             )
+        if isinstance(local.prompt, bytes):
+            return TokenizedInput(local.prompt)
         agreement.uses += 1
+        if local.rendered is not None and not agreement.needs_worker and local.remembered is None:
+            self.counts["local"] += 1
+            return TokenizedInput(*local.rendered, agreement, "local", local.options)
         if local.remembered is not None and not agreement.is_sample:
             self.counts["memory"] += 1
-            return TokenizedInput(*local.remembered, agreement)
-        if local.rendered is None or agreement.needs_confirmation:
-            remote = await self._remote.tokenize(item, workers, authorization, agreement)
-            if remote is not None:
-                _compare(local, remote, agreement)
-                self.counts["worker"] += 1
-                return TokenizedInput(*remote, agreement)
+            return _from_source(local.remembered, "render", local, agreement)
+        self._loader.load_if_due()
+        remote = await self._remote.tokenize(item, local.prompt, workers, authorization, agreement)
+        if remote is not None:
+            _compare(local, remote.rendered, agreement)
+            self.counts["worker"] += 1
+            return _from_source(remote.rendered, remote.source, local, agreement)
+        if local.rendered is None and "local" in agreement.distrusted:
+            local = await asyncio.to_thread(
+                self._tokenize_locally, item, scope, agreement, authorization, is_last_resort=True
+            )
         if local.rendered is None:
             self.counts["none"] += 1
             return None
         self.counts["local"] += 1
-        return TokenizedInput(*local.rendered, agreement, is_local=True)
+        agreement.after_only_local_tokens()
+        return _from_source(local.rendered, "local", local, agreement)
 
-    def _load(self, source: str, template: ChatTemplate | None) -> None:
-        try:
-            self._local = load_tokenizer(source, template)
-        except ValueError as error:
-            self._warn(f"{error}. Its workers will tokenize instead; --tokenizer saves that call")
+    def _assume_template(self, traits: TemplateTraits) -> None:
+        self._agreements.options = self._rules.likely_options(traits)
 
     def _is_quick(self, item: _TextualInput, body_size: int) -> bool:
         """Tell whether an input may be tokenized on the event loop, without holding it up."""
         if body_size <= _MAX_INLINE_BYTES:
             return True
-        if self._local is None or body_size > self._local.quick_bytes:
+        tokenizer = self._loader.tokenizer
+        if tokenizer is None or body_size > tokenizer.quick_bytes:
             return False
         if isinstance(item, ChatInput):
             return len(item.messages) <= _MAX_INLINE_MESSAGES
@@ -127,22 +157,41 @@ class ModelTokenizer:
         scope: Scope,
         agreement: TokenizerAgreement,
         authorization: str | None,
+        *,
+        is_last_resort: bool = False,
     ) -> _LocalResult:
         """Do all that needs no worker. This may run in a thread."""
-        plain = item.chat if isinstance(item, RenderInput) else item
+        given = item.chat if isinstance(item, RenderInput) else item
+        if given is None:
+            return _LocalResult(agreement.options, None)
+        if agreement.wrong_guesses and agreement.alternatives is None:
+            agreement.alternatives = self._rules.alternatives(given, agreement.options)
+        options = agreement.options
+        prompt = self._rules.convert(given, options)
+        if prompt is None or isinstance(prompt, bytes):
+            return _LocalResult(options, prompt)
+        tokenizer = self._loader.tokenizer
         text_tokens = None
-        if plain is not None and self._local is not None and not agreement.local_is_wrong:
-            text_tokens = self._local.tokenize(plain, _cache_owner(scope, authorization))
-        if isinstance(item, RenderInput) and item.chat is not None and item.chat.media():
+        if tokenizer is not None and (is_last_resort or "local" not in agreement.distrusted):
+            text_tokens = tokenizer.tokenize(prompt, _cache_owner(scope, authorization))
+            agreement.has_local_tokens = text_tokens is not None
+        if isinstance(item, RenderInput) and isinstance(prompt, ChatInput) and prompt.media():
             try:
-                multimodal = MultimodalChat(self._images, item, item.chat, scope, text_tokens)
+                chat = MultimodalChat(self._images, item, prompt, scope, text_tokens)
             except RecursionError:
-                return _LocalResult(None)
-            return _LocalResult(multimodal.assemble(), multimodal, multimodal.remembered())
-        return _LocalResult(None if text_tokens is None else Rendered(text_tokens))
+                return _LocalResult(options, None)
+            return _LocalResult(options, None, chat.assemble(), chat, chat.remembered())
+        return _LocalResult(options, prompt, None if text_tokens is None else Rendered(text_tokens))
 
     def _warn(self, problem: str) -> None:
         self._warnings.warn(f"model {self._name}: {problem}")
+
+
+def _from_source(
+    rendered: Rendered, source: TokenSource, local: _LocalResult, agreement: TokenizerAgreement
+) -> TokenizedInput:
+    is_in_doubt = source in agreement.distrusted
+    return TokenizedInput(*rendered, agreement, source, local.options, is_in_doubt)
 
 
 def _compare(local: _LocalResult, remote: Rendered, agreement: TokenizerAgreement) -> None:

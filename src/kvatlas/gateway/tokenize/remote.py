@@ -3,28 +3,42 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kvatlas.api.inputs import ChatInput, Rendered, RenderInput, TextInput
 from kvatlas.api.json_edit import with_members
 from kvatlas.clients.engine import EngineError
+from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.tokenize.agreement import TokenizerAgreement
+from kvatlas.gateway.tokenize.agreement import TokenizerAgreement, TokenSource
 
 _WORKERS_TO_TRY = 2
 _RENDER_RETRY_SECONDS = 30
-_WITHOUT_TENSORS = {"mm_payload": "none"}
 _NOT_OFFERED = (403, 404, 405)
+_NO_SUCH_ROUTE = (404, 405)
+_BAD_REQUEST = (400, 422)
 
 
-class _RequestRefusedError(Exception):
-    """A worker has refused to render a request, and will tell the client why."""
+class WorkerTokens(NamedTuple):
+    rendered: Rendered
+    source: TokenSource
+
+
+class _RenderRefusedError(Exception):
+    """A worker has a render route, but has refused to render this request."""
+
+
+class _TokenizeRefusedError(Exception):
+    """A worker's `/tokenize` has refused a prompt, which the request's own route may still take."""
 
 
 class RemoteTokenizer:
     """Has the workers of one model tokenize, each in turn."""
 
-    def __init__(self, model_name: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, model_name: str, engine: EngineAdapter, warn: Callable[[str], None]) -> None:
         self._model_name = model_name
+        self._rules = engine.prompt_rules
+        self._render_flag = engine.setup_flags.render
         self._warn = warn
         self._turn = 0
         self._render_refused_at: dict[tuple[str, str], float] = {}
@@ -36,71 +50,121 @@ class RemoteTokenizer:
     async def tokenize(
         self,
         item: TextInput | ChatInput | RenderInput,
+        prompt: TextInput | ChatInput | None,
         workers: list[Worker],
         authorization: str | None,
         agreement: TokenizerAgreement,
-    ) -> Rendered | None:
-        """Return the prompt as a worker sees it, or None if no worker tells."""
+    ) -> WorkerTokens | None:
+        """Return the prompt as a worker sees it, or None if no worker tells.
+
+        `prompt` is the engine's reading of `item`, if that is known and has only text. The render
+        route takes the request itself, so it comes first wherever a conversion could be wrong.
+        """
         self._turn += 1
-        if not isinstance(item, RenderInput):
-            return await self._call_tokenize(item, workers, authorization, agreement)
+        renders_first = (
+            isinstance(item, RenderInput)
+            or agreement.prefers_render
+            or "tokenize" in agreement.distrusted
+        )
         try:
-            rendered = await self._call_render(item, workers, authorization)
-        except _RequestRefusedError:
-            return None
-        if rendered is not None:
-            return rendered
-        if item.chat is not None and not item.chat.media():
-            return await self._call_tokenize(item.chat, workers, authorization, agreement)
-        if not self._able_to_render(workers, item.path):
-            self._warn(
-                f"its workers do not offer {item.path}/render, so requests there with "
-                "images or unusual parts are routed by load; --enable-scale-out opens it"
-            )
-        return None
+            found = await self._call_render(item, workers, authorization) if renders_first else None
+            if found is not None:
+                return found
+            if prompt is None:
+                self._warn_of_closed_render_route(item, workers)
+                return None
+            return await self._tokenize_or_render(item, prompt, workers, authorization, agreement)
+        except _RenderRefusedError:
+            return None  # The worker will tell the client what is wrong with the request.
+
+    async def _tokenize_or_render(
+        self,
+        item: TextInput | ChatInput | RenderInput,
+        prompt: TextInput | ChatInput,
+        workers: list[Worker],
+        authorization: str | None,
+        agreement: TokenizerAgreement,
+    ) -> WorkerTokens | None:
+        try:
+            found = await self._call_tokenize(prompt, workers, authorization, agreement)
+        except _TokenizeRefusedError:
+            found = await self._call_render(item, workers, authorization)
+            agreement.prefers_render = found is not None
+            if found is None and isinstance(prompt, ChatInput):
+                agreement.confirmations += 1  # The token counts in answers have to do.
+                self._warn_of_refused_chat()
+            return found
+        if found is None and "local" in agreement.distrusted:
+            return await self._call_render(item, workers, authorization)
+        return found
+
+    def _warn_of_refused_chat(self) -> None:
+        remedy = f"; {self._render_flag} opens that route" if self._render_flag else ""
+        self._warn(
+            f"its workers refuse some chats on {self._rules.tokenize_path} and offer no render "
+            f"route, so no hits are predicted for those unless kvatlas can tokenize them{remedy}"
+        )
+
+    def _warn_of_closed_render_route(
+        self, item: TextInput | ChatInput | RenderInput, workers: list[Worker]
+    ) -> None:
+        path = None if isinstance(item, TextInput) else item.path
+        if path is None or self._able_to_render(workers, path):
+            return
+        remedy = f"; {self._render_flag} opens it" if self._render_flag else ""
+        self._warn(
+            f"its workers do not offer {path}/render, so no hits are predicted for requests "
+            f"there with images or unknown parts{remedy}"
+        )
 
     async def _call_render(
-        self, item: RenderInput, workers: list[Worker], authorization: str | None
-    ) -> Rendered | None:
+        self,
+        item: TextInput | ChatInput | RenderInput,
+        workers: list[Worker],
+        authorization: str | None,
+    ) -> WorkerTokens | None:
+        if isinstance(item, TextInput) or item.path is None:
+            return None
         for worker in self._next_in_turn(self._able_to_render(workers, item.path)):
             try:
-                body = with_members(item.body, _WITHOUT_TENSORS)
-                return await worker.client.render(item.path, body, authorization)
+                body = with_members(item.body, {"model": self._model_name, "mm_payload": "none"})
+                rendered = await worker.client.render(item.path, body, authorization)
+                return WorkerTokens(rendered, "render")
             except EngineError as error:
                 if error.status in _NOT_OFFERED:
                     self._render_refused_at[worker.url, item.path] = time.monotonic()
                 elif error.status is not None or error.timed_out:
-                    raise _RequestRefusedError from None
+                    raise _RenderRefusedError from None
         return None
 
     async def _call_tokenize(
         self,
-        item: TextInput | ChatInput,
+        prompt: TextInput | ChatInput,
         workers: list[Worker],
         authorization: str | None,
         agreement: TokenizerAgreement,
-    ) -> Rendered | None:
-        body = {"model": self._model_name, **item.tokenize_body()}
+    ) -> WorkerTokens | None:
+        path = self._rules.tokenize_path
+        body = self._rules.tokenize_body(prompt, self._model_name)
+        if body is None:
+            return None
         for worker in self._next_in_turn(workers):
             try:
-                return Rendered(await worker.client.tokenize(body, authorization))
+                tokens = await worker.client.tokenize(body, authorization, path)
+                return WorkerTokens(Rendered(tokens), "tokenize")
             except EngineError as error:
-                may_lack_chats = worker.engine.prompt_rules.may_not_tokenize_chats and isinstance(
-                    item, ChatInput
-                )
-                if error.status in (404, 405):
-                    self._warn(f"worker {worker.url} has no /tokenize")
-                elif may_lack_chats and error.status in (400, 422):
-                    self._warn(f"worker {worker.url} has no /tokenize for chats")
-                elif error.status is None:
-                    continue
-                else:
+                if error.status in _BAD_REQUEST:
+                    raise _TokenizeRefusedError from None
+                if error.status in _NO_SUCH_ROUTE:
+                    self._warn(f"worker {worker.url} has no {path}")
+                    agreement.confirmations += 1  # The token counts in answers have to do.
+                elif error.status is not None:
                     break
-                # No confirmation will ever come, so the token counts in answers have to do.
-                agreement.confirmations += 1
         return None
 
     def _able_to_render(self, workers: list[Worker], path: str) -> list[Worker]:
+        if not self._rules.has_render_routes:
+            return []
         cutoff = time.monotonic() - _RENDER_RETRY_SECONDS
         refused_at = self._render_refused_at
         return [one for one in workers if refused_at.get((one.url, path), -math.inf) < cutoff]

@@ -4,14 +4,16 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvatlas.api.inputs import Input, RenderInput
 from kvatlas.api.request import ParsedRequest
 from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
+from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.fleet.models import ModelPool
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.tokenize.agreement import TokenizerAgreement
 from kvatlas.gateway.tokenize.model_tokenizer import ModelTokenizer, TokenizedInput
 from kvatlas.routing.types import TokenizedRequest
 from kvatlas.scope import Prompt, Scope
@@ -46,39 +48,36 @@ class PoolRequest:
         """Learn from an answer's usage whether the tokens were right."""
         if usage.prompt_tokens is None:
             return
-        count_agrees = usage.prompt_tokens == self.tokenized.tokens
-        over_predicted = usage.cached_tokens is not None and predicted_tokens > usage.cached_tokens
+        agrees = usage.prompt_tokens == self.tokenized.tokens
         for item in self.inputs:
-            if item.agreement is not None:
-                item.agreement.after_answer(
-                    was_local=item.is_local,
-                    count_agrees=count_agrees,
-                    over_predicted=over_predicted,
-                )
+            if item.is_in_doubt or not agrees:
+                item.check_count(agrees=agrees)
 
 
 class RequestTokenizer:
-    """Tokenizes requests, with one `ModelTokenizer` for each base model."""
+    """Tokenizes requests, with one `ModelTokenizer` for each base model and engine."""
 
     def __init__(self, settings: TokenizerSettings) -> None:
-        self._models: dict[ServedModel, ModelTokenizer] = {}
+        self._models: dict[tuple[ServedModel, EngineAdapter], ModelTokenizer] = {}
         self._settings = settings
 
     def worker_joined(self, worker: Worker) -> None:
         """Start loading the worker's tokenizer, and check it anew, since flags may have changed."""
         if worker.base_model is not None:
-            self._of_model(worker.base_model, worker.info.tokenizer).forget_agreements()
+            self._start(worker.base_model, worker.engine, worker.info.tokenizer)
 
     def counts(self) -> Counter[tuple[str, str]]:
         """Return the number of prompts by their model and by who tokenized them."""
         counts = Counter[tuple[str, str]]()
-        for model, tokenizer in self._models.items():
+        for (model, _), tokenizer in self._models.items():
             counts.update({(model.id, source): n for source, n in tokenizer.counts.items()})
         return counts
 
     def is_local(self, worker: Worker) -> bool:
-        """Tell whether the gateway has loaded the tokenizer of a worker's model."""
-        return worker.base_model in self._models and self._models[worker.base_model].is_local
+        """Tell whether the gateway's own tokenizer is in use for a worker's model."""
+        model = worker.base_model
+        tokenizer = None if model is None else self._models.get((model, worker.engine))
+        return tokenizer is not None and tokenizer.is_local()
 
     async def tokenize(
         self,
@@ -93,6 +92,8 @@ class RequestTokenizer:
             return PoolRequest(pool, TokenizedRequest(pool.id, 0))
         pooled = route.kind == "pool"
         max_length = pool.base_model.max_model_len
+        if request.truncate_to is not None and not pool.engine.prompt_rules.reads_tokenizer_fields:
+            request = replace(request, truncate_to=None)
         longest = 0
         if request.inputs and _is_far_too_long(request.inputs[0], body_size, max_length):
             longest = body_size // _MOST_BYTES_PER_TOKEN
@@ -118,18 +119,25 @@ class RequestTokenizer:
         body_size: int,
         authorization: str | None,
     ) -> list[TokenizedInput | None]:
-        tokenizer = self._of_model(pool.base_model)
+        tokenizer = self._models.get((pool.base_model, pool.engine))
+        if tokenizer is None:  # The model is not the first that its workers list.
+            tokenizer = self._start(pool.base_model, pool.engine, None)
         calls = [
             tokenizer.tokenize(item, scope, body_size, pool.workers_up, authorization)
             for item in request.inputs
         ]
         return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
 
-    def _of_model(self, model: ServedModel, stated_source: str | None = None) -> ModelTokenizer:
-        if model not in self._models:
-            source = self._settings.source_of(model, stated_source)
-            self._models[model] = ModelTokenizer(model, source, self._settings.template_of(model))
-        return self._models[model]
+    def _start(
+        self, model: ServedModel, engine: EngineAdapter, stated_source: str | None
+    ) -> ModelTokenizer:
+        tokenizer = self._models.get((model, engine))
+        if tokenizer is None:
+            tokenizer = ModelTokenizer(model, engine, self._settings.template_of(model))
+            self._models[model, engine] = tokenizer
+        own_source = engine.prompt_rules.tokenizer_name(model, stated_source)
+        tokenizer.worker_joined(self._settings.source_of(model, own_source))
+        return tokenizer
 
 
 def _to_prompts(
@@ -157,14 +165,10 @@ def _to_prompts(
             result.prompts += prompt.pieces(max_length)  # Each piece is a request of its own.
         else:
             result.prompts.append(prompt)
-        if _is_in_doubt(item.agreement):
+        if item.is_in_doubt:
             result.predictable = False
             result.tokens_in_doubt = True
     return result
-
-
-def _is_in_doubt(agreement: TokenizerAgreement | None) -> bool:
-    return agreement is not None and agreement.is_in_doubt
 
 
 def _is_far_too_long(item: Input, body_size: int, max_length: int | None) -> bool:
