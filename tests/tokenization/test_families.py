@@ -18,6 +18,8 @@ import openai_harmony
 import pytest
 
 from kvatlas.api.inputs import ChatInput, TextInput
+from kvatlas.engines import ENGINES
+from kvatlas.engines.prompts.rules import ServerOptions
 from kvatlas.tokenization.families import gpt_oss, kimi, mistral
 from kvatlas.tokenization.files import ModelFiles
 from kvatlas.tokenization.problems import TokenizerError
@@ -133,6 +135,11 @@ def test_gpt_oss_gets_tools_and_calls_in_the_harmony_format(harmony):
         "<|start|>functions.weather<|channel|>commentary to=assistant<|message|>dry<|end|>"
         "<|start|>assistant"
     )
+
+
+def test_gpt_oss_gets_its_jinja_template_on_sglang(harmony):
+    chat = ENGINES["sglang"].prompt_rules.convert(HELLO, ServerOptions())
+    assert ids(harmony.encode(chat)) == encode("<s><user>hello\n<assistant>")
 
 
 def test_gpt_oss_keeps_only_the_reasoning_after_its_last_answer(harmony):

@@ -16,6 +16,7 @@ from kvatlas.api.route import Route
 from kvatlas.clients.engine import EngineError
 from kvatlas.doctor.findings import CheckResult, broken, ok, skipped, weak
 from kvatlas.engines.models import ServedModel
+from kvatlas.engines.prompts.rules import TemplateTraits
 from kvatlas.fleet.worker import Worker
 from kvatlas.probing.prober import ProbeError, Prober, ProbeResult
 from kvatlas.probing.variants import Body, ProbeIdentity, ProbeVariant, variants_of
@@ -115,13 +116,15 @@ class PromptChecks:
         self._model = model
         self._prober = prober
         self._settings = settings
+        self._rules = worker.engine.prompt_rules
         self._render_flag = worker.engine.setup_flags.render
         self._local: LocalTokenizer | None = None
         self._load_error = TokenizerError("it does not say where its model is from")
         self._serves_chats = True
 
     async def load_tokenizer(self) -> None:
-        source = self._settings.source_of(self._model, self._worker.info.tokenizer)
+        stated = self._rules.tokenizer_name(self._model, self._worker.info.tokenizer)
+        source = self._settings.source_of(self._model, stated)
         if source is None:
             return
         template = self._settings.template_of(self._model)
@@ -220,23 +223,42 @@ class PromptChecks:
         return broken(comparison.describe_failure(subject), remedy)
 
     async def _compare(self, route: Route, body: Body, answer: ProbeResult) -> _Comparison:
+        """Return the best comparison among the ways in which the engine may read a request.
+
+        The gateway tries the same readings, when the token counts in answers contradict it.
+        """
         [item] = route.parse_body(msgspec.json.encode(body)).inputs
-        prompt = item.chat if isinstance(item, RenderInput) else item
-        assert not isinstance(prompt, bytes)
-        local = None
-        remote = None
-        if not isinstance(prompt, TextInput) and self._render_flag is not None:
+        given = item.chat if isinstance(item, RenderInput) else item
+        assert isinstance(given, TextInput | ChatInput)
+        rendered = None
+        if isinstance(given, ChatInput) and self._render_flag is not None:
             with contextlib.suppress(EngineError):
-                remote = await self._render(route, body)
-        if prompt is not None:
+                rendered = await self._render(route, body)
+        comparisons = []
+        for prompt in self._readings(given):
             local = None if self._local is None else self._local.tokenize(prompt)
-            remote = remote or await self._tokenize_on_worker(prompt)
-        return _Comparison(local, remote, answer.tokens)
+            remote = rendered or await self._tokenize_on_worker(prompt)
+            comparisons.append(_Comparison(local, remote, answer.tokens))
+        return max(
+            comparisons,
+            key=lambda one: (one.local_is_right, one.remote_is_right),
+            default=_Comparison(None, rendered, answer.tokens),
+        )
+
+    def _readings(self, given: TextInput | ChatInput) -> list[TextInput | ChatInput]:
+        """Return the prompts that the engine may make of an input, with the likeliest first."""
+        template = None if self._local is None else self._local.template
+        likely = self._rules.likely_options(template.traits if template else TemplateTraits())
+        alternatives = self._rules.alternatives(given, likely)
+        prompts = (self._rules.convert(given, options) for options in alternatives)
+        return [prompt for prompt in prompts if isinstance(prompt, TextInput | ChatInput)]
 
     async def _tokenize_on_worker(self, prompt: TextInput | ChatInput) -> bytes | None:
-        body = {"model": self._model.id, **prompt.tokenize_body()}
+        body = self._rules.tokenize_body(prompt, self._model.id)
+        if body is None:
+            return None
         try:
-            return await self._worker.client.tokenize(body, None)
+            return await self._worker.client.tokenize(body, None, self._rules.tokenize_path)
         except EngineError:
             return None
 

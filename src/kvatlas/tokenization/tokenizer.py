@@ -36,7 +36,7 @@ class LocalTokenizer:
         mismatch_advice: str | None = None,
     ) -> None:
         self.template = template
-        """The default chat template, if chats are rendered with one."""
+        """The default chat template, if the model's chats are rendered with one."""
         self.mismatch_advice = mismatch_advice
         """What to do if the engine makes other tokens, where the model's family needs its own."""
         self.quick_bytes = codec.quick_bytes
@@ -127,8 +127,13 @@ def _load_family(
             _log.info("%s: %s, so its workers will tokenize chats", source, cause)
             return _for_text_only(codec, TokenizerError(cause))
     if architecture == gpt_oss.ARCHITECTURE:
-        encode_chat = gpt_oss.load_chat_encoder()
-        return LocalTokenizer(codec, encode_chat, mismatch_advice=gpt_oss.MISMATCH_ADVICE)
+        with_template = _with_template(files, codec, None)
+        return LocalTokenizer(
+            codec,
+            gpt_oss.load_chat_encoder(with_template.encode),
+            template=with_template.template,
+            mismatch_advice=gpt_oss.MISMATCH_ADVICE,
+        )
     if is_kimi:
         encode_chat, template = kimi.load_chat_encoder(files, codec)
         return LocalTokenizer(codec, encode_chat, template=template)

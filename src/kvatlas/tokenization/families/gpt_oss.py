@@ -51,14 +51,25 @@ class _Message(NamedTuple):
     """The tools that a developer message declares, as JSON."""
 
 
-def load_chat_encoder() -> ChatEncoder:
+def load_chat_encoder(encode_with_template: ChatEncoder) -> ChatEncoder:
+    """Return an encoder that uses Harmony for a chat as vLLM's chat route reads it.
+
+    Any other chat gets the model's Jinja template, which is what SGLang uses.
+    """
     require_library("openai_harmony", "oss-harmony")
     if any(importlib.metadata.distributions(name="openai-harmony")):
         raise MissingLibraryError(
             "this model needs oss-harmony, and openai-harmony is installed under the same module",
             f"run `pip uninstall openai-harmony oss-harmony`, and then {INSTALL_EXTRA}",
         )
-    return _HarmonyEncoder().encode
+    harmony = _HarmonyEncoder()
+
+    def encode_chat(chat: ChatInput, cache_namespace: Hashable) -> bytes:
+        is_read_as_vllm_does = chat.to_template is None
+        encode = harmony.encode if is_read_as_vllm_does else encode_with_template
+        return encode(chat, cache_namespace)
+
+    return encode_chat
 
 
 class _HarmonyEncoder:
