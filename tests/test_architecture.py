@@ -17,6 +17,8 @@ from kvatlas.engines import ENGINES
 
 SOURCE = Path(__file__).parents[1] / "src" / "kvatlas"
 
+INFERENCE_PATHS = [path for path, route in ROUTES.items() if route.kind != "utility"]
+"""Utility paths such as `/tokenize` are left out, since kvatlas calls and serves them itself."""
 MAY_KNOW_ENGINES_AND_ROUTES = ("engines", "api", "events", "keys")
 ENGINE_NAMES = {name for one in ENGINES.values() for name in (one.name, one.owned_by) if name}
 ENGINE_MODULES = {
@@ -33,7 +35,7 @@ ALLOWED_WORDS = {
 }
 # A path may follow an interpolated base URL, and a route's path may end at its `{id}`.
 ROUTE_PATH = re.compile(
-    "|".join(rf"{re.escape(path.partition('/{')[0])}(/\S*)?" for path in ROUTES)
+    "|".join(rf"{re.escape(path.partition('/{')[0])}(/\S*)?" for path in INFERENCE_PATHS)
 )
 
 WORKER_INDEX_PARTS = {"_applier", "_predictor", "_streams", "_streams_by_rank", "main_stream"}

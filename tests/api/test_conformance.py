@@ -5,12 +5,13 @@ import json
 import pytest
 
 from kvatlas.api import ROUTES
-from kvatlas.api.request import BodyError
+from kvatlas.api.request import BodyError, parse_without_prompts
 from tests.support import recorded
 from tests.support.routes import EXAMPLES, TEXT, example
 
 IMAGE = "aGk="
-WITH_BODY = [path for path, route in ROUTES.items() if route.kind != "stored"]
+WITH_BODY = [path for path, route in ROUTES.items() if route.parser is not None]
+PREDICTED = [path for path in WITH_BODY if ROUTES[path].parser is not parse_without_prompts]
 SAMPLES = [
     pytest.param(route, sample, id=sample.name)
     for route in ROUTES.values()
@@ -30,9 +31,10 @@ def test_every_example_belongs_to_a_route():
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_route_has_the_parts_that_its_kind_needs(path):
     route = ROUTES[path]
-    assert (route.parser is None) == (route.kind == "stored") == ("{id}" in path)
-    if route.uses_cache:
-        assert route.samples, f"give the Route of {path} samples, with which canaries test its salt"
+    assert (route.kind == "stored") == ("{id}" in path)
+    takes_json = route.method == "POST" and route.kind != "stored" and not route.takes_form
+    assert (route.parser is not None) == takes_json
+    if route.uses_cache and route.is_open_to_tenants:
         assert route.samples[0].variant is None, "the first sample must be the plain request"
 
 
@@ -44,9 +46,8 @@ def test_samples_have_distinct_names():
 @pytest.mark.parametrize("path", WITH_BODY)
 def test_an_example_keeps_its_model_and_salt(path):
     parsed = parse(path, {**example(path), "model": "m", "cache_salt": "pepper"})
-    assert (parsed.model, parsed.salt, parsed.unreadable_reason) == ("m", "pepper", None)
-    assert not parsed.streamed
-    if ROUTES[path].uses_cache:
+    assert (parsed.model, parsed.salt, parsed.streamed) == ("m", "pepper", False)
+    if path in PREDICTED and ROUTES[path].uses_cache:
         assert TEXT in repr(parsed.inputs)
     else:
         assert parsed.inputs == []
@@ -58,8 +59,9 @@ def test_a_sample_keeps_its_model_and_salt(route, sample):
     for image in [None, IMAGE] if has_image else [None]:
         body = sample.build(TEXT, image)
         parsed = parse(route.path, {**body, "model": "m", "cache_salt": "pepper"})
-        assert (parsed.model, parsed.salt, parsed.unreadable_reason) == ("m", "pepper", None)
-        assert TEXT in repr(parsed.inputs)
+        assert (parsed.model, parsed.salt) == ("m", "pepper")
+        assert (TEXT in repr(parsed.inputs)) == (route.path in PREDICTED)
+        assert body != sample.build("another text", image)
         assert (IMAGE in json.dumps(body)) == (image is not None)
 
 

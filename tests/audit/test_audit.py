@@ -16,6 +16,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from kvatlas.api import ROUTES
 from kvatlas.audit.discovery import AuditError
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.probing import counters
@@ -52,9 +53,13 @@ def cells(report, outcome):
     }
 
 
+REPLAYED = [variant for variant in VARIANTS if variant.route.path in CACHE_ROUTES]
+"""The variants that the stand-in engine serves."""
+
+
 def columns(*dimensions, where=lambda variant: True):
     """Return the cells of these columns, in the rows whose variant meets a condition."""
-    titles = [variant.title for variant in VARIANTS if where(variant)]
+    titles = [variant.title for variant in REPLAYED if where(variant)]
     return set(itertools.product(titles, dimensions))
 
 
@@ -62,8 +67,11 @@ def salt_cells(where=lambda variant: True):
     return columns("salt", "unsalted", "adapter+salt", where=where)
 
 
-def test_every_route_that_uses_the_cache_has_a_variant():
-    assert {variant.route.path for variant in VARIANTS} == CACHE_ROUTES.keys()
+def test_every_route_on_which_tenants_use_the_cache_has_a_variant():
+    needed = {
+        path for path, route in ROUTES.items() if route.uses_cache and route.is_open_to_tenants
+    }
+    assert {variant.route.path for variant in VARIANTS} >= needed
 
 
 async def test_a_sound_server_is_isolated_and_only_sees_inference(cluster, engine):
@@ -83,9 +91,9 @@ async def test_a_sound_server_is_isolated_and_only_sees_inference(cluster, engin
     assert set(proxy.seen) == {
         ("GET", "/v1/models"),
         ("GET", "/metrics"),
-        *(("POST", path) for path in CACHE_ROUTES),
+        *(("POST", variant.route.path) for variant in VARIANTS),
     }
-    assert report.budget.requests == len(engine.received)
+    assert report.budget.requests == sum(method == "POST" for method, _ in proxy.seen)
 
 
 def ignore_adapters(_, body):

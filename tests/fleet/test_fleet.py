@@ -1,7 +1,6 @@
 import asyncio
 import socket
 
-import pytest
 from aiohttp import web
 
 from tests.support.net import until
@@ -32,7 +31,6 @@ async def test_further_names_of_a_model_share_its_cache(cluster):
     assert (reply.worker, reply.predicted, reply.cached) == (new.url, 64, 64)
 
 
-@pytest.mark.xfail(strict=True, reason="every listed model counts as a choice")
 async def test_a_request_without_a_model_gets_the_workers_first_model(cluster):
     engine = await cluster.engine(names=["m", "n"])
     engine.paths["n"] = "other weights"

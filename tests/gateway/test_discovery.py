@@ -85,7 +85,6 @@ async def test_a_discovery_page_that_failed_is_asked_for_again(
             {"trtllm_events": "v2_sha256"},
             "trtllm",
             "/server_info",
-            marks=pytest.mark.xfail(strict=True, reason="another engine's failed page is ignored"),
         ),
     ],
 )
@@ -100,7 +99,6 @@ async def test_a_failed_page_does_not_settle_which_engine_a_worker_is(cluster, o
     assert (worker["engine"], len(worker["listeners"])) == (name, 1)
 
 
-@pytest.mark.xfail(strict=True, reason="a failed discovery closes working subscriptions")
 async def test_a_repeated_discovery_that_fails_keeps_the_blocks_that_are_known(cluster):
     engine = await cluster.engine()
     engine.failing["/metrics"] = 500  # So the discovery is repeated at each poll.

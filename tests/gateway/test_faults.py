@@ -167,9 +167,7 @@ async def test_any_number_of_unreachable_workers_is_passed_over(cluster):
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr(
-        client.EngineClient._call, "__defaults__", (None, None, aiohttp.ClientTimeout(0.3))
-    )
+    monkeypatch.setattr(client, "_CALL_SECONDS", 0.3)
 
 
 @pytest.mark.usefixtures("_impatient")

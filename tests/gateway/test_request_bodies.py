@@ -69,7 +69,6 @@ async def test_a_token_count_queues_no_prefill(cluster):
     assert (load["requests_in_flight"], load["queued_tokens"]) == (1, 0)
 
 
-@pytest.mark.xfail(strict=True, reason="a token count takes a turn in the rotation")
 @pytest.mark.parametrize("policy", ["round-robin", "kvatlas"])
 async def test_token_counts_do_not_disturb_round_robin(cluster, policy):
     engines = [await cluster.engine() for _ in range(2)]

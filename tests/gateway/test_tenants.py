@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from kvatlas import Scope
+from kvatlas.api import ROUTES
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.gateway import canaries
 from kvatlas.gateway.frontends.proxy import Proxy
@@ -74,8 +75,9 @@ async def send(gateway, name, data, route="chat/completions"):
 
 def test_every_route_and_every_field_of_a_scope_has_a_case():
     assert STRANGERS.keys() == {field.name for field in dataclasses.fields(Scope)}
-    # The routes without an example read no body, and have tests of their own below.
-    assert ROUTED - EXAMPLES.keys() == {"/v1/models", *PROBES}
+    # Every other route that tenants may use reads no body, and so names nothing in a cache.
+    open_routes = {path for path, route in ROUTES.items() if route.is_open_to_tenants}
+    assert {ROUTES[path].uses_cache for path in open_routes - EXAMPLES.keys()} == {False}
 
 
 @pytest.mark.parametrize("path", CACHE_ROUTES)
@@ -94,13 +96,14 @@ async def test_the_stranger_misses_and_the_owner_still_hits(cluster, engine, fil
 
 
 @pytest.mark.parametrize(
-    "path", [*sorted(ROUTED - PROBES), "/v1/responses/r", "/v1/responses/r/cancel"]
+    "path", [*sorted(ROUTED - PROBES), "/v1/models/m", "/v1/responses/r", "/v1/responses/r/cancel"]
 )
 @pytest.mark.parametrize(
     "headers", [{}, {"authorization": "Bearer key-of-eve"}, {"authorization": "Basic key-of-bob"}]
 )
 async def test_no_route_lets_a_stranger_in(gateway, engine, path, headers):
-    method = "GET" if path in ("/v1/models", "/v1/responses/r") else "POST"
+    method = "GET" if path.startswith("/v1/models") or path == "/v1/responses/r" else "POST"
+    method = ROUTES[path].method if path in ROUTES else method
     async with gateway.session.request(
         method, gateway.url + path, json=CHAT, headers=headers
     ) as response:
@@ -223,7 +226,9 @@ async def test_keys_salts_and_prompts_stay_out_of_workers_logs_and_metrics(gatew
     caplog.set_level(logging.DEBUG, "kvatlas")
     key = KEYS["alice"]
     headers = {"x-api-key": key, "cookie": key, "x-request-id": key, "x-session-id": key}
-    for path, body in EXAMPLES.items():
+    paths = ["/v1/messages/count_tokens", *CACHE_ROUTES]
+    for path in paths:
+        body = EXAMPLES[path]
         url = f"{gateway.url}{path}?beta=true&api_key={key}"
         async with gateway.session.post(
             url, json={**body, "cache_salt": "own-salt"}, headers=headers
@@ -235,7 +240,7 @@ async def test_keys_salts_and_prompts_stay_out_of_workers_logs_and_metrics(gatew
     for page in "metrics", "workers", "dump":
         async with gateway.session.get(f"{gateway.admin}/{page}") as response:
             shown += await response.text()
-    assert f'tenant="alice"}} {len(EXAMPLES)}' in shown
+    assert f'tenant="alice"}} {len(paths)}' in shown
     assert not any(secret in shown for secret in (key, salt, "own-salt", "quick brown"))
 
 

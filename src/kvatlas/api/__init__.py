@@ -4,7 +4,18 @@ Nothing here does I/O. `ROUTES` is the only list of routes, and the gateway, its
 and the tests all read it. docs/extending.md shows how to add one.
 """
 
-from kvatlas.api import chat, completions, embeddings, messages, responses
+from kvatlas.api import (
+    audio,
+    chat,
+    completions,
+    embeddings,
+    messages,
+    other_generation,
+    pooling,
+    responses,
+    sglang_native,
+    utilities,
+)
 from kvatlas.api.route import Route
 
 ROUTES: dict[str, Route] = {
@@ -18,5 +29,10 @@ ROUTES: dict[str, Route] = {
         messages.ROUTE,
         messages.COUNT_TOKENS_ROUTE,
         embeddings.ROUTE,
+        *pooling.ROUTES,
+        *sglang_native.ROUTES,
+        *other_generation.ROUTES,
+        *audio.ROUTES,
+        *utilities.ROUTES,
     )
 }

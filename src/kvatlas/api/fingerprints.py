@@ -31,6 +31,7 @@ _HASHER = PartHasher(
         ("instructions", _WHOLE),
         ("messages", _EACH_ELEMENT),
         ("input", _EACH_ELEMENT),
+        ("query", _WHOLE),
         ("prompt", _EACH_PIECE),
         ("text", _EACH_PIECE),
     ],

@@ -98,6 +98,9 @@ class RequestBody(RequestHead):
     def wants_prompt_logprobs(self) -> bool:
         return loose_int(self.prompt_logprobs, "prompt_logprobs") is not None
 
+    def read_sampling(self, request: ParsedRequest) -> None:
+        """Set the output limit and the number of samples, on a route that has its own names."""
+
 
 BodyParser = Callable[[bytes, int], ParsedRequest]
 """Parses a body with at most so many prompts. It raises BodyError, and nothing else."""
@@ -126,6 +129,17 @@ def body_parser(body_type: type[_Body]) -> BodyParser:
     return parse
 
 
+def parse_without_prompts(data: bytes, max_inputs: int) -> ParsedRequest:
+    """Parse the body of a route whose prompts kvatlas does not work out."""
+    try:
+        head = _HEAD.decode(data)
+    except _UNDECODABLE:
+        head = _read_head_leniently(data)
+    request = _from_head(head)
+    request.unreadable_reason = "the prompts of this route are not worked out"
+    return request
+
+
 def require_object(data: bytes) -> None:
     """Raise BodyError unless the body is a JSON object."""
     try:
@@ -144,7 +158,8 @@ def _from_head(head: RequestHead) -> ParsedRequest:
         request.previous_response_id = str(head.previous_response_id)
     salt = head.cache_salt
     if isinstance(salt, str):
-        request.salt, salt = salt, None
+        request.salt = salt
+        salt = None
     other_scope_fields = (salt, head.extra_key, head.lora_path, head.lora_request)
     if other_scope_fields != (None, None, None, None):
         request.other_scope_fields = ascii(other_scope_fields).encode()
@@ -170,6 +185,7 @@ def _read_prompts(request: ParsedRequest, body: RequestBody, data: bytes, max_in
         raise ValueError("extra_key, lora_path and lora_request are not supported")
     request.truncate_to = loose_int(body.truncate_prompt_tokens, "truncate_prompt_tokens")
     request.truncate_side = body.truncation_side
+    body.read_sampling(request)
     request.reads_cache = not body.wants_prompt_logprobs()
     request.inputs = body.inputs(data, max_inputs)
 
@@ -194,4 +210,5 @@ def _read_head_leniently(data: bytes) -> RequestHead:
     return head
 
 
+_HEAD = msgspec.json.Decoder(RequestHead)
 _HEAD_FIELDS = frozenset(RequestHead.__struct_fields__)

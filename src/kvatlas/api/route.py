@@ -42,17 +42,25 @@ class Route(Struct, frozen=True, kw_only=True, eq=False):
     path: str
     """The path, in which `{id}` stands for the id of a stored response."""
     method: Literal["GET", "POST"] = "POST"
+    other_methods: tuple[str, ...] = ()
+    """Further methods that some engine takes on this path."""
     kind: Literal["generate", "pool", "utility", "stored"]
     """What the worker does for a request.
 
     - `generate` prefills a prompt, and generates tokens.
     - `pool` prefills prompts, and returns a vector or a score. Engines choose the data-parallel
       rank for these themselves, and report the hits of all prompts together.
-    - `utility` names a model, but does not run it or touch its cache.
+    - `utility` may name a model, but does not run it or touch its cache.
     - `stored` concerns a stored response, so only the worker that holds the response can answer.
     """
     parser: BodyParser | None = None
-    """Reads a request's body. It is None for `stored` routes, which have no body."""
+    """Reads a request's body. It is None for routes that take no JSON."""
+    takes_form: bool = False
+    """The body is `multipart/form-data`."""
+    lora_field: str = "model"
+    """The field that selects a LoRA adapter."""
+    for_tenants: bool = True
+    """Tenants may use the route. If it uses the cache, it must also have samples and pass them."""
     stream: StreamFormat | None = None
     stores_responses: bool = False
     """The worker may store the answer, so the gateway chooses an id that names the worker."""
@@ -65,6 +73,10 @@ class Route(Struct, frozen=True, kw_only=True, eq=False):
         if self.parser is None:
             return ParsedRequest(model=None)
         return self.parser(body, max_inputs)
+
+    @property
+    def is_open_to_tenants(self) -> bool:
+        return self.for_tenants and (bool(self.samples) or not self.uses_cache)
 
     @property
     def uses_cache(self) -> bool:

@@ -31,6 +31,25 @@ class EventBuffer:
         return bytes(self._rest)
 
 
+class LineBuffer:
+    """Like EventBuffer, for a stream that has a line of JSON for each event."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def complete(self, chunk: bytes) -> bytes:
+        """Add a chunk, and return the lines that it completes."""
+        end = chunk.rfind(b"\n") + 1
+        lines = bytes(self._rest) + chunk[:end] if end else b""
+        if end:
+            self._rest.clear()
+        self._rest += chunk[end:]
+        return lines
+
+    def rest(self) -> bytes:
+        return bytes(self._rest)
+
+
 def split_events(events: bytes) -> list[bytes]:
     """Return the separate events, each with the blank line that ends it."""
     ends = [0, *(match.end() for match in _EVENT_END.finditer(events)), len(events)]

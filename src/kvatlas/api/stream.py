@@ -22,6 +22,11 @@ class StreamFormat(Struct, frozen=True, kw_only=True, eq=False):
     """Matches an event after which the client expects no more."""
     error_event: re.Pattern[bytes]
     """Matches an event that reports a failure. Such an event must contain `error` or `failed`."""
+    usage_hint: bytes = b'"usage"'
+    """Bytes that every event with usage contains. Finding them is quicker than a pattern."""
+    usage_event: re.Pattern[bytes] = re.compile(rb'"usage"\s*:\s*\{')
+    is_json_lines: bool = False
+    """The stream has a line of JSON for each event, in place of server-sent events."""
     names_events: bool
     """Each event has an `event:` line, and repeats that name as its `type`."""
     usage_is_optional: bool = False
@@ -29,6 +34,8 @@ class StreamFormat(Struct, frozen=True, kw_only=True, eq=False):
 
     def encode_error(self, error: dict[str, Any]) -> bytes:
         """Return the event that ends a stream with an error body."""
+        if self.is_json_lines:
+            return msgspec.json.encode(error) + b"\n"
         if self.names_events:
             return b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error"} | error)
         return b"data: %b\n\n" % msgspec.json.encode(error)

@@ -32,6 +32,7 @@ class _UsageFields(Struct):
     input_tokens_details: _InputDetails | None = None
     cache_read_input_tokens: _Count | None = None
     cache_creation_input_tokens: _Count | None = None
+    cached_tokens: _Count | None = None  # SGLang's own routes have this field.
     prompt_cache_hit_tokens: _Count | None = None  # This is DeepSeek's name for cached tokens.
 
 
@@ -41,6 +42,7 @@ class _NestedUsage(Struct):
 
 class _ResponseFields(Struct):
     usage: _UsageFields | None = None
+    meta_info: _UsageFields | None = None  # This is the usage on SGLang's own routes.
     choices: list[Raw] | None = None
     # Streams of the Responses API and the Messages API put the usage inside these fields.
     response: _NestedUsage | None = None
@@ -56,7 +58,7 @@ def read_usage(answer: bytes) -> TokenUsage | None:
         parsed = _DECODER.decode(answer)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    usage = parsed.usage
+    usage = parsed.usage or parsed.meta_info
     if usage is None:
         nested = parsed.response or parsed.message
         if not isinstance(nested, _NestedUsage) or nested.usage is None:
@@ -77,6 +79,8 @@ def read_usage(answer: bytes) -> TokenUsage | None:
         cached_tokens = details.cached_tokens
     elif usage.cache_read_input_tokens is not None:
         cached_tokens = usage.cache_read_input_tokens
+    elif usage.cached_tokens is not None:
+        cached_tokens = usage.cached_tokens
     else:
         cached_tokens = usage.prompt_cache_hit_tokens
 
@@ -87,5 +91,4 @@ def read_usage(answer: bytes) -> TokenUsage | None:
     has_no_counts = prompt_tokens is None and cached_tokens is None and output_tokens is None
     if has_no_counts and details is None:
         return None
-    alone = not parsed.choices
-    return TokenUsage(prompt_tokens, cached_tokens, alone, output_tokens)
+    return TokenUsage(prompt_tokens, cached_tokens, not parsed.choices, output_tokens)

@@ -1,8 +1,9 @@
-"""What the commands that run a server share."""
+"""The options and helpers that several commands share."""
 
 import logging
 import os
 import re
+from collections import Counter
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
 from pathlib import Path
@@ -25,44 +26,79 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")]
 
 
-def _secret(context: typer.Context, option: typer.CallbackParam, text: str | None) -> str | None:
-    """One that comes from a file has often kept its line break."""
-    if text == os.environ.get(str(option.envvar)):  # the command's own variable goes before that
+def _check_secret(
+    context: typer.Context, option: typer.CallbackParam, text: str | None
+) -> str | None:
+    """Strip a token or key, since one that comes from a file has often kept its line break."""
+    # The command's own variable goes before the one that all commands share.
+    if text == os.environ.get(str(option.envvar)):
         text = os.environ.get(f"{context.auto_envvar_prefix}_{option.name}".upper()) or text
-    if text is not None and not re.fullmatch("[!-~]+", text := text.strip()):
+    if text is None:
+        return None
+    if not re.fullmatch("[!-~]+", text.strip()):
         raise typer.BadParameter("it must be one word of visible ASCII characters")
-    return text
+    return text.strip()
 
 
-def _authorities(path: str | None) -> str | None:
+def _check_ca_file(path: str | None) -> str | None:
+    if path is None:
+        return None
+    path = os.path.expanduser(path)  # noqa: PTH111
     try:
-        if path is not None:
-            _ = Credentials(ca_file=(path := os.path.expanduser(path))).tls  # noqa: PTH111
+        _ = Credentials(ca_file=path).tls
     except OSError as error:
         raise typer.BadParameter(f"{path}: {error.strerror or error}") from None
     return path
 
 
+def tokenizer_sources(values: list[str] | None) -> dict[str, str]:
+    """Read the values of `--tokenizer`, and refuse a mistyped path at once.
+
+    A name on Hugging Face can only be checked by loading it.
+    """
+    sources = by_model(values)
+    for source in sources.values():
+        is_path = source.startswith(("/", ".", "~")) or source.count("/") > 1
+        is_path = is_path or os.path.exists(source)  # noqa: PTH110
+        if not source or (is_path and not os.path.isdir(os.path.expanduser(source))):  # noqa: PTH111, PTH112
+            message = f"{source!r} is not a folder on this machine"
+            raise typer.BadParameter(message, param_hint="--tokenizer")
+    return sources
+
+
+class LogLevelName(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+LogLevel = Annotated[
+    LogLevelName, typer.Option(case_sensitive=False, help="The least severe messages to log.")
+]
 Token = Annotated[
     str | None,
     typer.Option(
         envvar="KVATLAS_TOKEN",
-        callback=_secret,
-        help="What kvatlas's own servers ask of each other and of operators, away from loopback.",
+        callback=_check_secret,
+        help="The token that kvatlas's servers ask of each other and of operators. "
+        "It is required away from loopback.",
     ),
 ]
 NoToken = Annotated[
-    bool, typer.Option("--insecure-no-token", help="Do without it, also away from loopback.")
+    bool, typer.Option("--insecure-no-token", help="Ask for no token, even away from loopback.")
 ]
 WorkerKey = Annotated[
     str | None,
-    typer.Option(envvar="KVATLAS_WORKER_KEY", callback=_secret, help="The engines' --api-key."),
+    typer.Option(
+        envvar="KVATLAS_WORKER_KEY", callback=_check_secret, help="The engines' --api-key."
+    ),
 ]
 CaFile = Annotated[
     str | None,
     typer.Option(
         metavar="FILE",
-        callback=_authorities,
+        callback=_check_ca_file,
         help="Further certificates to trust for HTTPS, in PEM.",
     ),
 ]
@@ -82,9 +118,9 @@ ChatTemplates = Annotated[
 EngineName = StrEnum("EngineName", {name: name for name in ENGINES})  # type: ignore[misc]
 
 
-def set_up_log(*, quiet: bool = False) -> None:
+def set_up_log(level: LogLevelName) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("kvatlas").setLevel(logging.WARNING if quiet else logging.INFO)
+    logging.getLogger("kvatlas").setLevel(level.upper())
 
 
 def fail(error: Exception) -> NoReturn:
@@ -115,18 +151,20 @@ def read_template(path: str) -> "ChatTemplate":
 
     try:
         return ChatTemplate(Path(path).expanduser().read_text("utf-8-sig"))
-    except (OSError, ValueError, RuntimeError) as error:  # the last is for an unknown ~user
+    except (OSError, ValueError, RuntimeError) as error:  # The last is for an unknown ~user.
         why = error.strerror if isinstance(error, OSError) else error
         raise typer.BadParameter(f"{path}: {why}", param_hint="--chat-template") from None
 
 
 def by_model(values: list[str] | None) -> dict[str, str]:
-    """The empty name stands for every model."""
+    """Read values of the form `[MODEL=]VALUE`. The empty name stands for every model."""
     found = {}
     for value in values or ():
         model, separator, rest = value.partition("=")
-        named = separator and not Path(value).exists()
-        found[model if named else ""] = rest if named else value
+        if separator and not os.path.exists(value):  # noqa: PTH110
+            found[model] = rest
+        else:
+            found[""] = value
     return found
 
 
@@ -136,6 +174,7 @@ def worker_specs(texts: list[str] | None, flag: str) -> list[WorkerSpec]:
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
     urls = [spec.base_url for spec in specs]
-    if twice := next((url for url in urls if urls.count(url) > 1), None):
-        raise typer.BadParameter(f"{twice} is named twice", param_hint=flag)
+    for url, count in Counter(urls).items():
+        if count > 1:
+            raise typer.BadParameter(f"{url} is named twice", param_hint=flag)
     return specs

@@ -15,6 +15,7 @@ from kvatlas.cli.common import (
     WorkerKey,
     by_model,
     read_template,
+    tokenizer_sources,
     worker_specs,
 )
 from kvatlas.cli.config import Config
@@ -54,7 +55,7 @@ def doctor(
         ca_file=ca_file,
     )
     templates = {name: read_template(path) for name, path in by_model(chat_template).items()}
-    tokenizers = TokenizerSettings(by_model(tokenizer), templates)
+    tokenizers = TokenizerSettings(tokenizer_sources(tokenizer), templates)
     # The findings say everything that the log would.
     logging.getLogger("kvatlas").addHandler(logging.NullHandler())
     is_healthy = asyncio.run(_examine_all(settings, tokenizers, as_json=as_json))

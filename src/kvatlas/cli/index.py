@@ -11,6 +11,8 @@ from kvatlas.cli.common import (
     CaFile,
     EngineName,
     Host,
+    LogLevel,
+    LogLevelName,
     NoToken,
     Port,
     Token,
@@ -93,6 +95,7 @@ def index(
     token: Token = None,
     insecure_no_token: NoToken = False,
     ca_file: CaFile = None,
+    log_level: LogLevel = LogLevelName.INFO,
     config: Config = None,
 ) -> None:
     """Serve the index over HTTP, with the API of Dynamo's standalone indexer."""
@@ -127,7 +130,7 @@ def index(
         admin_auth=AdminAuth(token, insecure_no_token),
         ca_file=ca_file,
     )
-    set_up_log()
+    set_up_log(log_level)
     run_server(running(settings))
 
 

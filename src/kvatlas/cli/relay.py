@@ -8,6 +8,8 @@ from kvatlas.cli.common import (
     CaFile,
     EngineName,
     Host,
+    LogLevel,
+    LogLevelName,
     NoToken,
     Port,
     Token,
@@ -75,6 +77,7 @@ def relay(
     insecure_no_token: NoToken = False,
     worker_key: WorkerKey = None,
     ca_file: CaFile = None,
+    log_level: LogLevel = LogLevelName.INFO,
     config: Config = None,
 ) -> None:
     """Keep a journal of an unmodified engine's KV events, and serve /kv_recover from it."""
@@ -105,7 +108,7 @@ def relay(
         admin_auth=AdminAuth(token, insecure_no_token),
         credentials=Credentials(worker_key or token, ca_file),
     )
-    set_up_log()
+    set_up_log(log_level)
     run_server(running(settings))
 
 

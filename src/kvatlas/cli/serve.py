@@ -1,9 +1,10 @@
-"""`kvatlas serve`."""
+"""The command `kvatlas serve`."""
 
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from kvatlas.cli.common import (
@@ -11,6 +12,8 @@ from kvatlas.cli.common import (
     CaFile,
     ChatTemplates,
     Host,
+    LogLevel,
+    LogLevelName,
     NoToken,
     Port,
     Token,
@@ -22,10 +25,12 @@ from kvatlas.cli.common import (
     read_template,
     run_server,
     set_up_log,
+    split_commas,
+    tokenizer_sources,
     worker_specs,
 )
 from kvatlas.cli.config import Config
-from kvatlas.gateway.settings import GatewaySettings
+from kvatlas.gateway.settings import CorsSettings, GatewaySettings
 from kvatlas.routing.policies import POLICIES
 from kvatlas.tenants.file import TenantFile
 from kvatlas.web.admin_auth import AdminAuth
@@ -38,11 +43,40 @@ class Inconclusive(StrEnum):
 
 def _seconds(meaning: str, least: float = 0.01) -> Any:
     def check(value: float) -> float:
-        if not least <= value <= 1e6:  # which NaN fails too
+        if not least <= value <= 1e6:  # NaN fails this test too.
             raise typer.BadParameter(f"it must be from {least} to 1000000 seconds")
         return value
 
     return typer.Option(metavar="SECONDS", callback=check, help=meaning)
+
+
+def _cors_list(what: str) -> Any:
+    return typer.Option(
+        metavar="LIST", help=f"The {what} that browsers may use, with commas or as a JSON list."
+    )
+
+
+def _read_list(text: str, flag: str) -> list[str]:
+    if not text.strip().startswith("["):
+        return split_commas(text)
+    try:
+        return msgspec.json.decode(text, type=list[str])
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(
+            f"it is no JSON list of strings: {error}", param_hint=flag
+        ) from None
+
+
+def _read_aliases(texts: list[str] | None) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for text in texts or ():
+        name, _, model = (part.strip() for part in text.partition("="))
+        if not name or not model:
+            message = f"expected NAME=MODEL, not {text!r}"
+            raise typer.BadParameter(message, param_hint="--model-alias")
+        if aliases.setdefault(name, model) != model:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint="--model-alias")
+    return aliases
 
 
 def serve(
@@ -59,16 +93,21 @@ def serve(
         str | None,
         typer.Option(
             metavar="NAME_OR_FOLDER",
-            help=f"For those; tiny and tiny-hybrid need no download.  [default: {DEFAULT_MODEL}]",
+            help=f"The model of kvatlas's own workers; tiny and tiny-hybrid need no download.  "
+            f"[default: {DEFAULT_MODEL}]",
         ),
     ] = None,
     local_workers: Annotated[
         int | None,
-        typer.Option(min=0, max=64, help="How many; 0 waits for the admin API.  [default: 2]"),
+        typer.Option(
+            min=0,
+            max=64,
+            help="The number of its own workers; 0 waits for the admin API.  [default: 2]",
+        ),
     ] = None,
     workers_file: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="One such worker on each line. It is watched."),
+        typer.Option(metavar="FILE", help="A watched file with a worker on each line."),
     ] = None,
     workers_dns: Annotated[
         list[str] | None,
@@ -84,11 +123,25 @@ def serve(
     ] = "127.0.0.1",
     admin_port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="Their port.  [default: 9180, or else a free one]"),
+        typer.Option(min=0, max=65535, help="The admin port.  [default: 9180, or else a free one]"),
     ] = None,
     policy: Annotated[
         str, typer.Option(metavar="NAME", help=f"One of {', '.join(POLICIES)}.")
     ] = GatewaySettings.policy,
+    model_alias: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=MODEL",
+            help="Serve MODEL when a client asks for NAME, in which * stands for any characters; "
+            "repeat it for each.",
+        ),
+    ] = None,
+    allowed_origins: Annotated[str, _cors_list("origins")] = "*",
+    allowed_methods: Annotated[str, _cors_list("methods")] = "*",
+    allowed_headers: Annotated[str, _cors_list("headers")] = "*",
+    allow_credentials: Annotated[
+        bool, typer.Option("--allow-credentials", help="Let browsers send their credentials.")
+    ] = False,
     tokenizer: Tokenizers = None,
     chat_template: ChatTemplates = None,
     peers: Annotated[
@@ -124,19 +177,19 @@ def serve(
         int, typer.Option(min=1, help="Refuse larger requests.")
     ] = GatewaySettings.max_body_bytes,
     max_in_flight: Annotated[
-        int, typer.Option(min=1, help="Answer 429 beyond so many requests.")
+        int, typer.Option(min=1, help="Answer 429 beyond so many requests in flight.")
     ] = GatewaySettings.max_in_flight,
     max_worker_requests: Annotated[
-        int, typer.Option(min=1, help="The same for each worker, whoever sent them.")
+        int, typer.Option(min=1, help="The limit on each worker's requests, whoever sent them.")
     ] = GatewaySettings.max_worker_requests,
     worker_timeout: Annotated[
-        float, _seconds("For a worker's silence, before or within an answer.")
+        float, _seconds("How long a worker may be silent, before or within an answer.")
     ] = GatewaySettings.worker_timeout,
     client_timeout: Annotated[
-        float, _seconds("For a client that stops sending or reading.")
+        float, _seconds("How long a client may stop sending or reading.")
     ] = GatewaySettings.client_timeout,
     drain_seconds: Annotated[
-        float, _seconds("For answers in progress, after SIGTERM.", 0)
+        float, _seconds("How long answers in progress may take after SIGTERM.", 0)
     ] = GatewaySettings.drain_seconds,
     history: Annotated[
         int, typer.Option(min=0, max=10**6, help="Requests to keep for `kvatlas explain`.")
@@ -144,7 +197,7 @@ def serve(
     request_log: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Append each one's explanation as JSON; - is standard output."
+            metavar="FILE", help="Append each request's record as JSON; - is standard output."
         ),
     ] = None,
     record_trace: Annotated[
@@ -155,28 +208,31 @@ def serve(
     insecure_no_token: NoToken = False,
     worker_key: WorkerKey = None,
     ca_file: CaFile = None,
+    log_level: LogLevel = LogLevelName.INFO,
     config: Config = None,
 ) -> None:
     """Route OpenAI-style requests to the workers that have their prefix cached."""
-    # Imported here, so that other commands do not load Jinja and tokenizers.
+    # This is imported here, so that other commands do not load Jinja and tokenizers.
     from kvatlas.gateway.app import running
 
-    workers, found = worker_specs(worker, "--worker"), worker_specs(workers_dns, "--workers-dns")
-    if (policy := policy.strip().lower()) not in POLICIES:
+    workers = worker_specs(worker, "--worker")
+    dns_workers = worker_specs(workers_dns, "--workers-dns")
+    policy = policy.strip().lower()
+    if policy not in POLICIES:
         raise typer.BadParameter(f"choose one of {', '.join(POLICIES)}", param_hint="--policy")
-    named = bool(workers or found or workers_file)
-    if named and (model is not None or local_workers):
+    has_named_workers = bool(workers or dns_workers or workers_file)
+    if has_named_workers and (model is not None or local_workers):
         message = "--model and --local-workers are for the workers that start when none is named"
         raise typer.BadParameter(message, param_hint="--worker")
 
-    set_up_log()
+    set_up_log(log_level)
     try:
-        watched = None if tenants is None else TenantFile(tenants)
+        tenant_file = None if tenants is None else TenantFile(tenants)
     except ValueError as error:
         raise typer.BadParameter(
             f"{error}; `kvatlas tenants add` makes such a file", param_hint="--tenants"
         ) from None
-    paths = by_model(chat_template)
+    template_paths = by_model(chat_template)
     settings = GatewaySettings(
         workers,
         host=host,
@@ -184,10 +240,17 @@ def serve(
         admin_host=admin_host,
         admin_port=admin_port,
         max_body_bytes=max_body_bytes,
+        model_aliases=_read_aliases(model_alias),
+        cors=CorsSettings(
+            _read_list(allowed_origins, "--allowed-origins"),
+            _read_list(allowed_methods, "--allowed-methods"),
+            _read_list(allowed_headers, "--allowed-headers"),
+            allow_credentials,
+        ),
         peers=peer_urls(peers),
-        tokenizers=by_model(tokenizer),
-        chat_templates={name: read_template(path) for name, path in paths.items()},
-        tenants=watched,
+        tokenizers=tokenizer_sources(tokenizer),
+        chat_templates={name: read_template(path) for name, path in template_paths.items()},
+        tenants=tenant_file,
         allow_inconclusive=inconclusive is Inconclusive.ALLOW,
         workers_file=workers_file,
         workers_dns=workers_dns or (),
@@ -205,7 +268,7 @@ def serve(
         request_log=request_log and request_log.expanduser(),
         record_trace=record_trace and record_trace.expanduser(),
     )
-    if named or local_workers == 0:
+    if has_named_workers or local_workers == 0:
         run_server(running(settings))
         return
 
@@ -216,6 +279,7 @@ def serve(
         flags, checkpoint = fetch_model(model)
     except ValueError as error:
         fail(error)
-    if template := paths.get(model) or paths.get(""):
+    template = template_paths.get(model) or template_paths.get("")
+    if template:
         flags.append(f"--chat-template={template}")
     run_server(running_with_local_workers(settings, model, local_workers or 2, flags, checkpoint))

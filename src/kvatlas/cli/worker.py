@@ -18,6 +18,8 @@ import typer
 from kvatlas.cli.common import (
     DEFAULT_MODEL,
     Host,
+    LogLevel,
+    LogLevelName,
     NoToken,
     Port,
     Token,
@@ -126,6 +128,7 @@ def worker(
     ] = None,
     token: Token = None,
     insecure_no_token: NoToken = False,
+    log_level: LogLevel = LogLevelName.INFO,
     config: Config = None,
     # These two flags of vLLM are accepted and ignored, because their features are always on.
     enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
@@ -170,7 +173,7 @@ def worker(
         trtllm_events=trtllm_events,
         admin_auth=AdminAuth(token, insecure_no_token),
     )
-    set_up_log(quiet=supervised)
+    set_up_log(LogLevelName.WARNING if supervised else log_level)
     try:
         loaded = load_model(settings)
     except ValueError as error:

@@ -25,11 +25,13 @@ async def describe_server(client: EngineClient, engine: EngineAdapter | None) ->
         return await fetcher.describe(engine)
     # The default comes last, since other engines imitate its pages.
     others = [other for other in ENGINES.values() if other is not DEFAULT_ENGINE]
+    engine = DEFAULT_ENGINE
     for candidate in (*others, DEFAULT_ENGINE):
         if candidate.recognizes(await fetcher.pages(candidate)):
-            return await fetcher.describe(candidate)
+            engine = candidate
+            break
     # A page that failed may be the very one that would have shown another engine.
-    guess = await fetcher.describe(DEFAULT_ENGINE)
+    guess = await fetcher.describe(engine)
     return guess._replace(failure=next(iter(fetcher.failures.values()), None))
 
 

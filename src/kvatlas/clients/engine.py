@@ -1,5 +1,6 @@
 """The calls that kvatlas makes to an engine on its own behalf: models, health and tokenizing."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import aiohttp
@@ -7,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from kvatlas._native import tokens_from_json
-from kvatlas.api import completions, responses
+from kvatlas.api import completions, embeddings, responses
 from kvatlas.api.inputs import Rendered
 from kvatlas.clients.session import as_payload, describe_error
 from kvatlas.engines import engine_of_models
@@ -15,8 +16,8 @@ from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.scope import Media, Prompt, Scope
 
-_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_RENDER_TIMEOUT = aiohttp.ClientTimeout(total=20)
+_CALL_SECONDS = 5.0
+_RENDER_SECONDS = 20.0
 _TRY_AGAIN_STATUSES = (408, 429)
 _T = TypeVar("_T")
 
@@ -96,13 +97,26 @@ class EngineClient:
                 raise
             return None
 
-    async def check_health(self) -> None:
-        await self._call("/health")
+    async def check_health(self, path: str = "/health") -> None:
+        await self._call(path)
 
-    async def generate_one_token(self, model: str) -> None:
-        """Send the smallest request that needs the model to run."""
-        body = {"model": model, "prompt": "Hi", "max_tokens": 1}
-        await self._call(completions.ROUTE.path, msgspec.json.encode(body))
+    async def run_model(
+        self, model: str, seconds: float | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Have the model embed one word, or generate one token if it does not embed.
+
+        The embedding comes first, because an engine that generates refuses it at once, whereas an
+        SGLang embedding server accepts a completion and then fails on it.
+        """
+        embedding = msgspec.json.encode({"model": model, "input": "Hi"})
+        completion = msgspec.json.encode({"model": model, "prompt": "Hi", "max_tokens": 1})
+        try:
+            await self._call(embeddings.ROUTE.path, embedding, None, seconds, extra_headers=headers)
+        except EngineError as error:
+            if error.may_pass:
+                raise
+            path = completions.ROUTE.path
+            await self._call(path, completion, None, seconds, extra_headers=headers)
 
     async def tokenize(
         self, body: dict[str, Any], authorization: str | None, path: str = "/tokenize"
@@ -116,7 +130,7 @@ class EngineClient:
 
     async def render(self, path: str, body: bytes, authorization: str | None) -> Rendered:
         """Return the prompt that a request becomes. The worker fetches any media that it names."""
-        answer = await self._call(f"{path}/render", body, authorization, _RENDER_TIMEOUT)
+        answer = await self._call(f"{path}/render", body, authorization, _RENDER_SECONDS)
         try:
             return _read_rendered(answer)
         except (ValueError, KeyError, msgspec.DecodeError) as error:
@@ -142,13 +156,17 @@ class EngineClient:
         path: str,
         body: bytes | None = None,
         authorization: str | None = None,
-        timeout: aiohttp.ClientTimeout = _TIMEOUT,  # noqa: ASYNC109
+        seconds: float | None = None,
+        *,
+        extra_headers: Mapping[str, str] | None = None,
     ) -> bytes:
         headers = {} if body is None else {"content-type": "application/json"}
+        headers.update(extra_headers or {})
         if authorization is not None and "authorization" not in self._session.headers:
             headers["authorization"] = authorization
         if self._session.closed:
             raise EngineError("the worker has left")
+        timeout = aiohttp.ClientTimeout(total=seconds or _CALL_SECONDS)
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",

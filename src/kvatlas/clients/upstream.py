@@ -84,6 +84,10 @@ class UpstreamConnection(asyncio.Protocol):
         self._done = False
         self._reusable = False
 
+    @property
+    def is_relaying(self) -> bool:
+        return self._sink is not None
+
     async def send_request(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait until the response's body has begun or ended."""
         self._reset()
@@ -232,7 +236,7 @@ class UpstreamConnection(asyncio.Protocol):
 class ConnectionPool:
     """The keep-alive connections to one worker.
 
-    `read_timeout` is the read timeout: the seconds for which the worker may send nothing, before a
+    `read_timeout` gives the seconds for which the worker may send nothing, before a
     response or within one.
     """
 
@@ -294,10 +298,21 @@ class ConnectionPool:
         elif connection.error is None:
             self._idle.append(connection)
 
+    @property
+    def has_open_requests(self) -> bool:
+        """Whether some request is waiting for the worker, and not for a slow client."""
+        return any(not connection.paused for connection in self._active)
+
     def fail_waiting(self, why: str) -> None:
         """Fail every request that is waiting for the worker, and not for a slow client."""
         for connection in self._active:
             if not connection.paused:
+                connection.fail(UpstreamFault.BROKEN, why)
+
+    def fail_unanswered(self, why: str) -> None:
+        """Fail the requests of which the client has been sent nothing, so that they are retried."""
+        for connection in self._active:
+            if not connection.is_relaying:
                 connection.fail(UpstreamFault.BROKEN, why)
 
     def close(self) -> None:

@@ -62,6 +62,10 @@ class MetricNames(Struct, frozen=True, kw_only=True):
     """The gauges that add up to the engine's running and waiting requests."""
     rank_label: str | None = None
     """The label that gives a sample's data-parallel rank."""
+    progress_counters: tuple[str, ...] = ()
+    """Counters that rise while the engine computes."""
+    awake_gauge: tuple[str, str, str] | None = None
+    """The name, a label and its value, of the gauge that is 0 while the engine sleeps."""
     hit_counters: tuple[HitCounter, ...]
     counts_blocks: bool = False
     """The hit counters count whole blocks, so they do not rise by a prompt's exact length."""
@@ -166,6 +170,6 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     """Gives the `model` that selects a LoRA adapter, from the base model's name and its own."""
     sums_batch_hits: bool = False
     """For several prompts the engine reports the sum of their hits, and not the last one's."""
-    health_check_generates: bool = False
-    """`/health` runs the model, so the gateway calls it only when it suspects a fault."""
+    ready_path: str = "/health"
+    """The cheap check for each poll. If it is not `/health`, that is called only on suspicion."""
     setup_flags: SetupFlags

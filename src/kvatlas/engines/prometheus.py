@@ -26,6 +26,9 @@ class LoadReport(NamedTuple):
     """The running and waiting requests of each data-parallel rank."""
     start_time: float | None
     """When the engine's process started. A new value shows a restart."""
+    progress: float
+    """A number that rises while the engine computes."""
+    is_asleep: bool
 
 
 class HitTotals(NamedTuple):
@@ -61,9 +64,17 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
     """Read a worker's load. Each tensor-parallel part of a rank may repeat the rank's gauges."""
     gauges: dict[tuple[int, str], int] = {}
     start_time = None
-    for name, labels, value in read_samples(text, (*names.request_gauges, _START_TIME)):
+    progress = 0.0
+    is_asleep = False
+    awake_name, awake_label, awake_value = names.awake_gauge or (_START_TIME, "", "")
+    wanted = (*names.request_gauges, *names.progress_counters, awake_name, _START_TIME)
+    for name, labels, value in read_samples(text, wanted):
         if name == _START_TIME:
             start_time = value
+        elif name == awake_name:
+            is_asleep |= labels.get(awake_label) == awake_value and value == 0
+        elif name in names.progress_counters:
+            progress += value
         elif value < _MAX_REQUESTS:
             rank = labels.get(names.rank_label or "", "")
             key = (int(rank) if re.fullmatch("[0-9]{1,4}", rank) else 0, name)
@@ -71,7 +82,7 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
     requests = Counter[int]()
     for (rank_number, _), count in gauges.items():
         requests[rank_number] += count
-    return LoadReport(requests, start_time)
+    return LoadReport(requests, start_time, progress, is_asleep)
 
 
 def read_hit_totals(text: bytes, candidates: Iterable[MetricNames]) -> HitTotals | None:

@@ -40,6 +40,7 @@ class _SglangInfo(Struct):
     dp_size: RankCount | None = None
     tokenizer_path: str | None = None
     enable_cache_report: bool = False
+    frontend: str = "python"
 
 
 def _recognizes(pages: ServerPages) -> bool:
@@ -60,7 +61,8 @@ def _describe(pages: ServerPages) -> EngineInfo:
         block_size=block_size or GUESSED_BLOCK_SIZE,
         ranks=len(sources) or info.dp_size,
         tokenizer=info.tokenizer_path,
-        omits_zero_hits=info.enable_cache_report,
+        # The Rust front end leaves out the hits of some routes altogether.
+        omits_zero_hits=info.enable_cache_report and info.frontend == "python",
     )
 
 
@@ -97,6 +99,7 @@ ADAPTER = EngineAdapter(
             "sglang_num_queue_reqs",
         ),
         rank_label="dp_rank",
+        progress_counters=("sglang:realtime_tokens_total", "sglang:generation_tokens_total"),
         hit_counters=(
             HitCounter("sglang:prompt_tokens_total", queried_tokens=1),
             HitCounter("sglang:cached_tokens_total", hit_tokens=1),
@@ -108,7 +111,7 @@ ADAPTER = EngineAdapter(
     describe=_describe,
     lora_model_name=_lora_model_name,
     sums_batch_hits=True,
-    health_check_generates=True,
+    ready_path="/ready",  # Its /health runs the model, and takes at least a second.
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",
         caching="start it without --disable-radix-cache",

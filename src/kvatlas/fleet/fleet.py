@@ -36,7 +36,7 @@ class Fleet:
     def __init__(self, settings: FleetSettings, index: Index, router: Router) -> None:
         self.workers: dict[str, Worker] = {}
         """The workers by their URL."""
-        self.models = ModelCatalog()
+        self.models = ModelCatalog(settings.model_aliases)
         self.on_join: list[Callable[[Worker], None]] = []
         """Called when a worker has come up, which it may do many times."""
         self.on_leave: list[Callable[[Worker], None]] = []
@@ -46,8 +46,9 @@ class Fleet:
         self._targets: dict[Worker, list[Target]] = {}
         self._polls: dict[Worker, asyncio.Task[None]] = {}
         self._scrapes: dict[Worker, asyncio.Task[None]] = {}
+        self._cordoned: set[str] = set()
         self._closings: set[asyncio.Task[None]] = set()
-        self._last_extra_poll = 0.0
+        self._poll_starts: dict[Worker, float] = {}
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -63,6 +64,8 @@ class Fleet:
     def set_workers(self, specs: Sequence[WorkerSpec]) -> None:
         """Replace the workers. One that leaves gets no new request, and finishes those it has."""
         before = {worker.spec: worker for worker in self.workers.values()}
+        # A worker stays cordoned when only its options change.
+        self._cordoned = {one.base_url for one in self.workers.values() if one.is_cordoned}
         leaving = [before[spec] for spec in before.keys() - set(specs)]
         for worker in leaving:
             self._close(worker)
@@ -79,15 +82,26 @@ class Fleet:
             if running:
                 await asyncio.wait(running, timeout=timeout)
 
-    async def poll_now(self) -> None:
-        """Poll all workers early. Callers share these polls, so that they cannot flood workers."""
+    async def poll_now(self, workers: Sequence[Worker]) -> None:
+        """Wait briefly for a poll of these workers that begins after this call.
+
+        Callers share these polls, and they are spaced out, so that callers cannot flood a worker.
+        """
         called_at = time.monotonic()
-        await asyncio.sleep(self._last_extra_poll + _EXTRA_POLL_SPACING_SECONDS - called_at)
-        if self._last_extra_poll < called_at:
-            self._last_extra_poll = time.monotonic()
-            self._start_polls()
-        if self._polls:
-            await asyncio.wait(self._polls.values(), timeout=_POLL_WAIT_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_WAIT_SECONDS):
+                await asyncio.gather(*(self._poll_after(one, called_at) for one in workers))
+
+    async def _poll_after(self, worker: Worker, earliest: float) -> None:
+        while worker in self._polls:
+            poll = self._polls[worker]
+            started_at = self._poll_starts[worker]
+            await asyncio.wait([poll])
+            if started_at >= earliest:
+                return
+            await asyncio.sleep(started_at + _EXTRA_POLL_SPACING_SECONDS - time.monotonic())
+            if self._polls.get(worker) is poll:
+                self._start_poll(worker)
 
     def has_worker_up(self) -> bool:
         return any(worker.is_up for worker in self.workers.values())
@@ -106,11 +120,13 @@ class Fleet:
         worker = Worker(
             spec, self._settings, self._index, on_change=self._changed, on_events=self._on_events
         )
-        self._polls[worker] = asyncio.create_task(self._poll(worker))
+        worker.is_cordoned = spec.base_url in self._cordoned
+        self._start_poll(worker)
         return worker
 
     def _close(self, worker: Worker) -> None:
         tasks = [self._polls.pop(worker)]
+        del self._poll_starts[worker]
         if worker in self._scrapes:
             tasks.append(self._scrapes.pop(worker))
         for task in tasks:
@@ -129,9 +145,20 @@ class Fleet:
 
     def _changed(self, worker: Worker) -> None:
         pools = self.models.update(worker)
-        has_events = bool(worker.subscriptions.ranks) and not worker.shares_events
+        # Without a rank header the engine chooses the rank, so no rank's hit can be promised.
+        can_steer = worker.rank_header.offset is not None
+        has_events = bool(worker.subscriptions.ranks) and can_steer and not worker.shares_events
         self._targets[worker] = [
-            Target(name, worker.url, pools, rank, worker.epoch, has_events, worker.info.block_size)
+            Target(
+                name,
+                worker.url,
+                pools,
+                rank,
+                worker.epoch,
+                has_events,
+                worker.info.block_size,
+                worker.is_cordoned,
+            )
             for name, rank in worker.target_names().items()
         ]
         self._publish_targets()
@@ -146,12 +173,13 @@ class Fleet:
     async def _poll_forever(self) -> None:
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
-            self._start_polls()
+            for worker, poll in self._polls.items():
+                if poll.done():
+                    self._start_poll(worker)
 
-    def _start_polls(self) -> None:
-        for worker, poll in self._polls.items():
-            if poll.done():
-                self._polls[worker] = asyncio.create_task(self._poll(worker))
+    def _start_poll(self, worker: Worker) -> None:
+        self._poll_starts[worker] = time.monotonic()
+        self._polls[worker] = asyncio.create_task(self._poll(worker))
 
     async def _poll(self, worker: Worker) -> None:
         joined = await worker.refresh(lambda: self._has_backup(worker))
@@ -161,7 +189,8 @@ class Fleet:
         if joined or worker.shares_events:
             self._find_shared_events()
         # The scrape is a task of its own, so that slow metrics do not hold up the next poll.
-        if worker.is_up and (worker not in self._scrapes or self._scrapes[worker].done()):
+        is_scraping = worker in self._scrapes and not self._scrapes[worker].done()
+        if worker.answers_polls and not is_scraping:
             self._scrapes[worker] = asyncio.create_task(self._scrape(worker))
 
     async def _scrape(self, worker: Worker) -> None:
@@ -175,7 +204,8 @@ class Fleet:
 
     def _has_backup(self, worker: Worker) -> bool:
         others = (other for other in self.workers.values() if other is not worker)
-        return any(other.is_up and other.base_model == worker.base_model for other in others)
+        serving = (other for other in others if other.is_up and not other.is_cordoned)
+        return any(other.base_model == worker.base_model for other in serving)
 
     def _find_shared_events(self) -> None:
         """Find workers that name the same event endpoint, of which at most one can be right.

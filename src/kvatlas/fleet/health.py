@@ -10,8 +10,9 @@ from collections.abc import Callable
 from kvatlas.clients.engine import EngineClient, EngineError
 
 ERRORS_BEFORE_TEST = 5
-"""After so many error answers in a row, the worker must generate a token for the gateway."""
+"""After so many error answers in a row, the worker must pass a test request of the gateway."""
 
+_HEALTH_PATH = "/health"
 _UNHEALTHY_STATUSES = (None, 500, 502, 503)
 
 
@@ -34,7 +35,7 @@ class Health:
         """
         self._errors_in_a_row += 1
         if self._shared_check is None or self._shared_check.done():
-            self._shared_check = asyncio.create_task(self._check())
+            self._shared_check = asyncio.create_task(self._check(_HEALTH_PATH))
         error = await asyncio.shield(self._shared_check)
         return None if error is None or error.timed_out else str(error)
 
@@ -42,30 +43,34 @@ class Health:
         """Have the next poll test the worker, since it has left a request unanswered."""
         self._errors_in_a_row = ERRORS_BEFORE_TEST
 
-    async def at_poll(self, model: str, *, routine: bool, has_backup: Callable[[], bool]) -> None:
+    async def at_poll(
+        self, model: str, *, ready_path: str | None, has_backup: Callable[[], bool]
+    ) -> None:
         """Run the periodic health check, and raise EngineError if the worker must be ejected.
 
-        Without `routine`, `/health` is called only if it failed last time. A model's last worker is
-        not ejected for failing the test generation, so that clients see the engine's own errors.
+        `ready_path` is the routine check, and `/health` is called if it failed last time. A model's
+        last worker is not ejected for failing the test request, so that clients see the engine's
+        own errors.
         """
-        if routine or self._last_check_failed:
-            failure = await self._check()
+        paths = [ready_path, _HEALTH_PATH if self._last_check_failed else None]
+        for path in dict.fromkeys(filter(None, paths)):
+            failure = await self._check(path)
             if failure is not None:
                 raise failure
         if self._errors_in_a_row < ERRORS_BEFORE_TEST or not has_backup():
             return
         try:
-            await self._client.generate_one_token(model)
+            await self._client.run_model(model)
         except EngineError as error:
             if (error.timed_out or error.status in (500, 502)) and has_backup():
                 message = f"it fails the smallest request: {error}"
                 raise EngineError(message, timed_out=error.timed_out) from None
         self._errors_in_a_row = 0
 
-    async def _check(self) -> EngineError | None:
-        """Call `/health`, and return its error if that shows an unhealthy worker."""
+    async def _check(self, path: str) -> EngineError | None:
+        """Call a health route, and return its error if that shows an unhealthy worker."""
         try:
-            await self._client.check_health()
+            await self._client.check_health(path)
         except EngineError as error:
             self._last_check_failed = error.status in _UNHEALTHY_STATUSES
             return error if self._last_check_failed else None

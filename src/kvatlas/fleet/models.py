@@ -1,6 +1,7 @@
 """Which workers serve each model name that a client may ask for."""
 
-from collections.abc import Callable, Iterable
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,8 @@ from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.fleet.worker import Worker
 from kvatlas.scope import Adapter, Scope
+
+_LONGEST_NAME = 1024
 
 
 @dataclass(eq=False)
@@ -38,7 +41,8 @@ MayUse = Callable[[str, ModelPool], bool]
 class ModelCatalog:
     """The fleet's model pools. A pool lasts as long as some worker lists its model."""
 
-    def __init__(self) -> None:
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._aliases = aliases
         self._by_id: dict[str, ModelPool] = {}
         self._by_name: dict[str, list[ModelPool]] = {}
         self._memberships: dict[Worker, dict[ModelPool, dict[str, Any]]] = {}
@@ -63,10 +67,25 @@ class ModelCatalog:
                 self._remove(pool)
         return frozenset(pool.id for pool in pools if worker.is_up)
 
+    def aliased_model(self, name: str | None) -> str | None:
+        """Return the model that a name is an alias of. The name of a served model is never one."""
+        if not name or not self._aliases or self.named(name):
+            return None
+        if name in self._aliases:
+            return self._aliases[name]
+        patterns = (alias for alias in self._aliases if "*" in alias)
+        matching = (one for one in patterns if fnmatch.fnmatchcase(name[:_LONGEST_NAME], one))
+        return next((self._aliases[alias] for alias in matching), None)
+
+    def all_available(self, may_use: MayUse) -> list[ModelPool]:
+        """Return one pool for each kind of worker that is up, for requests that name no model."""
+        pools = (pool for pool in self._by_id.values() if pool.name == pool.base_model.id)
+        return [pool for pool in pools if pool.workers_up and may_use(pool.name, pool)]
+
     def available(self, name: str | None, may_use: MayUse) -> list[ModelPool]:
         """Return the pools that can serve a name now, and that the caller may use."""
         if not name:  # As with vLLM itself, the name may be left out if there is no choice.
-            base_names = {pool.base_model.id for pool in self._by_id.values()}
+            base_names = {one.base_model.id for one in self._memberships if one.base_model}
             name = base_names.pop() if len(base_names) == 1 else ""
         return [pool for pool in self.named(name) if pool.workers_up and may_use(name, pool)]
 
@@ -89,6 +108,9 @@ class ModelCatalog:
             for pool, entry in self._memberships.get(worker, {}).items():
                 if worker.is_up and pool.name not in entries and may_use(pool.name, pool):
                     entries[pool.name] = entry
+        for alias, model in self._aliases.items():
+            if model in entries and alias not in entries and "*" not in alias:
+                entries[alias] = {**entries[model], "id": alias}
         return list(entries.values())
 
     def _pool_of(self, worker: Worker, model: ServedModel) -> ModelPool:

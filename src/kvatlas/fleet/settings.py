@@ -1,7 +1,7 @@
 """What an operator says about the workers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -62,6 +62,8 @@ class FleetSettings:
     workers_file: Path | None = None
     workers_dns: Sequence[str] = ()
     """Texts for `WorkerSpec.parse`, each with a host name that stands for all its addresses."""
+    model_aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names for served models. A `*` in a name stands for any characters."""
     worker_key: str | None = field(default=None, repr=False)
     own_credentials: Credentials = field(default_factory=Credentials)
     """The credentials for kvatlas's other servers, such as a relay beside a worker."""

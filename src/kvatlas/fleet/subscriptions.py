@@ -46,9 +46,17 @@ class WorkerSubscriptions:
         return (rank.subscription for rank in self.ranks)
 
     @property
+    def is_connected(self) -> bool:
+        return bool(self.ranks) and all(one.connected.is_set() for one in self)
+
+    @property
     def needs_discovery(self) -> bool:
         """Whether the last discovery was incomplete, or a publisher may have moved since."""
         return not (self._is_settled and all(one.connected.is_set() for one in self))
+
+    def rank_numbers(self) -> list[int]:
+        """Return the numbers of the ranks, if there are several."""
+        return [rank for _, rank, _ in self.ranks if rank is not None]
 
     def update(self, model: ServedModel, discovered: DiscoveredRanks) -> bool:
         """Subscribe to the discovered ranks. Tell whether they differ from the earlier ones."""

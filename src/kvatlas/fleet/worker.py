@@ -15,15 +15,18 @@ from kvatlas.engines.models import ServedModel
 from kvatlas.engines.prometheus import LoadReport, read_load
 from kvatlas.fleet.discovery import discover_ranks
 from kvatlas.fleet.health import Health
+from kvatlas.fleet.progress import ProgressWatch
+from kvatlas.fleet.rank_header import RANK_HEADER, RankHeader
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.subscriptions import WorkerSubscriptions
 from kvatlas.index import Index
 from kvatlas.probing.prober import ProbeBudget, Prober
 
-RANK_HEADER = "x-data-parallel-rank"
-
 _log = logging.getLogger(__name__)
+_ASLEEP = "its metrics say that it is asleep"
+_STALLED = "it makes no progress, and does not answer the smallest request; it may be paused"
 _SILENT_POLLS_BEFORE_EJECTION = 3
+_FAILED_PROBES_BEFORE_GIVING_UP = 6
 
 
 class Worker:
@@ -50,6 +53,8 @@ class Worker:
         self.client = EngineClient(self.session, spec.base_url)
         self.connections = ConnectionPool(spec.base_url, self._credentials, settings.worker_timeout)
         self.health = Health(self.client)
+        self.progress = ProgressWatch(self._run_model, self._other_signs_of_progress)
+        self.rank_header = RankHeader(self.client)
         self.subscriptions = WorkerSubscriptions(spec.url, index, on_events)
 
         self.engine = DEFAULT_ENGINE
@@ -60,6 +65,8 @@ class Worker:
         """The model that the worker's events are about."""
         self.is_up = False
         self.has_left = False
+        self.is_cordoned = False
+        """The operator has said that the worker is to get no new work."""
         self.problem: str | None = None
         """Why the worker is down."""
         self.shares_events = False
@@ -67,7 +74,14 @@ class Worker:
         self.epoch = 0
         """A number that rises when the worker comes up, or its process has been replaced."""
         self._process_start_time: float | None = None
+        self._load_report: LoadReport | None = None
+        self._is_idled = False
+        """The worker answers polls, but is left out because it sleeps or has stalled."""
         self._silent_polls = 0
+
+    @property
+    def answers_polls(self) -> bool:
+        return self.is_up or self._is_idled
 
     async def refresh(self, has_backup: Callable[[], bool] = lambda: False) -> bool:
         """Poll the worker. Tell whether it has just come up, perhaps with other flags than before.
@@ -80,12 +94,15 @@ class Worker:
             base_model = next((model for model in models if model.parent is None), None)
             if base_model is None:
                 raise EngineError("/v1/models lists no model")
-            routine = self.base_model is not None and not self.engine.health_check_generates
-            await self.health.at_poll(base_model.id, routine=routine, has_backup=has_backup)
+            # The first poll skips the check, since it does not know yet which one is cheap.
+            ready_path = None if self.base_model is None else self.engine.ready_path
+            await self.health.at_poll(base_model.id, ready_path=ready_path, has_backup=has_backup)
         except EngineError as error:
             self._poll_failed(error, asked_at)
             return False
         self._silent_polls = 0
+        if self._leave_out_if_idle(has_backup):
+            return False
         joined = not self.is_up or base_model != self.base_model
         if joined or self.subscriptions.needs_discovery:
             joined |= await self._discover(base_model, models)
@@ -106,8 +123,12 @@ class Worker:
         except EngineError:
             return None
         if metrics is None:
+            self._load_report = None
             return None
-        report = read_load(metrics, self.engine.metrics)
+        report = self._load_report = read_load(metrics, self.engine.metrics)
+        if report.is_asleep and self.answers_polls:
+            self._leave_out(_ASLEEP)
+            self.connections.fail_unanswered(_ASLEEP)
         earlier_start_time = self._process_start_time
         self._process_start_time = report.start_time or earlier_start_time
         if earlier_start_time not in (None, self._process_start_time):
@@ -117,11 +138,25 @@ class Worker:
 
     def mark_down(self, problem: str) -> None:
         was_up = self.is_up
+        self._is_idled = False
         if not self.has_left and (was_up or problem != self.problem):
             _log.warning("worker %s is down: %s", self.url, problem)
         self.is_up = False
         self.problem = problem
         if was_up:
+            self._on_change(self)
+
+    def cordon(self, is_cordoned: bool) -> None:
+        if is_cordoned != self.is_cordoned:
+            _log.info("worker %s is %s", self.url, "cordoned" if is_cordoned else "uncordoned")
+            self.is_cordoned = is_cordoned
+            self._on_change(self)
+
+    async def check_rank_header(self) -> None:
+        """Find out anew how the worker numbers its ranks, because it may have refused a number."""
+        assert self.base_model is not None
+        await self.rank_header.check(self.base_model.id, self.subscriptions.rank_numbers())
+        if not self.has_left:
             self._on_change(self)
 
     def restart_signs(self) -> Hashable:
@@ -136,8 +171,8 @@ class Worker:
 
     def prober(self, budget: ProbeBudget) -> Prober:
         """Return a prober for the gateway's own test requests, which go to the first rank."""
-        rank = next(iter(self.target_names().values()))
-        headers = {} if rank is None else {RANK_HEADER: str(rank)}
+        rank = self.rank_header.value_for(next(iter(self.target_names().values())))
+        headers = {} if rank is None else {RANK_HEADER: rank}
         metrics_url = self.base_url + self.engine.metrics.path
         return Prober(self.session, self.base_url, budget, [metrics_url], (), headers)
 
@@ -145,6 +180,7 @@ class Worker:
         """Stop following the worker. Answers in progress go on, and the caller closes `session`."""
         self.is_up = False
         self.has_left = True
+        self.progress.close()
         self.subscriptions.close()
         self.connections.close()
 
@@ -160,17 +196,57 @@ class Worker:
             worker_credentials=self._credentials,
             own_credentials=self._settings.own_credentials,
         )
+        is_unknown = discovered.problem is not None and not discovered.feeds
+        is_same_process = self.is_up and base_model == self.base_model
+        if is_unknown and is_same_process and self.subscriptions.is_connected:
+            return False  # The publishers have not moved, so the earlier discovery still holds.
         before = self.engine, self.info, self.subscriptions.ranks
         self.engine = discovered.engine
         self.info = discovered.info
         changed = self.subscriptions.update(base_model, discovered)
+        if changed or not self.is_up:
+            self.rank_header.reset(self.subscriptions.rank_numbers())
         if before != (self.engine, self.info, self.subscriptions.ranks):
             self._on_change(self)
         if changed or not self.is_up:
+            if self.rank_header.offset:  # The ranks do not start at 0, so the numberings differ.
+                await self.rank_header.check(base_model.id, self.subscriptions.rank_numbers())
             await self.subscriptions.wait_until_ready()
         return changed
 
+    def _leave_out_if_idle(self, has_backup: Callable[[], bool]) -> bool:
+        """Leave the worker out if it sleeps or has stalled, and tell whether it is left out.
+
+        A model's last worker is not left out for a stall, which may be one very long step.
+        """
+        report = self._load_report
+        if report is not None and report.is_asleep:
+            self._leave_out(_ASLEEP)
+            return True
+        if not self.answers_polls:
+            return False
+        self.progress.at_poll(has_open_requests=self.connections.has_open_requests)
+        if not (self.progress.failed_probes and has_backup()):
+            return False
+        self._leave_out(_STALLED)
+        if self.progress.failed_probes >= _FAILED_PROBES_BEFORE_GIVING_UP:
+            self.connections.fail_waiting(_STALLED)
+        return True
+
+    def _leave_out(self, problem: str) -> None:
+        self.mark_down(problem)
+        self._is_idled = True
+
+    async def _run_model(self, seconds: float) -> None:
+        assert self.base_model is not None
+        await self.client.run_model(self.base_model.id, seconds)
+
+    def _other_signs_of_progress(self) -> object:
+        stored_blocks = sum(one.worker.counts.stored_blocks for one in self.subscriptions)
+        return stored_blocks, None if self._load_report is None else self._load_report.progress
+
     def _mark_up(self) -> None:
+        self._is_idled = False
         self.is_up = True
         self.problem = None
         self.epoch += 1

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from kvatlas.feeds.endpoint import base_url
+from kvatlas.feeds.endpoint import base_url, redact
 from kvatlas.fleet.membership import Membership
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.worker import Worker
@@ -45,6 +45,11 @@ _OPEN_PATHS = frozenset(["/health", *_DASHBOARD_FILES])
 _REQUEST_FILTERS = ("request_id", "tenant", "worker", "model", "cause", "status")
 
 
+class _CordonOrder(msgspec.Struct, forbid_unknown_fields=True):
+    url: str
+    cordoned: bool = True
+
+
 def needs_token(path: str) -> bool:
     """Tell whether a path is private. The dashboard's files hold no data, and ask for the token."""
     return path not in _OPEN_PATHS
@@ -75,6 +80,7 @@ class AdminApp:
                 "POST": self._add_worker,
                 "DELETE": self._remove_worker,
             },
+            "/workers/cordon": {"POST": self._cordon},
             "/dump": {"GET": self._dump},
             "/metrics": {"GET": lambda request: metrics_response(registry)},
             "/health": {"GET": lambda request: Response()},
@@ -98,6 +104,19 @@ class AdminApp:
         url = dict(parse_qsl(request.query)).get("url") or _read_spec(request).url
         self.membership.remove(base_url(url))
         return json_response({"status": "ok"})
+
+    def _cordon(self, request: Request) -> Response:
+        try:
+            order = msgspec.json.decode(request.body.removeprefix(BOM), type=_CordonOrder)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            message = f'expected {{"url": ...}}, and "cordoned": false to undo it: {error}'
+            raise HttpError(400, message) from None
+        url = base_url(order.url.strip())
+        for worker in self._fleet.workers.values():
+            if worker.base_url == url:
+                worker.cordon(order.cordoned)
+                return json_response(self._describe(worker))
+        raise HttpError(404, f"there is no worker {redact(url[:200])}")
 
     def _dump(self, request: Request) -> Answer:
         return self._dumper.dump(request, dump_pieces(dump_sections(self._fleet)))
@@ -142,6 +161,7 @@ class AdminApp:
             "url": worker.url,
             "source": self.membership.source_of(worker.base_url),
             "up": worker.is_up,
+            "cordoned": worker.is_cordoned,
             "problem": worker.problem,
             "engine": worker.engine.name,
             "models": [model.id for model in worker.models],

@@ -10,6 +10,7 @@ from kvatlas.fleet.membership import Membership
 from kvatlas.gateway.admin import AdminApp, needs_token
 from kvatlas.gateway.auth import Authenticator
 from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.frontends.cors import CorsApp
 from kvatlas.gateway.frontends.proxy import Proxy
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
@@ -82,7 +83,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         admin_url = await _open_admin_port(stack, settings, admin)
         public_url = await stack.enter_async_context(
             listening(
-                Proxy(pipeline, settings.max_body_bytes),
+                CorsApp(Proxy(pipeline, settings.max_body_bytes), settings.cors),
                 settings.host,
                 settings.port,
                 drain_seconds=settings.drain_seconds,

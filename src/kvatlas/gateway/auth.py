@@ -3,9 +3,11 @@
 import hmac
 import secrets
 from functools import partial
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from kvatlas.api.request import require_object
+from kvatlas.api.route import Route
 from kvatlas.fleet.models import ModelPool
 from kvatlas.gateway.headers import TENANT_HEADERS, headers_for_worker
 from kvatlas.routing.admission import NO_TENANT, TenantLimits
@@ -16,6 +18,7 @@ from kvatlas.web.admin_auth import bearer_token
 from kvatlas.web.http import BOM, HttpError, Request
 
 _TENANT_QUERY = frozenset(["beta", "starting_after", "stream"])
+_TENANT_MODEL_FIELDS = ("id", "object", "created", "owned_by", "parent", "max_model_len")
 _NONCE_DIGITS = 24
 
 
@@ -39,8 +42,15 @@ class Caller:
         """Return the body that workers may be sent. Raise BodyError if there is none."""
         return IsolatedBody(body, RequestFeatures())
 
+    def require_route(self, route: Route) -> None:
+        """Raise HttpError if the caller may not use a route."""
+
     def may_use(self, name: str, pool: ModelPool) -> bool:
         return True
+
+    def model_entry(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """Return what the caller may see of an entry in `/v1/models`."""
+        return entry
 
     def new_response_token(self, location: str) -> str:
         """Return the unguessable part of the id for a response that is stored at `location`."""
@@ -71,6 +81,16 @@ class TenantCaller(Caller):
         body = body.removeprefix(BOM)
         require_object(body)
         return isolate_body(body, self._derive)
+
+    def require_route(self, route: Route) -> None:
+        if not route.is_open_to_tenants:
+            message = f"{route.path} is closed to tenants, since it cannot keep them apart"
+            raise HttpError(403, message, "route_not_isolated")
+
+    def model_entry(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """Hide `root`, which is often a path on the worker, and any field that is not known."""
+        visible = {name: value for name, value in entry.items() if name in _TENANT_MODEL_FIELDS}
+        return {**visible, "root": entry["id"]}
 
     def may_use(self, name: str, pool: ModelPool) -> bool:
         models = self._entry.models

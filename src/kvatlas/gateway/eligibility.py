@@ -5,19 +5,30 @@ With tenants, a worker must have passed the canaries for the request's route.
 """
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from kvatlas.fleet.fleet import Fleet
-from kvatlas.fleet.worker import RANK_HEADER, Worker
+from kvatlas.fleet.rank_header import RANK_HEADER
+from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.canaries import Canaries, RequiredProbe, required_probes
 from kvatlas.gateway.preparation import PreparedRequest
 from kvatlas.gateway.stored_responses import ResponseHolder, find_holder
 from kvatlas.web.http import HttpError
 
 
-async def allowed_targets(
+class Restriction(NamedTuple):
+    allowed_targets: frozenset[str] | None = None
+    """The names of the targets that may have the request, or None if all may."""
+    needs_stored_state: bool = False
+
+
+_UNRESTRICTED = Restriction()
+
+
+async def restriction_of(
     request: PreparedRequest, fleet: Fleet, canaries: Canaries | None, failed: Container[str]
-) -> frozenset[str] | None:
-    """Return the names of the targets that may have the request, or None if all may.
+) -> Restriction:
+    """Return the targets that may have a request.
 
     It waits for canaries that are due, and raises HttpError if no worker passes them.
     """
@@ -25,7 +36,7 @@ async def allowed_targets(
     if not request.route.uses_cache:
         canaries = None
     if canaries is None and wanted_rank is None and request.previous_response_id is None:
-        return None
+        return _UNRESTRICTED
 
     holder = await _holder_of_previous_response(request, fleet)
     probes: dict[Worker, list[RequiredProbe]] = {}
@@ -41,14 +52,16 @@ async def allowed_targets(
                 may_be_split=pool_request.may_be_split,
             )
         for worker in pool.workers_up:
-            if worker.url not in failed and (holder is None or worker is holder.worker):
+            is_wanted = not worker.is_cordoned if holder is None else worker is holder.worker
+            if is_wanted and worker.url not in failed:
                 probes[worker] = needed
     workers = list(probes)
     if canaries is not None and probes:
         workers = await canaries.trusted_workers(probes)
     if holder is not None:
-        return frozenset([holder.target] if workers else [])
-    return frozenset(name for worker in workers for name in _targets_of(worker, wanted_rank))
+        return Restriction(frozenset([holder.target] if workers else []), needs_stored_state=True)
+    names = (name for worker in workers for name in _targets_of(worker, wanted_rank))
+    return Restriction(frozenset(names))
 
 
 async def _holder_of_previous_response(

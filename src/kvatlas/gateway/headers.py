@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvatlas.fleet.worker import RANK_HEADER
+from kvatlas.fleet.rank_header import RANK_HEADER
 from kvatlas.web.http import Headers
 
 _HOP_BY_HOP = frozenset(
@@ -19,7 +19,8 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     ]
 )
-_NOT_FOR_WORKERS = _HOP_BY_HOP | {"accept-encoding", "expect", "host", "http2-settings"}
+# The gateway answers for CORS itself, and without `origin` a worker adds no such headers.
+_NOT_FOR_WORKERS = _HOP_BY_HOP | {"accept-encoding", "expect", "host", "http2-settings", "origin"}
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {
     "x-kvatlas-predicted-tokens",
     "x-kvatlas-rank",
@@ -45,7 +46,9 @@ def headers_for_worker(headers: Mapping[str, str], request_id: str) -> dict[str,
     kept = {name: value for name, value in headers.items() if name not in _NOT_FOR_WORKERS}
     for name in headers.get("connection", "").lower().split(","):
         kept.pop(name.strip(), None)
-    if "json" not in kept.get("content-type", "").lower():  # `curl -d` claims to send a form.
+    content_type = kept.get("content-type", "").lower()
+    # `curl -d` claims to send a URL-encoded form.
+    if "json" not in content_type and not content_type.startswith("multipart/"):
         kept["content-type"] = "application/json"
     kept["x-request-id"] = request_id
     return kept

@@ -22,15 +22,18 @@ from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
 from kvatlas.fleet.fleet import Fleet
-from kvatlas.fleet.worker import RANK_HEADER, Worker
+from kvatlas.fleet.progress import ProgressWatch
+from kvatlas.fleet.rank_header import RANK_HEADER
+from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.auth import Authenticator, Caller
 from kvatlas.gateway.canaries import Canaries
-from kvatlas.gateway.eligibility import allowed_targets
+from kvatlas.gateway.eligibility import restriction_of
 from kvatlas.gateway.errors import rejected
 from kvatlas.gateway.headers import headers_for_client
 from kvatlas.gateway.observability.record import FailedAttempt
 from kvatlas.gateway.observability.recorder import Recorder
 from kvatlas.gateway.preparation import PreparedRequest, RequestPreparer
+from kvatlas.gateway.refusals import REFUSAL_STATUSES, Refusal, workers_to_avoid
 from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.retries import BUSY_STATUSES, Retries
 from kvatlas.gateway.stored_responses import find_holder, response_not_found
@@ -77,7 +80,8 @@ class Pipeline:
     def list_models(self, request: Request, request_id: str) -> list[dict[str, object]]:
         """Return the entries of `/v1/models` that the caller may use, or raise HttpError."""
         caller = self.authenticator.authenticate(request, request_id)
-        return self.fleet.models.entries(self.fleet.workers.values(), caller.may_use)
+        entries = self.fleet.models.entries(self.fleet.workers.values(), caller.may_use)
+        return [caller.model_entry(entry) for entry in entries]
 
 
 class RequestContext:
@@ -86,6 +90,8 @@ class RequestContext:
     _worker: Worker
     """The worker of the current attempt."""
     _reader: ResponseReader
+    _progress: ProgressWatch | None = None
+    """The watch of the worker that is computing this request, if one is."""
 
     def __init__(
         self, pipeline: Pipeline, number: int, route: Route, request: Request, caller: Caller
@@ -119,7 +125,7 @@ class RequestContext:
         pipeline.recorder.metrics.count_admitted(self._caller.tenant)
 
     async def next_attempt(self) -> Forward | None:
-        """Return what to send next, or None if the client is to get the last busy answer."""
+        """Return what to send next, or None if the client is to get the last worker's answer."""
         raise NotImplementedError
 
     def on_response(self, status: int, headers: Headers) -> ResponseReader:
@@ -134,6 +140,7 @@ class RequestContext:
             self._route.stream,
             withhold_usage=self._withholds_usage(),
             on_first_token=self._on_first_token,
+            progress=self._progress,
         )
         return self._reader
 
@@ -161,14 +168,15 @@ class RequestContext:
         """End an attempt whose answer is complete. Tell whether to try another worker."""
         return False
 
-    def _forward(self, worker: Worker, body: bytes, rank: int | None) -> Forward:
+    def _forward(self, worker: Worker, body: bytes, rank: str | None) -> Forward:
         self._worker = worker
         headers = self._caller.worker_headers
         if rank is not None:
-            headers = {**headers, RANK_HEADER: str(rank)}
+            headers = {**headers, RANK_HEADER: rank}
         query = self._caller.worker_query
         target = f"{self._request.path}?{query}" if query else self._request.path
-        return Forward(worker, self._route.method, target, headers, body)
+        method = "GET" if self._request.method == "HEAD" else self._request.method
+        return Forward(worker, method, target, headers, body)
 
     def _attempt_headers(self) -> list[tuple[str, str]]:
         return [("x-kvatlas-worker", self._worker.url)]
@@ -211,7 +219,9 @@ class _RoutedContext(RequestContext):
     _prepared: PreparedRequest
     _decision: Decision
     _pool_request: PoolRequest
+    _candidates: list[PoolRequest]
     _rank: int | None
+    _rank_offset: int | None
 
     def __init__(
         self, pipeline: Pipeline, number: int, route: Route, request: Request, caller: Caller
@@ -225,7 +235,8 @@ class _RoutedContext(RequestContext):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._pipeline.router.release(self._number, time.monotonic())
+        gave_up = isinstance(error, asyncio.CancelledError) and not error.args
+        self._release(client_gave_up=gave_up)
         super().__exit__(kind, error, traceback)
         record = self._record
         if isinstance(error, HttpError):
@@ -257,15 +268,21 @@ class _RoutedContext(RequestContext):
                 raise retries.last_error
             return None
         self._decision = decision
-        self._pool_request = pool_request = self._prepared.by_pool[decision.variant]
-        self._rank = decision.target.rank if self._route.kind == "generate" else None
+        self._pool_request = pool_request = self._candidates[decision.variant]
         self._pipeline.recorder.decided(self._record, decision, pool_request)
         worker = self._pipeline.fleet.workers[decision.target.worker]
         body = self._prepared.body_for(pool_request.pool, worker, decision.target.rank)
-        return self._forward(worker, body, self._rank)
+        rank = decision.target.rank if self._route.kind == "generate" else None
+        rank_header = worker.rank_header.value_for(rank)
+        self._rank = None if rank_header is None else rank
+        self._rank_offset = None if rank_header is None else worker.rank_header.offset
+        if self._route.uses_cache:
+            self._progress = worker.progress
+            self._progress.request_sent(self._number)
+        return self._forward(worker, body, rank_header)
 
     def on_failure(self, error: UpstreamError) -> None:
-        self._pipeline.router.release(self._number, time.monotonic())
+        self._release()
         if error.fault is not UpstreamFault.EXHAUSTED:  # That one is the gateway's own failure.
             self._record.failed_attempts.append(
                 FailedAttempt(self._decision.target.name, str(error))
@@ -283,25 +300,50 @@ class _RoutedContext(RequestContext):
             self._finish(reader.usage)
             await self._catch_up_on_events()
             return False
-        self._pipeline.router.release(self._number, time.monotonic())
-        if reader.status not in BUSY_STATUSES:
+        self._release()
+        if reader.status in BUSY_STATUSES:
+            self._retries.after_busy_answer(self._worker.url)
+            outcome = f"busy: it answered {reader.status}"
+        elif reader.status in REFUSAL_STATUSES and await self._was_sent_in_error():
+            outcome = f"it cannot take this request, and answered {reader.status}"
+        else:
             return False
-        outcome = f"busy: it answered {reader.status}"
         record.failed_attempts.append(FailedAttempt(self._decision.target.name, outcome))
-        self._retries.after_busy_answer(self._worker.url)
         return True
+
+    async def _was_sent_in_error(self) -> bool:
+        """Tell whether a refusal is the gateway's mistake, and not the request's own."""
+        reader = self._reader
+        refusal = Refusal(
+            reader.status, reader.body, self._worker, self._pool_request, self._rank_offset
+        )
+        avoided = await workers_to_avoid(refusal, self._prepared, self._pipeline.fleet)
+        if avoided is not None:
+            self._retries.after_refusal(avoided)
+        return avoided is not None
+
+    def _release(self, *, client_gave_up: bool = False) -> None:
+        """End the current attempt's load. It does nothing if that has ended."""
+        self._pipeline.router.release(self._number, time.monotonic())
+        if self._progress is not None:
+            self._progress.request_ended(self._number, client_gave_up=client_gave_up)
 
     async def _decide(self) -> Decision | Rejection:
         pipeline = self._pipeline
         prepared = self._prepared
         failed = self._retries.failed_workers
+        restriction = await restriction_of(prepared, pipeline.fleet, pipeline.canaries, failed)
+        # A follow-up has only one worker to go to, whether or not it fits there.
+        is_pinned = restriction.needs_stored_state
+        self._candidates = prepared.by_pool if is_pinned else prepared.candidates()
         request = RoutingRequest(
             self._number,
-            [pool_request.tokenized for pool_request in prepared.by_pool],
-            await allowed_targets(prepared, pipeline.fleet, pipeline.canaries, failed),
-            failed,
-            self._retries.busy_workers,
-            prepared.shows_first_token,
+            [pool_request.tokenized for pool_request in self._candidates],
+            allowed_targets=restriction.allowed_targets,
+            failed_workers=failed,
+            busy_workers=self._retries.busy_workers,
+            needs_stored_state=is_pinned,
+            shows_first_token=prepared.shows_first_token,
         )
         return pipeline.router.decide(request, time.monotonic())
 
@@ -309,6 +351,7 @@ class _RoutedContext(RequestContext):
         """Learn from a request that the worker has served."""
         worker = self._worker
         worker.health.after_success()
+        worker.progress.output_received(self._number)
         # A missing count can also mean that this route never has one. So it is read as a miss only
         # if a miss was predicted, and never disproves a hit.
         may_omit_miss = worker.info.omits_zero_hits and self._route.kind == "generate"
@@ -338,4 +381,5 @@ class _RoutedContext(RequestContext):
 
     def _on_first_token(self) -> None:
         self._record.first_token_seconds = self._record.elapsed()
+        self._worker.progress.output_received(self._number)
         self._pipeline.router.first_token(self._number, time.monotonic())

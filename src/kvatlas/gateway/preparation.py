@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvatlas.api import multipart
 from kvatlas.api.fingerprints import fingerprint
-from kvatlas.api.inputs import ChatInput, RenderInput
 from kvatlas.api.json_edit import with_members, with_new_member
 from kvatlas.api.limits import within_limits
 from kvatlas.api.request import BodyError, ParsedRequest
@@ -21,10 +21,12 @@ from kvatlas.gateway.stored_responses import new_response_id
 from kvatlas.gateway.tokenize.request_tokenizer import PoolRequest, RequestTokenizer
 from kvatlas.routing.admission import Admission
 from kvatlas.routing.router import Router
-from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody
+from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody, RequestFeatures
 from kvatlas.web.http import BOM, HttpError, Request
 
 _MAX_INLINE_PARSE_BYTES = 128 << 10
+
+_Parsed = tuple[IsolatedBody, ParsedRequest]
 
 
 @dataclass(slots=True)
@@ -52,11 +54,25 @@ class PreparedRequest:
         """Whether a token will promptly follow the prefill. A tool parser may hold tokens back."""
         if not self.parsed.streamed:
             return False
-        for item in self.parsed.inputs:
-            chat = item.chat if isinstance(item, RenderInput) else item
-            if isinstance(chat, ChatInput) and chat.tools:
-                return False
-        return True
+        return b'"tools"' not in self.isolated.body
+
+    def fits(self, pool_request: PoolRequest) -> bool:
+        """Tell whether a pool's context may hold the longest prompt, with room for the answer."""
+        max_length = pool_request.pool.base_model.max_model_len
+        room = max(self.parsed.max_output_tokens, 1) if self.route.kind == "generate" else 0
+        return max_length is None or pool_request.longest_prompt + room <= max_length
+
+    def candidates(self) -> list[PoolRequest]:
+        """Return the request for each pool that it fits in.
+
+        If it fits in none, the longest pools get it, so that an engine can refuse or cut it.
+        """
+        if len(self.by_pool) == 1:
+            return self.by_pool
+        fitting = [pool_request for pool_request in self.by_pool if self.fits(pool_request)]
+        lengths = [pool_request.pool.base_model.max_model_len or 0 for pool_request in self.by_pool]
+        longest = [one for one, n in zip(self.by_pool, lengths, strict=True) if n == max(lengths)]
+        return fitting or longest
 
     def body_for(self, pool: ModelPool, worker: Worker, rank: int | None) -> bytes:
         """Return the body to send to this target.
@@ -72,7 +88,11 @@ class PreparedRequest:
             changes["request_id"] = new_response_id(self.caller, worker, rank)
         if pool.adapter is not None:
             model = worker.engine.lora_model_name(pool.base_model.id, pool.adapter.name)
-            if model != self.parsed.model:
+            if self.route.takes_form:
+                return multipart.with_model(body, self.caller.worker_headers["content-type"], model)
+            if self.route.lora_field != "model":
+                changes[self.route.lora_field] = pool.adapter.name
+            elif model != self.parsed.model:
                 changes["model"] = model
         return with_members(body, changes) if changes else body
 
@@ -92,33 +112,72 @@ class RequestPreparer:
         self, request_id: int, route: Route, caller: Caller, request: Request
     ) -> PreparedRequest:
         """Prepare a request that `Admission.offer` has admitted, or raise HttpError."""
-        body = request.body
-        if len(body) > _MAX_INLINE_PARSE_BYTES:
-            isolated, parsed = await asyncio.to_thread(_parse, route, caller, body)
+        caller.require_route(route)
+        if len(request.body) > _MAX_INLINE_PARSE_BYTES:
+            isolated, parsed = await asyncio.to_thread(self._parse, route, caller, request.body)
         else:
-            isolated, parsed = _parse(route, caller, body)
-        pools = self._fleet.models.available(parsed.model, caller.may_use)
+            isolated, parsed = self._parse(route, caller, request.body)
+        pools = self._pools(route, parsed.model, caller)
         if not pools:
-            pools = await self._find_pools_again(parsed.model, caller)
-        # A request for which there is no room is refused before the work of tokenizing it.
-        free_places = self._router.free_places([pool.id for pool in pools], time.monotonic())
-        rejection = self._admission.assign_model(request_id, pools[0].base_model.id, free_places)
-        if rejection is not None:
-            raise rejected(rejection)
+            pools = await self._find_pools_again(route, parsed.model, caller)
+        if route.uses_cache:
+            # A request for which there is no room is refused before the work of tokenizing it.
+            places = self._router.free_places([pool.id for pool in pools], time.monotonic())
+            rejection = self._admission.assign_model(request_id, pools[0].base_model.id, places)
+            if rejection is not None:
+                raise rejected(rejection)
         size = len(isolated.body)
         by_pool = [
             await self._tokenizer.tokenize(route, parsed, pool, size, caller.authorization)
             for pool in pools
         ]
-        for pool_request in by_pool if route.uses_cache else ():
-            _add_routing_facts(pool_request, route, parsed, isolated.body, request.headers)
+        if route.uses_cache:
+            for pool_request in by_pool:
+                _add_routing_facts(pool_request, route, parsed, isolated.body, request.headers)
         return PreparedRequest(route, caller, isolated, parsed, by_pool)
 
-    async def _find_pools_again(self, name: str | None, caller: Caller) -> list[ModelPool]:
+    def _parse(self, route: Route, caller: Caller, body: bytes) -> _Parsed:
+        """Parse a body, and replace an alias in it by its model. This may run in a thread."""
+        try:
+            if route.takes_form:
+                return self._parse_form(caller.worker_headers["content-type"], body)
+            if route.parser is None:
+                return IsolatedBody(b"", RequestFeatures()), ParsedRequest(model=None)
+            return within_limits(body, lambda: self._parse_json(route, caller, body))
+        except ForbiddenFieldError as error:
+            raise HttpError(400, str(error), "forbidden_field") from None
+        except BodyError as error:
+            code = "invalid_form" if route.takes_form else "invalid_json"
+            raise HttpError(400, str(error), code) from None
+
+    def _parse_json(self, route: Route, caller: Caller, body: bytes) -> _Parsed:
+        isolated = caller.isolate(body)
+        parsed = route.parse_body(isolated.body.removeprefix(BOM))
+        model = self._fleet.models.aliased_model(parsed.model)
+        if model is None:
+            return isolated, parsed
+        body = with_members(isolated.body, {"model": model})
+        return isolated._replace(body=body), route.parse_body(body.removeprefix(BOM))
+
+    def _parse_form(self, content_type: str, body: bytes) -> _Parsed:
+        name = multipart.model_of(body, content_type)
+        model = self._fleet.models.aliased_model(name)
+        if model is not None:
+            body = multipart.with_model(body, content_type, model)
+        return IsolatedBody(body, RequestFeatures()), ParsedRequest(model=model or name)
+
+    def _pools(self, route: Route, name: str | None, caller: Caller) -> list[ModelPool]:
+        if route.method == "GET":
+            return self._fleet.models.all_available(caller.may_use)
+        return self._fleet.models.available(name, caller.may_use)
+
+    async def _find_pools_again(
+        self, route: Route, name: str | None, caller: Caller
+    ) -> list[ModelPool]:
         """Poll, since an adapter may have been loaded just now. Raise HttpError if it was not."""
         fleet = self._fleet
-        await fleet.poll_now()
-        if pools := fleet.models.available(name, caller.may_use):
+        await fleet.poll_now(list(fleet.workers.values()))
+        if pools := self._pools(route, name, caller):
             return pools
         name = name or ""
         is_known = any(caller.may_use(name, pool) for pool in fleet.models.named(name))
@@ -142,23 +201,10 @@ def _add_routing_facts(
     """Add a request's fingerprints, and the rule by which the pool's engine will report its hit."""
     pool = pool_request.pool
     tokenized = pool_request.tokenized
-    if parsed.reads_cache:
+    if parsed.reads_cache and not route.takes_form:
         tokenized.conversation = fingerprint(body, parsed, headers, pool.scope(parsed.salt))
     if parsed.samples > 1:
         # The samples reuse each other's blocks, in an order that only the engine knows.
         tokenized.reported_hit = "unknown"
     elif route.kind == "pool" or pool.engine.sums_batch_hits:
         tokenized.reported_hit = "sum"
-
-
-def _parse(route: Route, caller: Caller, body: bytes) -> tuple[IsolatedBody, ParsedRequest]:
-    def parse() -> tuple[IsolatedBody, ParsedRequest]:
-        isolated = caller.isolate(body)
-        return isolated, route.parse_body(isolated.body.removeprefix(BOM))
-
-    try:
-        return within_limits(body, parse)
-    except ForbiddenFieldError as error:
-        raise HttpError(400, str(error), "forbidden_field") from None
-    except BodyError as error:
-        raise HttpError(400, str(error), "invalid_json") from None

@@ -1,15 +1,13 @@
 """Watching a worker's answer go by, for its first token, its usage, its end and its errors."""
 
-import re
 from collections.abc import Callable
 
-from kvatlas.api.sse import EventBuffer, event_data, split_events
+from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, split_events
 from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 from kvatlas.api.usage import TokenUsage, read_usage
+from kvatlas.fleet.progress import ProgressWatch
 from kvatlas.web.http import Headers, HttpError
 from kvatlas.web.openai import error_body
-
-_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 
 
 class ResponseReader:
@@ -24,20 +22,28 @@ class ResponseReader:
         *,
         withhold_usage: bool,
         on_first_token: Callable[[], None],
+        progress: ProgressWatch | None = None,
     ) -> None:
-        """With `withhold_usage`, the usage chunk that only the gateway asked for is removed."""
+        """With `withhold_usage`, the usage chunk that only the gateway asked for is removed.
+
+        Each chunk after the first token counts as an output in `progress`.
+        """
         self.status = status
         self.client_headers = client_headers
         content_type = next((value for name, value in worker_headers if name == "content-type"), "")
-        self.is_stream = status == 200 and content_type.lower().startswith("text/event-stream")
+        self._format = stream_format or CHOICE_CHUNKS
+        stream_type = "application/x-ndjson" if self._format.is_json_lines else "text/event-stream"
+        self.is_stream = status == 200 and content_type.lower().startswith(stream_type)
+        self.body = b""
+        """The whole of an answer that is not a stream."""
         self.usage: TokenUsage | None = None
         self.failure: HttpError | None = None
         """Why a stream failed."""
-        self._format = stream_format or CHOICE_CHUNKS
+        self._progress = progress
         self._withhold_usage = withhold_usage
         self._on_first_token = on_first_token
         self._awaits_token = True
-        self._buffer = EventBuffer()
+        self._buffer = LineBuffer() if self._format.is_json_lines else EventBuffer()
         self._latest_events = b""
 
     @property
@@ -57,6 +63,7 @@ class ResponseReader:
 
     def on_body(self, body: bytes) -> None:
         """Read the whole of an answer that is not a stream."""
+        self.body = body
         self.usage = read_usage(body)
 
     def on_chunk(self, chunk: bytes) -> bytes:
@@ -69,10 +76,13 @@ class ResponseReader:
         if may_be_error and self._format.error_event.search(events):
             self.failure = HttpError(502, "the worker has sent an error event", "worker_error")
             self._awaits_token = False
-        elif self._awaits_token and self._format.token_event.search(events):
+        elif not self._awaits_token:
+            if self._progress is not None:
+                self._progress.outputs += 1
+        elif self._format.token_event.search(events):
             self._awaits_token = False
             self._on_first_token()
-        if b'"usage"' in events and _USAGE.search(events):
+        if self._format.usage_hint in events and self._format.usage_event.search(events):
             return self._take_usage(events)
         return events
 
@@ -88,7 +98,8 @@ class ResponseReader:
     def _take_usage(self, events: bytes) -> bytes:
         kept = []
         for event in split_events(events):
-            usage = read_usage(event_data(event)) if _USAGE.search(event) else None
+            has_usage = self._format.usage_event.search(event)
+            usage = read_usage(event_data(event)) if has_usage else None
             if usage is not None:
                 self._merge_usage(usage)
             if not (self._withhold_usage and usage is not None and usage.without_choices):

@@ -1,8 +1,8 @@
 """When a request is tried again on another worker.
 
-A request whose worker is busy or dead is retried until the client has been sent a byte. An error
-that is the request's own is passed on. A request that timed out is not retried, since it would take
-as long again.
+A request whose worker is busy or dead is retried until the client has been sent a byte, and so is
+one that was sent to a worker that cannot take it (`refusals`). An error that is the request's own
+is passed on. A request that timed out is not retried, since it would take as long again.
 """
 
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
@@ -13,6 +13,7 @@ BUSY_STATUSES = (429, 502, 503)
 MAX_BUSY_WORKERS = 3
 MAX_BROKEN_CONNECTIONS = 2
 """A request that kills its worker must not go on to kill them all."""
+MAX_REFUSALS = 3
 
 
 class Retries:
@@ -21,22 +22,29 @@ class Retries:
     busy_workers: frozenset[str] = frozenset()
     failed_workers: frozenset[str] = frozenset()
     last_error: HttpError | None = None
-    """The answer for the client if no attempt follows. After a busy answer it is None."""
+    """The answer for the client if no attempt follows. It is None if a worker has answered."""
     _broken_connections = 0
+    _refusals = 0
 
     @property
     def is_first_attempt(self) -> bool:
-        return not (self.busy_workers or self.failed_workers)
+        return not (self.busy_workers or self.failed_workers or self._refusals)
 
     @property
     def may_try_again(self) -> bool:
         return (
             len(self.busy_workers) < MAX_BUSY_WORKERS
+            and self._refusals < MAX_REFUSALS
             and self._broken_connections < MAX_BROKEN_CONNECTIONS
         )
 
     def after_busy_answer(self, worker: str) -> None:
         self.busy_workers |= {worker}
+        self.last_error = None
+
+    def after_refusal(self, workers_to_avoid: frozenset[str]) -> None:
+        self._refusals += 1
+        self.failed_workers |= workers_to_avoid
         self.last_error = None
 
     def after_failure(self, worker: str, error: UpstreamError) -> None:

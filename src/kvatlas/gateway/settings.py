@@ -20,6 +20,16 @@ DEFAULT_ADMIN_PORT = 9180
 
 
 @dataclass(frozen=True)
+class CorsSettings:
+    """What browsers may send from other origins. `*` allows everything, as vLLM does by default."""
+
+    origins: Sequence[str] = ("*",)
+    methods: Sequence[str] = ("*",)
+    headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+
+
+@dataclass(frozen=True)
 class GatewaySettings:
     """The flags of `kvatlas serve`. docs/gateway.md describes each."""
 
@@ -35,6 +45,8 @@ class GatewaySettings:
     policy: str = DEFAULT_POLICY
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     chat_templates: Mapping[str, "ChatTemplate"] = field(default_factory=dict)
+    model_aliases: Mapping[str, str] = field(default_factory=dict)
+    cors: CorsSettings = field(default_factory=CorsSettings)
     peers: Sequence[str] = ()
     """The admin URLs of other replicas."""
     shared_state: str | None = field(default=None, repr=False)
@@ -64,6 +76,7 @@ class GatewaySettings:
             workers=self.workers,
             workers_file=self.workers_file,
             workers_dns=self.workers_dns,
+            model_aliases=self.model_aliases,
             worker_key=self.worker_key,
             own_credentials=self.own_credentials,
             ca_file=self.ca_file,

@@ -168,7 +168,8 @@ class Ledger:
         load.queued_tokens += work.uncached_tokens
         load.queued_cost += cost
         load.prefilling[reservation] = None
-        load.last_chosen = next(self._choices)
+        if work.tokens:
+            load.last_chosen = next(self._choices)
         self._changed(reservation)
         return reservation
 

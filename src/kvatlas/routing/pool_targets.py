@@ -40,6 +40,8 @@ class PoolTargets:
         """The scoreboard, which each request overwrites."""
         names = [target.name if target.has_events else None for target in targets]
         self._selection = WorkerSelection(index, names)
+        self._is_cordoned = np.array([target.is_cordoned for target in targets], bool)
+        self.has_cordoned = bool(self._is_cordoned.any())
         self._by_name = {target.name: [position] for position, target in enumerate(targets)}
         self._by_worker: dict[str, list[int]] = {}
         for position, target in enumerate(targets):
@@ -70,8 +72,10 @@ class PoolTargets:
         return HitCredit(credited, uncertain)
 
     def eligible(self, request: RoutingRequest) -> NDArray[np.bool_]:
-        """Return True for each target that is allowed, and has not failed the request."""
+        """Return True for each target that is allowed, not cordoned, and has not failed."""
         eligible = ~self._mask(self._by_worker, request.failed_workers)
+        if not request.needs_stored_state:
+            eligible &= ~self._is_cordoned
         if request.allowed_targets is not None:
             eligible &= self._mask(self._by_name, request.allowed_targets)
         return eligible

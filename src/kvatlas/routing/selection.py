@@ -3,6 +3,7 @@
 Nothing here loops over targets in Python, since a fleet may have a thousand.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -86,7 +87,7 @@ class Selector:
             self.ledger.fields,
             pool.slots,
             max(variant.tokens - 1, 0),  # The engine always computes the last token.
-            self.max_requests,
+            self.max_requests if variant.tokens else math.inf,
         )
 
     def _lately_sent_tokens(
@@ -109,6 +110,7 @@ def _eligible_targets(request: RoutingRequest, pools: list[PoolTargets]) -> Scor
         for pool in pools:
             pool.board.closed[pool.busy(request)] = 1
     board = pools[0].board if len(pools) == 1 else Scoreboard.joined([one.board for one in pools])
-    if request.allowed_targets is None and not request.failed_workers:
+    is_restricted = request.allowed_targets is not None or request.failed_workers
+    if not is_restricted and not any(pool.has_cordoned for pool in pools):
         return board
     return board.only(np.concatenate([pool.eligible(request) for pool in pools]))

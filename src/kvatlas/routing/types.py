@@ -27,6 +27,8 @@ class Target(Struct, frozen=True):
     """The index has this target's own events. Otherwise nothing is predicted for the target."""
     block_size: int = GUESSED_BLOCK_SIZE
     """The block size that the worker has stated, for use until its events show one."""
+    is_cordoned: bool = False
+    """The target takes only requests that no other can serve."""
 
 
 class TokenizedRequest(Struct):
@@ -34,7 +36,11 @@ class TokenizedRequest(Struct):
 
     pool: str
     tokens: int
-    """The length of all its prompts together. It is a guess if `prompts` is empty."""
+    """The length of all its prompts together. It is a guess if `prompts` is empty.
+
+    A request with 0 tokens computes nothing. A full target still takes it, and it does not count as
+    that target's turn.
+    """
     prompts: list[Prompt] = []
     """The prompts, or an empty list if their tokens are not known."""
     predictable: bool = True
@@ -62,6 +68,8 @@ class RoutingRequest(Struct):
     """The workers that have already failed this request. They are left out altogether."""
     busy_workers: frozenset[str] = frozenset()
     """The workers that have said that they are busy. They cannot win, but are still scored."""
+    needs_stored_state: bool = False
+    """Only the allowed targets have what the request continues, so a cordon does not apply."""
     shows_first_token: bool = False
     """The answer will promptly show when the prefill ends, so the events need not be watched."""
 

@@ -43,7 +43,15 @@ REFUSED_FIELDS = frozenset(
 # `kv_cache_report_mode` changes the worker's events so that the index would miscount blocks.
 _REFUSED_XARGS = REFUSED_FIELDS | {"kv_cache_report_mode", "session_id"}
 _TOOL_FIELDS = ("tool_calls", "tool_call_id", "call_id", "tool_use_id")
-_REMOVED_OR_REPLACED = ("cache_salt", "session_id", "request_id", "rid")
+_REMOVED_OR_REPLACED = ("cache_salt", "session_id", "request_id", "rid", "priority")
+"""A tenant's `priority` is removed, since it would let the tenant jump an engine's queue."""
+_CONTENT_FIELDS = frozenset(
+    [
+        *("messages", "input", "inputs", "system"),
+        *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
+    ]
+)
+"""The fields that can hold content parts, and so media ids."""
 _ALLOWED_ONCE = ("model", "previous_response_id", "stream")
 """The gateway acts on these fields, so an engine must not be able to read another value."""
 _BLANK_VALUES = (b"null", b"false", b"[]", b"{}")
@@ -85,7 +93,7 @@ def isolate_body(body: bytes, derive: Derive) -> IsolatedBody:
         by_name[name] = member
         if name in _REMOVED_OR_REPLACED:
             changes[member.name] = None
-        elif name in ("messages", "input", "system"):
+        elif name in _CONTENT_FIELDS:
             scanner.scan(member.value_start, depth=0)
         elif name == "stream":
             features.stream = _is_streamed(body, member)

@@ -114,7 +114,10 @@ function viewCell({ listeners }) {
 function drawWorkers(workers) {
   fillTable($("workers"), {
     Worker: (one) => one.url,
-    State: (one) => (one.up ? styled("good", "up") : styled("bad", `down: ${one.problem ?? "not yet asked"}`)),
+    State: (one) => {
+      if (!one.up) return styled("bad", `down: ${one.problem ?? "not yet asked"}`);
+      return one.cordoned ? styled("dim", "cordoned") : styled("good", "up");
+    },
     Engine: (one) => (one.models.length ? one.engine : null),
     Models: (one) => one.models.join(", "),
     View: viewCell,
@@ -158,10 +161,12 @@ function detailsRow(record) {
   return fullWidthRow("details", 10, ...notes.map((note) => element("p", {}, note)), scores);
 }
 
-function outcomeCell({ status, error, cause }) {
+function outcomeCell({ status, error, cause, cached_tokens }) {
   if (status === 499) return styled("dim", "the client left");
   if (status !== 200 || error) return styled("bad", `${status} ${inWords(error ?? "")}`);
-  return cause ? inWords(cause) : styled("good", "full hit");
+  if (cause) return inWords(cause);
+  // A request without a cause or a count, such as one to /tokenize, has not used the cache.
+  return cached_tokens === null ? styled("dim", "served") : styled("good", "full hit");
 }
 
 function drawDecisions(records) {

@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
+from urllib.parse import unquote
 
 from kvatlas.api import ROUTES
 from kvatlas.api.route import Route
@@ -15,6 +16,7 @@ from kvatlas.clients.upstream import UpstreamConnection, UpstreamError
 from kvatlas.gateway.errors import unavailable, worker_failed
 from kvatlas.gateway.pipeline import Forward, Pipeline, RequestContext
 from kvatlas.gateway.response_reader import ResponseReader
+from kvatlas.gateway.retries import BUSY_STATUSES
 from kvatlas.gateway.stored_responses import RESPONSE_ID
 from kvatlas.web.http import (
     Answer,
@@ -28,6 +30,7 @@ from kvatlas.web.http import (
 from kvatlas.web.openai import error_response, request_id_of
 
 _Handler = Callable[[Request], Answer]
+_ONE_MODEL = re.compile("/v1/models/(.+)")
 
 
 class Proxy:
@@ -36,44 +39,56 @@ class Proxy:
     def __init__(self, pipeline: Pipeline, max_body_bytes: int) -> None:
         self.max_body_bytes = max_body_bytes
         self._pipeline = pipeline
-        self.handlers: dict[str, tuple[str, _Handler]] = {}
+        self.handlers: dict[str, dict[str, _Handler]] = {}
         self._routes_with_id: list[tuple[re.Pattern[str], Route]] = []
         for route in ROUTES.values():
             if route.kind == "stored":
                 pattern = route.path.format(id=f"({RESPONSE_ID.pattern})")
                 self._routes_with_id.append((re.compile(pattern, re.ASCII), route))
             else:
-                self.handlers[route.path] = (route.method, partial(self._serve, route, None))
-        self.handlers["/v1/models"] = ("GET", self._list_models)
-        self.handlers["/health"] = ("GET", lambda request: Response())
-        self.handlers["/ready"] = ("GET", self._ready)
+                self.handlers[route.path] = self._handlers_of(route, None)
+        self.handlers["/v1/models"] = {"GET": partial(self._list_models, None)}
+        self.handlers["/health"] = {"GET": lambda request: Response()}
+        self.handlers["/ready"] = {"GET": self._ready}
 
     def handle(self, request: Request) -> Answer:
         handlers = self.handlers
         if request.path not in handlers:
-            for pattern, route in self._routes_with_id:
-                if found := pattern.fullmatch(request.path):
-                    handlers = {request.path: (route.method, partial(self._serve, route, found[1]))}
+            handlers = self._match_path_with_id(request.path) or handlers
         return find_route(handlers, request)(request)
 
     def refuse(self, error: HttpError, request_id: str | None = None) -> Response:
         self._pipeline.recorder.metrics.count_refusal(error)
         return error_response(error, request_id)
 
+    def _handlers_of(self, route: Route, response_id: str | None) -> dict[str, _Handler]:
+        handler = partial(self._serve, route, response_id)
+        return dict.fromkeys((route.method, *route.other_methods), handler)
+
+    def _match_path_with_id(self, path: str) -> dict[str, dict[str, _Handler]] | None:
+        for pattern, route in self._routes_with_id:
+            if found := pattern.fullmatch(path):
+                return {path: self._handlers_of(route, found[1])}
+        if found := _ONE_MODEL.fullmatch(path):
+            return {path: {"GET": partial(self._list_models, unquote(found[1]))}}
+        return None
+
     def _ready(self, request: Request) -> Response:
         if self._pipeline.fleet.has_worker_up():
             return Response()
         return error_response(unavailable("no worker is up"), None)
 
-    def _list_models(self, request: Request) -> Response:
+    def _list_models(self, wanted: str | None, request: Request) -> Response:
+        """Answer with the caller's models, or with the `wanted` one alone."""
         request_id = request_id_of(request)
         try:
             entries = self._pipeline.list_models(request, request_id)
+            answer = (
+                {"object": "list", "data": entries} if wanted is None else _entry(entries, wanted)
+            )
         except HttpError as error:
             return self.refuse(error, request_id)
-        return json_response(
-            {"object": "list", "data": entries}, 200, [("x-request-id", request_id)]
-        )
+        return json_response(answer, 200, [("x-request-id", request_id)])
 
     async def _serve(
         self, route: Route, response_id: str | None, request: Request
@@ -88,6 +103,13 @@ class Proxy:
             return self.refuse(error, request_id)
 
 
+def _entry(entries: list[dict[str, object]], name: str) -> dict[str, object]:
+    for entry in entries:
+        if entry["id"] == name:
+            return entry
+    raise HttpError(404, f"the model {name[:200]!a} does not exist", "model_not_found")
+
+
 async def _try_workers(context: RequestContext, request: Request) -> Response | None:
     response = None
     while forward := await context.next_attempt():
@@ -98,9 +120,10 @@ async def _try_workers(context: RequestContext, request: Request) -> Response | 
             continue
         if not await context.end_attempt():
             return response
-    # Every worker that was tried is busy, so the client gets the last one's answer.
+    # No worker is left to try, so the client gets the last one's answer.
     assert response is not None
-    if all(name != "retry-after" for name, _ in response.headers):
+    has_advice = any(name == "retry-after" for name, _ in response.headers)
+    if response.status in BUSY_STATUSES and not has_advice:
         response.headers = [*response.headers, ("retry-after", "1")]
     return response
 

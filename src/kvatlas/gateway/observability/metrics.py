@@ -114,17 +114,19 @@ class GatewayMetrics:
             return GaugeMetricFamily(f"kvatlas_{name}", meaning, labels=["worker"])
 
         up = gauge("worker_up", "1 if the worker is up")
+        cordoned = gauge("worker_cordoned", "1 if the worker is cordoned")
         requests = gauge("requests_in_flight", "Requests from this gateway and its replicas")
         queued = gauge("queued_tokens", "Prompt tokens that the worker has yet to compute")
         statuses = []
         for url, worker in self.fleet.workers.items():
             load = self.fleet.load_of(worker)
             up.add_metric([url], worker.is_up)
+            cordoned.add_metric([url], worker.is_cordoned)
             requests.add_metric([url], load.requests)
             queued.add_metric([url], load.queued_tokens)
             for name, _, subscription in worker.subscriptions.ranks:
                 statuses.append(([name], subscription.worker.status()))
-        yield from (up, requests, queued)
+        yield from (up, cordoned, requests, queued)
         yield from index_metrics(["worker"], statuses)
 
     def _request_counters(self) -> Iterator[Metric]:

@@ -1,0 +1,89 @@
+"""Noticing a worker that answers its health check but computes nothing.
+
+An engine that is paused, or whose core process is stopped, may look healthy from outside. A request
+that waits in silence, or whose client gives up, only raises suspicion, since any client could cause
+that. The gateway then sends a probe of its own. The worker counts as stalled only if that probe
+gets no answer while the worker shows no progress at all: no token, no KV event and no rising
+counter.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from kvatlas.clients.engine import EngineError
+
+SUSPICIOUS_SILENCE_SECONDS = 5.0
+PROBE_SECONDS = 10.0
+SHORTEST_WAIT_SECONDS = 0.5
+"""A client that gives up sooner than this says nothing about the worker."""
+
+
+class ProgressWatch:
+    """Watches one worker for signs that it computes."""
+
+    def __init__(
+        self, probe: Callable[[float], Awaitable[None]], other_signs: Callable[[], object]
+    ) -> None:
+        """`probe` takes a timeout. `other_signs` changes with the worker's events and counters."""
+        self.outputs = 0
+        """The tokens and answers that the worker has given. Whoever reads them adds to this."""
+        self.failed_probes = 0
+        """The probes in a row that found the worker stalled. It is 0 for a worker that works."""
+        self._probe = probe
+        self._other_signs = other_signs
+        self._waiting_since: dict[int, float] = {}
+        self._client_gave_up = False
+        self._signs: object = None
+        self._quiet_since = 0.0
+        self._next_probe_at = 0.0
+        self._task: asyncio.Task[None] | None = None
+
+    def request_sent(self, request_id: int) -> None:
+        self._waiting_since[request_id] = time.monotonic()
+
+    def output_received(self, request_id: int) -> None:
+        self.outputs += 1
+        self._waiting_since.pop(request_id, None)
+
+    def request_ended(self, request_id: int, *, client_gave_up: bool = False) -> None:
+        sent_at = self._waiting_since.pop(request_id, None)
+        if client_gave_up and sent_at is not None:
+            self._client_gave_up |= time.monotonic() - sent_at >= SHORTEST_WAIT_SECONDS
+
+    def at_poll(self, *, has_open_requests: bool) -> None:
+        """Start a probe if there is reason to, without waiting for it."""
+        now = time.monotonic()
+        signs = self._current_signs()
+        if signs != self._signs:
+            self._signs = signs
+            self._quiet_since = now
+            self._client_gave_up = False
+            self.failed_probes = 0
+            return
+        if not has_open_requests:
+            self._quiet_since = now
+        is_silent = now - self._quiet_since >= SUSPICIOUS_SILENCE_SECONDS
+        is_suspect = (is_silent or self._client_gave_up) and now >= self._next_probe_at
+        if (is_suspect or self.failed_probes) and (self._task is None or self._task.done()):
+            self._client_gave_up = False
+            self._next_probe_at = now + PROBE_SECONDS
+            self._task = asyncio.create_task(self._run_probe())
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    def _current_signs(self) -> object:
+        return self.outputs, self._other_signs()
+
+    async def _run_probe(self) -> None:
+        before = self._current_signs()
+        try:
+            await self._probe(PROBE_SECONDS)
+        except EngineError as error:
+            if error.timed_out and self._current_signs() == before:
+                self.failed_probes += 1
+                return
+        # Any other failure is left to the health check.
+        self.failed_probes = 0
