@@ -32,6 +32,7 @@ spec:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --port=8000
             - --enable-prompt-tokens-details
+            - --enable-scale-out
             - --kv-events-config
             - >-
               {"enable_kv_cache_events": true, "publisher": "zmq",

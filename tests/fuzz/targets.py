@@ -11,7 +11,7 @@ from array import array
 import msgspec
 
 from kvatlas import Media, Prompt, _native
-from kvatlas.api import ROUTES
+from kvatlas.api import ROUTES, multipart
 from kvatlas.api.request import BodyError, require_object
 from kvatlas.engines import ENGINES
 from kvatlas.events.model import MalformedError
@@ -27,6 +27,12 @@ QUERIES = [
     Prompt([*T, 0], PLAIN),
     Prompt(T[:11], scope(adapter="a", salt="s"), [Media("cat", 2, 4)]),
 ]
+PART_HASHER = _native.PartHasher([("tools", 0), ("messages", 1), ("input", 2)], ["type"], "data")
+FORM_TYPE = "multipart/form-data; boundary=b"
+FORM = (
+    b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n'
+    b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\nRIFF\r\n--b--\r\n'
+)
 
 
 def query(index):
@@ -61,6 +67,9 @@ def arrays(data):
             assert array(code, packed).tolist() == [value % (1 << 64) for value in values]
     assert 0 <= _native.json_end(data, 0) <= len(data)
     assert max(_native.json_shape(data)) <= len(data)
+    keys, ends = PART_HASHER.hash(data, 0)
+    assert len(keys) == len(ends)
+    assert array("Q", ends).tolist() == sorted(array("Q", ends))
     with contextlib.suppress(ValueError):
         _native.pack_batch(data)
     with contextlib.suppress(MalformedError):
@@ -78,11 +87,23 @@ def bodies(data):
             route.parse_body(isolated)
 
 
+def forms(data):
+    """Check that a form's model can be replaced, or that the form is refused."""
+    try:
+        model = multipart.model_of(data, FORM_TYPE)
+    except BodyError:
+        return
+    if model is not None:
+        replaced = multipart.with_model(data, FORM_TYPE, "other")
+        assert multipart.model_of(replaced, FORM_TYPE) == "other"
+
+
 TARGETS = [
     *(lambda data, engine=engine: events(engine, data) for engine in ENGINES),
     dumps,
     arrays,
     bodies,
+    forms,
     http_connection.check,
 ]
 
@@ -95,7 +116,7 @@ def run(data):
 def seeds():
     """Return well-formed inputs for every target."""
     requests = [_input_for(http_connection.check, seed) for seed in http_connection.SEEDS]
-    return [*structured_seeds(), *requests]
+    return [*structured_seeds(), _input_for(forms, FORM), *requests]
 
 
 def _input_for(target, data):
@@ -157,4 +178,5 @@ def structured_seeds():
         "input": [[1, 2]],
         "tools": [],
     }
-    return [*found, _input_for(bodies, json.dumps({**body, "vllm_xargs": {"a": 1}}).encode())]
+    text = json.dumps({**body, "vllm_xargs": {"a": 1}}).encode()
+    return [*found, _input_for(bodies, text), _input_for(arrays, text)]

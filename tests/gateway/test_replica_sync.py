@@ -172,3 +172,12 @@ async def test_a_password_is_used_and_never_shown(cluster, caplog):
         await until(lambda: "without the shared state" in caplog.text)
         assert await wrong.metric("shared_state_up") == 0
         assert "hunter" not in caplog.text + str(await wrong.get("/overview")) + str(refusal.value)
+
+
+async def test_a_missing_permission_is_named_in_the_log(cluster, caplog):
+    rules = ["on", "nopass", "allchannels", "+@all", "-publish"]
+    with Valkey("--user", "default", *rules) as valkey:
+        await cluster.gateway(shared_state=valkey.url)
+        await until(lambda: "without the shared state" in caplog.text)
+    assert "permission" in caplog.text
+    assert "TaskGroup" not in caplog.text

@@ -184,6 +184,8 @@ class PromptChecks:
         subject = f"a request like {request.agent}'s"
         body = {**without_tools, "tools": request.tools}
         answer = await self._send(route, body)
+        if isinstance(answer, ProbeError) and answer.status == 404:
+            return skipped(f"it does not serve {route.path}")
         if isinstance(answer, ProbeError):
             body = without_tools
             answer = await self._send(route, body)
