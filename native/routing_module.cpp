@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "history.hpp"
 #include "parts.hpp"
 #include "python.hpp"
 #include "scoreboard.hpp"
@@ -82,6 +83,19 @@ void define_routing(nb::module_& m) {
     return Scoreboard(borrowed).summarize();
   });
   m.def("rank_targets", &rank_targets);
+
+  nb::class_<SampledPrefixes>(m, "SampledPrefixes")
+      .def("__init__",
+           [](SampledPrefixes* self, const nb::bytes& tokens, u64 scope,
+              const std::vector<SampledPrefixes::MediaHash>& media) {
+             new (self) SampledPrefixes(static_cast<const u8*>(tokens.data()),
+                                        tokens.size() / sizeof(u32), scope, media);
+           })
+      .def_prop_ro("longest", &SampledPrefixes::longest);
+  nb::class_<PrefixHistory>(m, "PrefixHistory")
+      .def(nb::init<>())
+      .def("find", &PrefixHistory::find)
+      .def("record", &PrefixHistory::record);
 
   nb::class_<PartHasher>(m, "PartHasher")
       .def(nb::init<std::vector<std::pair<std::string, int>>, std::vector<std::string>,

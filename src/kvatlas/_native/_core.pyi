@@ -62,6 +62,21 @@ def rank_targets(
 ) -> tuple[int, int, int, bool, int, int, list[tuple[int, float | None, int, int, int, int, int]]]:
     """Return the fields of `kvatlas.routing.scoreboard.Ranking`."""
 
+class SampledPrefixes:
+    """The keys of some of a prompt's prefixes. `media` has each item's offset and hash."""
+
+    def __init__(self, tokens: bytes, scope: int, media: Sequence[tuple[int, int]], /) -> None: ...
+    @property
+    def longest(self) -> int:
+        """The length of the longest sampled prefix, which is 0 if the prompt is too short."""
+
+class PrefixHistory:
+    """A table of fixed size with the prefixes that have been sent."""
+
+    def find(self, prompt: SampledPrefixes, /) -> tuple[int, int, int]:
+        """Return the longest length under the same scope, its stamp, and the longest under any."""
+    def record(self, prompt: SampledPrefixes, stamp: int, /) -> None: ...
+
 class PartHasher:
     """Fingerprints the parts of a JSON request. native/parts.hpp has the details."""
 

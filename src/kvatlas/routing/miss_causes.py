@@ -6,8 +6,8 @@ Each cause in turn takes the tokens that it explains and that no earlier cause h
 
 from typing import NamedTuple
 
+from kvatlas._native import SampledPrefixes
 from kvatlas.api.usage import TokenUsage
-from kvatlas.routing.prefix_history import Fingerprints
 from kvatlas.routing.types import Decision, Explanation, MissCause, TokenizedRequest
 
 MEANINGS = {
@@ -29,7 +29,7 @@ MEANINGS = {
 class PriorSend(NamedTuple):
     """What had been sent of a prompt before its request was routed."""
 
-    fingerprints: Fingerprints
+    prefixes: SampledPrefixes
     tokens: int
     """The longest prefix that had been sent under the same scope."""
     miss_cause: MissCause
@@ -38,7 +38,7 @@ class PriorSend(NamedTuple):
 
     @property
     def is_whole_prompt(self) -> bool:
-        return self.fingerprints.lengths[-1:] == [self.tokens]
+        return 0 < self.tokens == self.prefixes.longest
 
 
 class MissEvidence(NamedTuple):

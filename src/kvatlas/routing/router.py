@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvatlas._native import PrefixHistory
 from kvatlas.api.usage import TokenUsage
 from kvatlas.index import Index, View
 from kvatlas.index.worker_index import WorkerIndex
@@ -22,7 +23,7 @@ from kvatlas.routing.ledger import Ledger, Reservation, Work
 from kvatlas.routing.miss_causes import MissEvidence, PriorSend, explain
 from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
 from kvatlas.routing.pool_targets import PoolTargets
-from kvatlas.routing.prefix_history import PrefixHistory, fingerprints_of
+from kvatlas.routing.prefix_history import sample_prefixes
 from kvatlas.routing.selection import Selection, Selector
 from kvatlas.routing.types import (
     Decision,
@@ -249,18 +250,18 @@ class Router:
         stamp = routed.reservation.load.slot
         for field in self._cache_lifetime(routed.selection.decision.target), routed.drops:
             stamp = stamp << _STAMP_FIELD_BITS | field & _STAMP_FIELD
-        self._history.record(routed.prior.fingerprints, stamp)
+        self._history.record(routed.prior.prefixes, stamp)
 
     def _prior_send(self, request: TokenizedRequest, decision: Decision) -> PriorSend | None:
         """Consult the history now, since others may send the same prompt before the answer."""
         if len(request.prompts) != 1:
             return None
-        fingerprints = fingerprints_of(request.prompts[0])
-        sent = self._history.find(fingerprints)
+        prefixes = sample_prefixes(request.prompts[0])
+        sent_tokens, stamp, tokens_in_any_scope = self._history.find(prefixes)
         cause = MissCause.EVICTED
-        if sent.tokens > decision.best_tokens:
-            cause = self._why_prefix_is_gone(sent.stamp, request.pool, decision.target)
-        return PriorSend(fingerprints, sent.tokens, cause, sent.tokens_in_any_scope)
+        if sent_tokens > decision.best_tokens:
+            cause = self._why_prefix_is_gone(stamp, request.pool, decision.target)
+        return PriorSend(prefixes, sent_tokens, cause, tokens_in_any_scope)
 
     def _why_prefix_is_gone(self, stamp: int, pool: str, chosen: Target) -> MissCause:
         holder = self._by_slot.get(stamp >> 2 * _STAMP_FIELD_BITS)
