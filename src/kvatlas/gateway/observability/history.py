@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.routing.miss_causes import MEANINGS
 from kvatlas.routing.types import MissCause
@@ -66,9 +67,13 @@ class History:
     def __init__(self, max_records: int) -> None:
         self._records = deque[RequestRecord](maxlen=max_records)
         self._buckets = deque[_Bucket](maxlen=BUCKETS)
+        self._unsummed = Batcher(self._add_to_bucket)
 
     def add(self, record: RequestRecord) -> None:
         self._records.append(record)
+        self._unsummed.add(record)
+
+    def _add_to_bucket(self, record: RequestRecord) -> None:
         number = int((record.time + record.seconds) / BUCKET_SECONDS)
         if not self._buckets or self._buckets[-1].number < number:
             self._buckets.append(_Bucket(number))
@@ -84,6 +89,7 @@ class History:
 
     def overview(self) -> dict[str, Any]:
         """Return the figures that the dashboard shows."""
+        self._unsummed.flush()
         now = time.time()
         recent = [one for one in self._buckets if one.number > now / BUCKET_SECONDS - BUCKETS]
         whole = _Bucket(0)

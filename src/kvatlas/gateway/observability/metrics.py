@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.routing.admission import Admission
@@ -56,6 +57,8 @@ class GatewayMetrics:
         self._counts = {name: Counter[tuple[str, ...]]() for name in _COUNTERS}
         for name in "misses", "missed_tokens":  # Starting at 0 makes a first miss show as a rise.
             self._counts[name].update({(cause,): 0 for cause in MissCause})
+        self._served = Batcher(self._sum_served)
+        # The registry calls `_collect`, which flushes the batch, before it reads the histogram.
         self.registry = new_registry(self._collect)
         self._first_token = Histogram(
             "kvatlas_first_token_seconds",
@@ -78,6 +81,10 @@ class GatewayMetrics:
         self._counts["requests"][worker, record.route, str(record.status)] += 1
 
     def count_served(self, worker: str, record: RequestRecord) -> None:
+        self._served.add((worker, record))
+
+    def _sum_served(self, served: tuple[str, RequestRecord]) -> None:
+        worker, record = served
         counts = self._counts
         prompt_tokens = max(record.prompt_tokens or 0, 0)
         cached_tokens = max(record.cached_tokens or 0, 0)
@@ -97,6 +104,7 @@ class GatewayMetrics:
 
     def drop_departed_workers(self) -> None:
         """Drop the series of workers that have left, since pods come under ever new addresses."""
+        self._served.flush()
         for name, counts in self._counts.items():
             if _COUNTERS[name][1] == "worker":
                 for labels in [labels for labels in counts if labels[0] not in self.fleet.workers]:
