@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvatlas.api.fingerprints import SESSION_HEADERS, fingerprint
+from kvatlas.api.fingerprints import MAX_PARTS, SESSION_HEADERS, fingerprint
 from kvatlas.api.request import parse_without_prompts
 from tests.support.wire import scope
 
@@ -62,6 +62,13 @@ def test_claude_codes_next_turn_continues_its_last_one():
     first = keys({"system": system(1), "messages": [{"role": "user", "content": [marked]}]})
     history = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
     assert keys({"system": system(2), "messages": history})[:2] == first
+
+
+def test_the_parts_beyond_the_limit_count_as_one():
+    many = {"input": [1] * 100_000}
+    assert keys(many)[:-1] == keys({"input": [1] * (MAX_PARTS - 1)})
+    assert keys(many)[-1] != keys({"input": [1] * 99_999})[-1]
+    assert memoryview(conversation(many).ends).cast("Q").tolist() == [*range(1, MAX_PARTS), 100_000]
 
 
 def test_a_longer_text_prompt_continues_a_shorter_one():

@@ -23,6 +23,10 @@ SESSION_HEADERS = (
 )
 """The headers in which clients name a conversation. The first that a request has counts."""
 
+MAX_PARTS = 1024
+"""The last part takes in all further ones, since the router must index and keep every key."""
+
+_KEY_BYTES = 8
 _WHOLE, _EACH_ELEMENT, _EACH_PIECE = range(3)
 _HASHER = PartHasher(
     [
@@ -59,6 +63,10 @@ def fingerprint(
     """Fingerprint a body that is valid JSON. Nothing in the result matches another scope's."""
     seed = xxh3(scope_digest(scope) + request.other_scope_fields, 0)
     keys, ends = _HASHER.hash(body, seed)
+    if len(keys) > MAX_PARTS * _KEY_BYTES:
+        leading_bytes = (MAX_PARTS - 1) * _KEY_BYTES
+        keys = keys[:leading_bytes] + keys[-_KEY_BYTES:]
+        ends = ends[:leading_bytes] + ends[-_KEY_BYTES:]
     session = request.session
     if session is None:
         named = [headers[name] for name in SESSION_HEADERS if name in headers]
