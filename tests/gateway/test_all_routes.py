@@ -228,6 +228,22 @@ async def test_tenants_get_no_route_that_cannot_keep_them_apart(cluster, tenants
     assert not engine.received
 
 
+async def test_a_count_that_continues_a_response_reaches_its_worker_only_for_its_owner(
+    cluster, tenants
+):
+    engines = [await cluster.engine(kind=EveryRoute) for _ in range(2)]
+    gateway = await cluster.gateway(*engines, tenants=tenants)
+    stored = await gateway.ask("responses", {"authorization": "Bearer alice"}, input=TEXT)
+
+    async def count(key):
+        fields = {"previous_response_id": stored.body["id"]}
+        async with call(gateway, "/v1/responses/input_tokens", key, **fields) as response:
+            return response.status, response.headers.get("x-kvatlas-worker")
+
+    assert [await count("alice") for _ in range(2)] == [(200, stored.worker)] * 2
+    assert await count("bob") == (404, None)
+
+
 async def test_the_audit_finds_a_salt_that_only_rerank_drops(cluster):
     engine = await cluster.engine(kind=EveryRoute)
     engine.max_model_len = 1024

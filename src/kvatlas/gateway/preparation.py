@@ -40,7 +40,9 @@ class PreparedRequest:
 
     @property
     def previous_response_id(self) -> str | None:
-        return self.parsed.previous_response_id if self.route.stores_responses else None
+        """The stored response that the request continues. A token count can continue one too."""
+        may_continue = self.route.stores_responses or self.route.kind == "utility"
+        return self.parsed.previous_response_id if may_continue else None
 
     @property
     def needs_usage_option(self) -> bool:
