@@ -32,6 +32,11 @@ def test_cors_lists_are_json_as_for_vllm_or_have_commas(serve):
     assert serve(*flags, "--allow-credentials").cors == expected
 
 
+def test_a_cors_list_may_have_spaces_as_other_variables_do(serve, monkeypatch):
+    monkeypatch.setenv("KVATLAS_SERVE_ALLOWED_ORIGINS", "https://a https://b")
+    assert serve().cors.origins == ["https://a", "https://b"]
+
+
 def test_aliases_are_read_and_the_log_level_is_set(serve):
     settings = serve("--model-alias=claude-*=org/m", "--log-level=ERROR")
     assert settings.model_aliases == {"claude-*": "org/m"}
@@ -43,6 +48,8 @@ def test_aliases_are_read_and_the_log_level_is_set(serve):
     [
         (["--model-alias=m"], "expected NAME=MODEL"),
         (["--model-alias=a=m", "--model-alias=a=n"], "given twice"),
+        (["--model-alias=a=m,b=m"], "several aliases"),
+        (["--model-alias=a,b=m"], "several aliases"),
         (["--allowed-origins=[https://a]"], "no JSON list"),
         (["--tokenizer=/no/such/folder"], "not a folder"),
         (["--tokenizer=m=models/org/mistyped"], "not a folder"),

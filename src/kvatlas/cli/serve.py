@@ -25,7 +25,6 @@ from kvatlas.cli.common import (
     read_template,
     run_server,
     set_up_log,
-    split_commas,
     tokenizer_sources,
     worker_specs,
 )
@@ -58,7 +57,7 @@ def _cors_list(what: str) -> Any:
 
 def _read_list(text: str, flag: str) -> list[str]:
     if not text.strip().startswith("["):
-        return split_commas(text)
+        return text.replace(",", " ").split()
     try:
         return msgspec.json.decode(text, type=list[str])
     except msgspec.DecodeError as error:
@@ -73,6 +72,9 @@ def _read_aliases(texts: list[str] | None) -> dict[str, str]:
         name, _, model = (part.strip() for part in text.partition("="))
         if not name or not model:
             message = f"expected NAME=MODEL, not {text!r}"
+            raise typer.BadParameter(message, param_hint="--model-alias")
+        if "," in name or "=" in model.partition(",")[2]:
+            message = f"{text!r} has several aliases; repeat the flag for each"
             raise typer.BadParameter(message, param_hint="--model-alias")
         if aliases.setdefault(name, model) != model:
             raise typer.BadParameter(f"{name!r} is given twice", param_hint="--model-alias")
