@@ -114,6 +114,11 @@ def test_tokenize_is_told_what_only_the_chat_route_would_do():
     }
 
 
+def test_the_samples_of_responses_have_a_limit_that_sglangs_rust_front_end_takes():
+    limits = {one.build("a", None)["max_output_tokens"] for one in ROUTES["/v1/responses"].samples}
+    assert limits == {3}
+
+
 def test_only_a_chat_that_generates_gets_a_generation_prompt():
     assert read("chat/completions", messages=HELLO).inputs[0].add_generation_prompt
     assert not read("embeddings", messages=HELLO).inputs[0].add_generation_prompt

@@ -1,14 +1,18 @@
 """Each engine's conversions, against the prompts that the real engines made of the requests."""
 
+import base64
 import copy
 import json
+import zlib
 from array import array
 
 import pytest
 
 from kvatlas.api import ROUTES
 from kvatlas.engines import ENGINES
-from tests.live.prompt_cases import CASES
+from kvatlas.engines.prompts.rules import ServerOptions
+from kvatlas.tokenization.template import ChatTemplate
+from tests.live.prompt_cases import CASES, IMAGE_URL
 from tests.support import prompts
 
 RECORDED_ENGINES = ("vllm", "sglang")
@@ -139,3 +143,42 @@ def test_a_malformed_request_has_a_shape_and_raises_nothing(path, name):
                     chat.media()
                     json.dumps(rules.tokenize_body(chat, "m"))
     assert len(shapes) > 5
+
+
+def converted(engine, path, name, **options):
+    given = conversation(path, CASES[path][name])
+    return ENGINES[engine].prompt_rules.convert(given, ServerOptions(**options))
+
+
+def test_vllm_moves_the_images_of_a_tool_result_to_a_user_message():
+    image = {"type": "image_url", "image_url": {"url": IMAGE_URL}}
+    assert converted("vllm", "/v1/messages", "image in a result").messages[2:] == [
+        {"role": "tool", "tool_call_id": "c1", "content": "A picture:"},
+        {"role": "user", "content": [image]},
+    ]
+
+
+@pytest.mark.parametrize("takes_images", [False, True])
+def test_sglang_keeps_an_image_in_a_tool_output_only_for_a_vision_model(takes_images):
+    chat = converted("sglang", "/v1/responses", "image in an output", takes_images=takes_images)
+    assert len(chat.media()) == takes_images
+
+
+def test_packed_reasoning_is_not_unpacked_without_limit():
+    packed = base64.urlsafe_b64encode(zlib.compress(bytes(1 << 24))).decode()
+    item = {"type": "reasoning", "encrypted_content": f"sglang-reasoning-v1.{packed}"}
+    given = conversation("/v1/responses", {"input": [item]})
+    assert ENGINES["sglang"].prompt_rules.convert(given, ServerOptions()) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "loops"),
+    [
+        ("{% for m in messages %}{% for p in m.content[1:] %}{% endfor %}{% endfor %}", True),
+        ("{% macro f(c) %}{% for p in c %}{% endfor %}{% endmacro %}{{ f(m.content) }}", True),
+        ("{% macro f(content) %}{% for p in content %}{% endfor %}{% endmacro %}{{ f(x) }}", False),
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", False),
+    ],
+)
+def test_a_loop_over_content_is_found_in_macros_too(source, loops):
+    assert ChatTemplate(source).traits.loops_over_parts == loops

@@ -136,6 +136,16 @@ async def test_without_a_local_tokenizer_they_are_predicted_by_tokenize(cluster,
     assert await outcomes(gateway, 4, route, **CASES[f"/v1/{route}"][name]) == "0==="
 
 
+@pytest.mark.parametrize("kind", [RecordedVllm, RecordedSglang])
+async def test_an_unknown_template_that_refuses_a_late_system_message_is_found_out(cluster, kind):
+    engine = await cluster.engine(kind=kind, root="/nowhere")
+    engine.replay("parts")
+    gateway = await cluster.gateway(engine)
+    body = CASES["/v1/messages"]["system role after user"]
+    assert await outcomes(gateway, 3, "messages", **body) == "0=="
+    assert len(engine.tokenized) == 4
+
+
 @pytest.mark.parametrize("extra_tokens", [-3, 3])
 async def test_a_wrong_count_in_either_direction_leads_to_the_render_route(cluster, extra_tokens):
     engine = await cluster.engine(kind=Disagreeing)

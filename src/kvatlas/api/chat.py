@@ -13,6 +13,7 @@ SAMPLE_TOOL_SCHEMA = {"type": "object", "properties": {}}
 SAMPLE_CALL_ID = "call00001"
 
 _PATH = "/v1/chat/completions"
+_CONTENT_TYPES = (str, list, type(None))
 
 
 class ChatBody(RequestBody):
@@ -38,7 +39,7 @@ class ChatBody(RequestBody):
         if not self.messages:
             raise ValueError("messages must be a list with at least one message")
         for message in self.messages:
-            has_content = isinstance(message.get("content"), str | list | None)
+            has_content = isinstance(message.get("content"), _CONTENT_TYPES)
             if not has_content or not isinstance(message.get("role"), str):
                 raise ValueError("each message needs a role, and text or a list as its content")
         variables = dict(self.chat_template_kwargs or {})

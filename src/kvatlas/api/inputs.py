@@ -70,9 +70,12 @@ class ChatInput(Struct):
 
     def media(self) -> list[Any]:
         """Return the content parts that are not text."""
-        contents = (message.get("content") for message in self.messages)
-        parts = (part for content in contents if isinstance(content, list) for part in content)
-        return [part for part in parts if not is_text(part)]
+        found = []
+        for message in self.messages:
+            content = message.get("content")
+            if type(content) is list:
+                found += [part for part in content if not is_text(part)]
+        return found
 
     def shape(self) -> Hashable:
         """Return a value that is equal for chats that likely take one path through a template."""

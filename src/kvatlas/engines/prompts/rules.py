@@ -71,17 +71,40 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     takes_images: bool = False
 
 
-class PromptRules(Struct, frozen=True, kw_only=True, eq=False):
-    """How one engine turns a request into a prompt, and how it can be asked for the tokens."""
+def _unchanged(chat: ChatInput, options: ServerOptions) -> ChatInput:
+    return chat
 
-    convert_chat: Callable[[ChatInput, ServerOptions], ChatInput | bytes]
-    convert_messages: Callable[[MessagesInput, ServerOptions], ChatInput]
-    convert_responses: Callable[[ResponsesInput, ServerOptions], ChatInput]
-    likely_options: Callable[[TemplateTraits], ServerOptions]
-    uncertain_options: tuple[str, ...]
+
+def _not_converted(request: ChatInput, options: ServerOptions) -> ChatInput:
+    raise ValueError("the engine's conversion of this API is not known")
+
+
+def _default_options(traits: TemplateTraits) -> ServerOptions:
+    return ServerOptions()
+
+
+def _vllm_tokenize_body(prompt: TextInput | ChatInput, model: str) -> dict[str, Any] | None:
+    if isinstance(prompt, ChatInput) and prompt.tokenize_differs:
+        return None
+    return {"model": model, **prompt.tokenize_body()}
+
+
+class PromptRules(Struct, frozen=True, kw_only=True, eq=False):
+    """How one engine turns a request into a prompt, and how it can be asked for the tokens.
+
+    By default, chats and `/tokenize` work as in vLLM, and the other APIs are not predicted.
+    """
+
+    convert_chat: Callable[[ChatInput, ServerOptions], ChatInput | bytes] = _unchanged
+    convert_messages: Callable[[MessagesInput, ServerOptions], ChatInput] = _not_converted
+    convert_responses: Callable[[ResponsesInput, ServerOptions], ChatInput] = _not_converted
+    likely_options: Callable[[TemplateTraits], ServerOptions] = _default_options
+    uncertain_options: tuple[str, ...] = ()
     """The fields of `ServerOptions` that may be guessed wrongly for this engine."""
     tokenize_path: str = "/tokenize"
-    tokenize_body: Callable[[TextInput | ChatInput, str], dict[str, Any] | None]
+    tokenize_body: Callable[[TextInput | ChatInput, str], dict[str, Any] | None] = (
+        _vllm_tokenize_body
+    )
     """Makes the body for `tokenize_path` from a converted prompt and the name of a model.
 
     It returns None if that route cannot give the tokens that the request's own route would use.

@@ -1,8 +1,5 @@
 """How vLLM turns a request into a prompt."""
 
-from typing import Any
-
-from kvatlas.api.inputs import ChatInput, TextInput
 from kvatlas.engines.prompts.rules import PromptRules, ServerOptions, TemplateTraits
 from kvatlas.engines.prompts.vllm_chat import convert_chat
 from kvatlas.engines.prompts.vllm_messages import convert_messages
@@ -17,18 +14,11 @@ def _likely_options(traits: TemplateTraits) -> ServerOptions:
     )
 
 
-def _tokenize_body(prompt: TextInput | ChatInput, model: str) -> dict[str, Any] | None:
-    if isinstance(prompt, ChatInput) and prompt.tokenize_differs:
-        return None
-    return {"model": model, **prompt.tokenize_body()}
-
-
 PROMPT_RULES = PromptRules(
     convert_chat=convert_chat,
     convert_messages=convert_messages,
     convert_responses=convert_responses,
     likely_options=_likely_options,
     uncertain_options=("merges_system", "hides_unusable_tools", "can_disable_thinking"),
-    tokenize_body=_tokenize_body,
     has_render_routes=True,
 )

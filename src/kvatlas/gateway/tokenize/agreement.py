@@ -35,6 +35,8 @@ class TokenizerAgreement:
     """The sources that were contradicted, each with the right counts that it needs to recover."""
     prefers_render: bool = False
     """`/tokenize` has refused a request of this shape that the render route took."""
+    refusals: int = 0
+    """How many requests in a row `/tokenize` has refused, whichever options were assumed."""
     has_local_tokens: bool = False
     """The gateway could tokenize the latest request of this shape itself."""
     wrong_guesses: int = 0
@@ -71,13 +73,15 @@ class TokenizerAgreement:
         """Note that an answer has confirmed the length of tokens that were in doubt."""
         if source not in self.distrusted or options != self.options:
             return
+        has_new_options = self.alternatives and options != self.alternatives[0]
+        if has_new_options and source != "render":
+            self.table.options = options  # Other shapes need not find the same out again.
         self.distrusted[source] -= 1
         if self.distrusted[source] > 0:
             return
         del self.distrusted[source]
         self.confirmations = 0
-        if self.alternatives and options != self.alternatives[0] and source != "render":
-            self.table.options = options  # Other shapes need not find the same out again.
+        if has_new_options:
             self.distrusted.pop("local", None)  # The guess may have been its only fault.
 
     def after_wrong_count(
@@ -94,6 +98,16 @@ class TokenizerAgreement:
                 "for some requests its workers count other tokens than kvatlas can find out, so "
                 "no hits are predicted for those"
             )
+
+    def after_refusal(self) -> None:
+        self.refusals += 1
+        self.confirmations += 1  # The token counts in answers have to do.
+
+    def assume(self, alternatives: list[ServerOptions], options: ServerOptions) -> None:
+        """Take up other options, because `/tokenize` has refused the prompt of the earlier ones."""
+        self.alternatives = alternatives
+        self.wrong_guesses = alternatives.index(options)
+        self.refusals = 0
 
     def after_only_local_tokens(self) -> None:
         """Note that no worker gave tokens. The gateway's own tokens take over any doubt."""

@@ -1,6 +1,7 @@
 """Tokenizing one prompt: locally where that has proved right, and otherwise by asking a worker."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 from collections import Counter
@@ -11,10 +12,15 @@ from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.engines.prompts.rules import ConvertedPrompt, ServerOptions, TemplateTraits
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.tokenize.agreement import AgreementTable, TokenizerAgreement, TokenSource
+from kvatlas.gateway.tokenize.agreement import (
+    CONFIRMATIONS,
+    AgreementTable,
+    TokenizerAgreement,
+    TokenSource,
+)
 from kvatlas.gateway.tokenize.images import MultimodalChat, new_image_cache
 from kvatlas.gateway.tokenize.loading import TokenizerLoader
-from kvatlas.gateway.tokenize.remote import RemoteTokenizer
+from kvatlas.gateway.tokenize.remote import RemoteTokenizer, TokenizeRefusedError
 from kvatlas.keys.own import scope_digest
 from kvatlas.scope import Media, Scope
 from kvatlas.tokenization.template import ChatTemplate
@@ -23,6 +29,7 @@ from kvatlas.warn_once import WarnOnce
 _log = logging.getLogger(__name__)
 _MAX_INLINE_BYTES = 8 << 10
 _MAX_INLINE_MESSAGES = 256
+_MAX_OTHER_READINGS = 3
 
 _TextualInput = TextInput | ChatInput | RenderInput
 
@@ -119,13 +126,22 @@ class ModelTokenizer:
             return TokenizedInput(*local.rendered, agreement, "local", local.options)
         if local.remembered is not None and not agreement.is_sample:
             self.counts["memory"] += 1
-            return _from_source(local.remembered, "render", local, agreement)
+            return _from_source(local.remembered, "render", local.options, agreement)
         self._loader.load_if_due()
-        remote = await self._remote.tokenize(item, local.prompt, workers, authorization, agreement)
+        try:
+            remote = await self._remote.tokenize(
+                item, local.prompt, workers, authorization, agreement
+            )
+        except TokenizeRefusedError:
+            remote = None
+            found = await self._try_other_options(item, workers, authorization, agreement)
+            if found is not None:
+                self.counts["worker"] += 1
+                return found
         if remote is not None:
             _compare(local, remote.rendered, agreement)
             self.counts["worker"] += 1
-            return _from_source(remote.rendered, remote.source, local, agreement)
+            return _from_source(remote.rendered, remote.source, local.options, agreement)
         if local.rendered is None and "local" in agreement.distrusted:
             local = await asyncio.to_thread(
                 self._tokenize_locally, item, scope, agreement, authorization, is_last_resort=True
@@ -135,7 +151,40 @@ class ModelTokenizer:
             return None
         self.counts["local"] += 1
         agreement.after_only_local_tokens()
-        return _from_source(local.rendered, "local", local, agreement)
+        return _from_source(local.rendered, "local", local.options, agreement)
+
+    async def _try_other_options(
+        self,
+        item: _TextualInput,
+        workers: list[Worker],
+        authorization: str | None,
+        agreement: TokenizerAgreement,
+    ) -> TokenizedInput | None:
+        """Offer `/tokenize` the other readings of a chat that it has refused.
+
+        A template that the gateway does not know may refuse a later system message, which the
+        request's own route would have merged into the first.
+        """
+        given = item.chat if isinstance(item, RenderInput) else item
+        if not isinstance(given, ChatInput):
+            return None
+        alternatives = []
+        if agreement.refusals < CONFIRMATIONS or agreement.is_sample:
+            alternatives = await asyncio.to_thread(
+                self._rules.alternatives, given, agreement.options
+            )
+        for options in alternatives[1 : 1 + _MAX_OTHER_READINGS]:
+            prompt = await asyncio.to_thread(self._rules.convert, given, options)
+            if not isinstance(prompt, ChatInput) or prompt.media():
+                continue
+            with contextlib.suppress(TokenizeRefusedError):
+                found = await self._remote.tokenize(item, prompt, workers, authorization, agreement)
+                if found is not None:
+                    agreement.assume(alternatives, options)
+                    return _from_source(*found, options, agreement)
+        agreement.after_refusal()
+        self._remote.warn_of_refused_chat()
+        return None
 
     def _assume_template(self, traits: TemplateTraits) -> None:
         self._agreements.options = self._rules.likely_options(traits)
@@ -188,10 +237,10 @@ class ModelTokenizer:
 
 
 def _from_source(
-    rendered: Rendered, source: TokenSource, local: _LocalResult, agreement: TokenizerAgreement
+    rendered: Rendered, source: TokenSource, options: ServerOptions, agreement: TokenizerAgreement
 ) -> TokenizedInput:
     is_in_doubt = source in agreement.distrusted
-    return TokenizedInput(*rendered, agreement, source, local.options, is_in_doubt)
+    return TokenizedInput(*rendered, agreement, source, options, is_in_doubt)
 
 
 def _compare(local: _LocalResult, remote: Rendered, agreement: TokenizerAgreement) -> None:

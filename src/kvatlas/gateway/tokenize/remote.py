@@ -28,7 +28,7 @@ class _RenderRefusedError(Exception):
     """A worker has a render route, but has refused to render this request."""
 
 
-class _TokenizeRefusedError(Exception):
+class TokenizeRefusedError(Exception):
     """A worker's `/tokenize` has refused a prompt, which the request's own route may still take."""
 
 
@@ -59,6 +59,7 @@ class RemoteTokenizer:
 
         `prompt` is the engine's reading of `item`, if that is known and has only text. The render
         route takes the request itself, so it comes first wherever a conversion could be wrong.
+        TokenizeRefusedError is raised if `/tokenize` refuses the prompt and no route renders it.
         """
         self._turn += 1
         renders_first = (
@@ -87,18 +88,17 @@ class RemoteTokenizer:
     ) -> WorkerTokens | None:
         try:
             found = await self._call_tokenize(prompt, workers, authorization, agreement)
-        except _TokenizeRefusedError:
+        except TokenizeRefusedError:
             found = await self._call_render(item, workers, authorization)
-            agreement.prefers_render = found is not None
-            if found is None and isinstance(prompt, ChatInput):
-                agreement.confirmations += 1  # The token counts in answers have to do.
-                self._warn_of_refused_chat()
+            if found is None:
+                raise
+            agreement.prefers_render = True
             return found
         if found is None and "local" in agreement.distrusted:
             return await self._call_render(item, workers, authorization)
         return found
 
-    def _warn_of_refused_chat(self) -> None:
+    def warn_of_refused_chat(self) -> None:
         remedy = f"; {self._render_flag} opens that route" if self._render_flag else ""
         self._warn(
             f"its workers refuse some chats on {self._rules.tokenize_path} and offer no render "
@@ -154,7 +154,7 @@ class RemoteTokenizer:
                 return WorkerTokens(Rendered(tokens), "tokenize")
             except EngineError as error:
                 if error.status in _BAD_REQUEST:
-                    raise _TokenizeRefusedError from None
+                    raise TokenizeRefusedError from None
                 if error.status in _NO_SUCH_ROUTE:
                     self._warn(f"worker {worker.url} has no {path}")
                     agreement.confirmations += 1  # The token counts in answers have to do.
