@@ -10,6 +10,8 @@ from tests.support.cluster import Cluster
 from tests.support.models import FOLDER
 from tests.support.tokenizer import write_tokenizer
 
+pytest.register_assert_rewrite("tests.live.conversations", "tests.live.servers")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
@@ -36,8 +38,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--vllm-command",
         metavar="COMMAND",
-        help="how tests/live/test_recovery.py starts vLLM; {port} in it is filled in",
+        help="how tests/live starts vLLM; {port} in it is filled in",
     )
+    parser.addoption(
+        "--sglang-command",
+        metavar="COMMAND",
+        help="how tests/live starts SGLang; {port} in it is filled in",
+    )
+    parser.addoption(
+        "--sglang",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="a real SGLang server for tests/live/test_sglang.py; give two",
+    )
+    parser.addoption("--sglang-embed", metavar="URL", help="a real SGLang server that embeds")
     for kind in ("hybrid", "window", "vision", "embed", "embed-leaky", "uncached"):
         parser.addoption(f"--{kind}", metavar="URL", help="a real vLLM server of that kind")
     parser.addoption(

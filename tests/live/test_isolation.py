@@ -1,46 +1,23 @@
 """The audit and the tenants' gateway, before real vLLM servers."""
 
 import json
-import subprocess
-import sys
 import urllib.request
 
 import pytest
 from openai import APIStatusError, NotFoundError, OpenAI
 
+from tests.live.servers import add_tenants, audit, given_server
 from tests.support.net import kvatlas_process
-
-
-def server(request, option):
-    if not (given := request.config.getoption(option)):
-        pytest.skip(f"needs a real vLLM server: {option}=URL")
-    return given if isinstance(given, str) else given[0]
-
-
-def kvatlas(*arguments):
-    command = [sys.executable, "-m", "kvatlas", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def audit(url, *flags):
-    """The exit code, and each tested cell's verdict."""
-    result = kvatlas("audit", url, "--json", *flags)
-    cells = [
-        cell for cell in json.loads(result.stdout)["cells"] if cell["verdict"] != "unsupported"
-    ]
-    return result.returncode, {
-        (c["entry"], c["stream"], c["dimension"]): c["verdict"] for c in cells
-    }
 
 
 @pytest.mark.parametrize("option", ["--worker", "--hybrid", "--embed"])
 def test_a_sound_engine_is_isolated(request, option):
-    code, cells = audit(server(request, option))
+    code, cells = audit(given_server(request, option))
     assert (code, set(cells.values())) == (0, {"isolated"})
 
 
 def test_only_long_embeddings_leak_where_their_pieces_lose_the_salt(request):
-    code, cells = audit(server(request, "--embed-leaky"))
+    code, cells = audit(given_server(request, "--embed-leaky"))
     assert {(entry, verdict) for (entry, _, _), verdict in cells.items()} == {
         ("embeddings", "isolated"),
         ("long embeddings", "leak"),
@@ -49,14 +26,13 @@ def test_only_long_embeddings_leak_where_their_pieces_lose_the_salt(request):
 
 
 def test_without_caching_nothing_can_be_told(request):
-    code, cells = audit(server(request, "--uncached"))
+    code, cells = audit(given_server(request, "--uncached"))
     assert (code, set(cells.values())) == (3, {"inconclusive"})
 
 
 @pytest.fixture
 def tenants(tmp_path):
-    file = tmp_path / "tenants.json"
-    return file, [kvatlas("tenants", "add", name, "--file", file).stdout.strip() for name in "ab"]
+    return add_tenants(tmp_path)
 
 
 def gateway(worker, file):
@@ -65,7 +41,7 @@ def gateway(worker, file):
 
 def test_the_gateway_passes_the_audit(request, tenants):
     file, keys = tenants
-    with gateway(server(request, "--worker"), file) as (_, (public, _), log):
+    with gateway(given_server(request, "--worker"), file) as (_, (public, _), log):
         code, cells = audit(public, *[f"--key={key}" for key in keys])
         assert (code, set(cells.values())) == (0, {"isolated"}), log.read_text()
         assert cells["messages", True, "key+salt"] == "isolated"
@@ -74,7 +50,7 @@ def test_the_gateway_passes_the_audit(request, tenants):
 
 
 def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
-    (file, keys), worker = tenants, server(request, "--worker")
+    (file, keys), worker = tenants, given_server(request, "--worker")
     with gateway(worker, file) as (_, one, _), gateway(worker, file) as (_, other, _):
         with OpenAI(base_url=f"{one[0]}/v1", api_key=keys[0]) as owner:
             first = owner.responses.create(
@@ -99,7 +75,7 @@ def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
 def test_the_gateway_refuses_the_embeddings_that_would_leak(request, tenants):
     file, keys = tenants
     with (
-        gateway(server(request, "--embed-leaky"), file) as (_, (public, admin), _),
+        gateway(given_server(request, "--embed-leaky"), file) as (_, (public, admin), _),
         OpenAI(base_url=f"{public}/v1", api_key=keys[0], max_retries=0) as client,
     ):
         assert client.embeddings.create(model="m", input="harbour " * 100).data

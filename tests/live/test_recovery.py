@@ -2,65 +2,16 @@
 
 import contextlib
 import json
-import os
 import random
-import shlex
-import signal
-import subprocess
 import threading
 import time
 import urllib.request
 from typing import NamedTuple
 
-import pytest
+from tests.live.servers import call, two_vllms
+from tests.support.net import kvatlas_process
 
-from tests.support.net import free_port, kvatlas_process
-
-EVENTS = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:0"}
 rng = random.Random(0)
-
-
-def get(url):
-    with urllib.request.urlopen(url, timeout=30) as response:
-        return json.loads(response.read() or "null")
-
-
-class Vllm:
-    def __init__(self, command, **events):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        config = ["--kv-events-config", json.dumps(EVENTS | events)]
-        self._command = [*shlex.split(command.replace("{port}", str(self.port))), *config]
-
-    def start(self):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(self._command, start_new_session=True, **quiet)
-
-    def wait(self):
-        while True:
-            assert self._process.poll() is None
-            with contextlib.suppress(OSError):
-                return get(f"{self.url}/health")
-            time.sleep(0.05)
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-
-
-@contextlib.contextmanager
-def fleet(request, **events):
-    if not (command := request.config.getoption("--vllm-command")):
-        pytest.skip("needs a way to start vLLM: --vllm-command=COMMAND")
-    workers = [Vllm(command, **events) for _ in range(2)]
-    with contextlib.ExitStack() as stack:
-        for worker in workers:
-            worker.start()
-            stack.callback(worker.kill)
-        for worker in workers:
-            worker.wait()
-        yield workers
 
 
 @contextlib.contextmanager
@@ -118,7 +69,7 @@ def report(title, turns):
 
 
 def test_with_replay_a_restarted_worker_and_then_gateway_are_exact_again(request):
-    with fleet(request, replay_endpoint="tcp://*:0") as workers:
+    with two_vllms(request, replay_endpoint="tcp://*:0") as workers:
         urls, conversations = [worker.url for worker in workers], spread(workers)
         turns, stop = [], threading.Event()
 
@@ -156,11 +107,13 @@ def test_with_replay_a_restarted_worker_and_then_gateway_are_exact_again(request
 
 def test_with_a_short_replay_a_relay_makes_a_new_gateway_exact_at_once(request):
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(fleet(request, replay_endpoint="tcp://*:0", buffer_steps=4))
+        workers = stack.enter_context(
+            two_vllms(request, replay_endpoint="tcp://*:0", buffer_steps=4)
+        )
         specs = []
         for worker in workers:
             _, [url], _ = stack.enter_context(kvatlas_process("relay", "--source", worker.url))
-            while get(f"{url}/status").get("view") != "exact":
+            while call(f"{url}/status").json.get("view") != "exact":
                 time.sleep(0.05)
             specs.append(f"{worker.url},recover={url}")
         conversations = spread(workers, 24)
@@ -173,7 +126,7 @@ def test_with_a_short_replay_a_relay_makes_a_new_gateway_exact_at_once(request):
 
 
 def test_with_neither_a_new_gateway_has_the_hits_back_by_the_second_turn(request):
-    with fleet(request) as workers:
+    with two_vllms(request) as workers:
         conversations = spread(workers, 24)
         with gateway(*(worker.url for worker in workers)) as url:
             rounds = [[each.turn(url) for each in conversations] for _ in range(3)]
