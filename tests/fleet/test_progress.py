@@ -1,6 +1,8 @@
 """A worker that sleeps, stalls or drains is left out, and is taken back when it recovers."""
 
 import asyncio
+import itertools
+import json
 
 import aiohttp
 import pytest
@@ -8,9 +10,13 @@ from aiohttp import web
 
 from kvatlas.clients.engine import EngineClient
 from kvatlas.fleet import progress
+from kvatlas.gateway.response_reader import ResponseReader
 from tests.support.engine import Engine
 from tests.support.net import until
+from tests.support.routes import example
 from tests.support.sglang import Sglang
+
+SALTS = map(str, itertools.count())
 
 
 class Pausable(Engine):
@@ -56,13 +62,18 @@ async def give_up_on(gateway, engine, route="completions"):
     """Send a request that reaches `engine`, and leave before its first token."""
     received = len(engine.received)
 
-    async def send(number):
-        body = {"prompt": [number] * 20, "input": "a", "stream": True}
+    async def send():
+        body = {"prompt": [1] * 20, "input": "a", "cache_salt": next(SALTS), "stream": True}
         async with gateway.post(route, json=body) as response:
             await response.read()
 
-    requests = [asyncio.create_task(send(number)) for number in range(2)]
-    await until(lambda: len(engine.received) > received)
+    def has_arrived():
+        if not requests or requests[-1].done():  # Another engine has served the last one.
+            requests.append(asyncio.create_task(send()))
+        return len(engine.received) > received
+
+    requests = []
+    await until(has_arrived)
     for request in requests:
         request.cancel()
     await asyncio.gather(*requests, return_exceptions=True)
@@ -110,7 +121,7 @@ async def test_clients_that_give_up_cannot_eject_a_worker_that_answers_the_probe
     gateway, slow, _ = await pair(cluster)
 
     async def hold_all_but_probes(request, body):
-        if body["prompt"] != "Hi":
+        if body["input"] != "Hi":
             await asyncio.Event().wait()
         return web.json_response({})
 
@@ -143,6 +154,79 @@ async def test_a_worker_stays_although_its_probes_go_unanswered(cluster, reason,
     polls = slow.polls
     await until(lambda: slow.polls > polls + 2)
     assert f"{slow.url} is down" not in caplog.text
+
+
+async def refuse_as_paused(request, body):
+    """Answer as vLLM 0.33.0 does after `POST /pause`."""
+    if request.path == "/v1/embeddings":
+        raise web.HTTPNotFound
+    error = {"error": {"message": "Generation is paused.", "param": None, "code": 503}}
+    if not body.get("stream"):
+        return web.json_response(error, status=503)
+    if request.path == "/v1/responses":
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b"event: response.created\ndata: {}\n\n")
+        request.transport.close()
+        return response
+    text = f"data: {json.dumps(error)}\n\ndata: [DONE]\n\n"
+    if request.path == "/v1/messages":
+        text = 'event: error\ndata: {"type":"error","error":{"type":"overloaded_error"}}\n\n'
+    return web.Response(text=text, content_type="text/event-stream")
+
+
+async def stream_from(gateway, route):
+    """Stream the answer to a new prompt, and return the worker's URL and the events."""
+    body = {"model": "m", **example(f"/v1/{route}"), "cache_salt": next(SALTS), "stream": True}
+    async with gateway.post(route, json=body) as response:
+        assert response.status == 200
+        return response.headers["x-kvatlas-worker"], await response.text()
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "messages"])
+async def test_a_stream_that_opens_with_a_busy_error_is_tried_elsewhere(cluster, route):
+    gateway, paused, other = await pair(cluster)
+    paused.answer = refuse_as_paused
+    while not paused.received:
+        worker, events = await stream_from(gateway, route)
+        assert (worker, "error" in events) == (other.url, False)
+
+
+async def test_the_last_workers_busy_error_reaches_the_client_whole(cluster):
+    paused = await cluster.engine()
+    paused.answer = refuse_as_paused
+    _, events = await stream_from(await cluster.gateway(paused), "completions")
+    assert events.endswith('"code": 503}}\n\ndata: [DONE]\n\n')
+
+
+@pytest.mark.parametrize("route", ["completions", "responses"])
+async def test_a_paused_worker_that_refuses_all_work_is_left_out_and_comes_back(cluster, route):
+    gateway, paused, _ = await pair(cluster)
+    paused.answer = refuse_as_paused
+
+    async def is_left_out():
+        await stream_from(gateway, route)
+        return not (await gateway.workers())[0]["up"]
+
+    await until(is_left_out)
+    assert "503" in (await gateway.workers())[0]["problem"]
+    paused.answer = None
+    await states_become(gateway, True, True)
+
+
+async def test_an_overloaded_worker_that_refuses_work_but_makes_progress_stays(cluster, caplog):
+    gateway, overloaded, _ = await pair(cluster)
+    overloaded.answer = refuse_as_paused
+    overloaded.is_generating = True
+    polls = overloaded.polls
+
+    async def has_been_polled_often():
+        await stream_from(gateway, "completions")
+        return overloaded.polls > polls + 10
+
+    await until(has_been_polled_often)
+    assert overloaded.received
+    assert f"{overloaded.url} is down" not in caplog.text
 
 
 async def test_a_draining_sglang_gets_no_new_request_and_finishes_its_own(cluster):
@@ -186,3 +270,14 @@ async def test_a_server_that_refuses_embeddings_is_probed_with_a_completion(clus
     async with aiohttp.ClientSession() as session:
         await EngineClient(session, engine.url).run_model("m")
     assert paths == ["/v1/embeddings", "/v1/completions"]
+
+
+def test_what_follows_an_error_event_is_no_sign_of_progress():
+    watch = progress.ProgressWatch(None, lambda: None)
+    headers = [("content-type", "text/event-stream")]
+    reader = ResponseReader(
+        200, headers, [], None, withhold_usage=False, on_first_token=None, progress=watch
+    )
+    reader.on_chunk(b'data: {"error": {"code": 503}}\n\n')
+    reader.on_chunk(b"data: [DONE]\n\n")
+    assert (reader.opens_as_busy, watch.outputs) == (True, 0)

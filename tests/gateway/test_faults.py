@@ -118,9 +118,14 @@ async def test_readiness_follows_the_workers_health(cluster):
 @pytest.mark.parametrize("status", [429, 503])
 async def test_a_busy_worker_is_passed_over_and_stays(cluster, status):
     gateway, first, second = await pair(cluster)
-    answering(first, status)
+
+    def is_refused(body):
+        """A worker that makes no progress and also answers the probe with 503 is left out."""
+        return status == 429 or "Hi" not in body.values()
+
+    answering(first, status, is_refused)
     assert {(await gateway.ask(prompt=[n] * 20)).worker for n in range(12)} == {second.url}
-    answering(second, status)
+    answering(second, status, is_refused)
     async with gateway.post(json={"prompt": "a"}) as response:
         assert (response.status, response.headers["retry-after"]) == (status, "1")
     for engine in first, second:

@@ -1,7 +1,9 @@
 """Real servers that stop computing without dying. docs/development.md says how to run this."""
 
 import contextlib
+import itertools
 import os
+import re
 import signal
 import threading
 import time
@@ -10,8 +12,12 @@ from typing import NamedTuple
 
 import pytest
 
+from kvatlas.api import ROUTES
+from kvatlas.probing.variants import ProbeIdentity, variants_of
 from tests.live.servers import call, new_text, running_gateway, two_engines, two_vllms, wait_for
 
+PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
+ERROR_EVENT = re.compile(r'"error": ?\{')
 PATIENCE_SECONDS = 3
 SECONDS_BETWEEN_REQUESTS = 0.25
 SUCCESSES_IN_A_ROW = 40
@@ -30,6 +36,7 @@ class ImpatientClients:
     def __init__(self, gateway):
         self.gateway = gateway
         self._model = call(f"{gateway.public}/v1/models").json["data"][0]["id"]
+        self._shapes = itertools.cycle(itertools.product(PATHS, (True, False)))
         self._outcomes = []
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(32)
@@ -69,18 +76,21 @@ class ImpatientClients:
         seconds = max(failures, default=0)
         problem = self.gateway.worker(worker.url)["problem"]
         print(f"\n{len(failures)} requests failed, the last sent after {seconds:.1f} s: {problem}")
+        assert problem is not None
         return seconds
 
     def _keep_sending(self):
         while not self._stop.wait(SECONDS_BETWEEN_REQUESTS):
-            self._pool.submit(self._send)
+            self._pool.submit(self._send, *next(self._shapes))
 
-    def _send(self):
+    def _send(self, path, stream):
         sent_at = time.monotonic()
-        body = {"model": self._model, "prompt": new_text(20), "max_tokens": 2}
+        variant = variants_of(ROUTES[path])[0]._replace(stream=stream)
+        body = variant.body(ProbeIdentity(self._model), new_text(20))
         try:
-            answer = call(f"{self.gateway.public}/v1/completions", body, seconds=PATIENCE_SECONDS)
-            worker = answer.worker if answer.status == 200 else None
+            answer = call(self.gateway.public + path, body, seconds=PATIENCE_SECONDS)
+            has_failed = answer.status != 200 or ERROR_EVENT.search(answer.text)
+            worker = None if has_failed else answer.worker
         except OSError:
             worker = None
         self._outcomes.append(Outcome(sent_at, worker))

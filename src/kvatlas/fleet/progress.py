@@ -1,10 +1,10 @@
 """Noticing a worker that answers its health check but computes nothing.
 
 An engine that is paused, or whose core process is stopped, may look healthy from outside. A request
-that waits in silence, or whose client gives up, only raises suspicion, since any client could cause
-that. The gateway then sends a probe of its own. The worker counts as stalled only if that probe
-gets no answer while the worker shows no progress at all: no token, no KV event and no rising
-counter.
+that waits in silence, fails, or is given up by its client only raises suspicion, since any client
+could cause that. The gateway then sends a probe of its own. The worker is left out only if that
+probe gets no answer, or gets 503, while the worker shows no progress at all: no token, no KV event
+and no rising counter. An overloaded worker also answers 503, but it does show progress.
 """
 
 import asyncio
@@ -30,10 +30,13 @@ class ProgressWatch:
         """The tokens and answers that the worker has given. Whoever reads them adds to this."""
         self.failed_probes = 0
         """The probes in a row that found the worker stalled. It is 0 for a worker that works."""
+        self.refuses_work = False
+        """The last probe got 503, and the worker has shown no progress since the poll before."""
         self._probe = probe
         self._other_signs = other_signs
         self._waiting_since: dict[int, float] = {}
-        self._client_gave_up = False
+        self._has_bad_outcome = False
+        """A request has failed or was given up, since the last progress and the last probe."""
         self._signs: object = None
         self._quiet_since = 0.0
         self._next_probe_at = 0.0
@@ -49,7 +52,10 @@ class ProgressWatch:
     def request_ended(self, request_id: int, *, client_gave_up: bool = False) -> None:
         sent_at = self._waiting_since.pop(request_id, None)
         if client_gave_up and sent_at is not None:
-            self._client_gave_up |= time.monotonic() - sent_at >= SHORTEST_WAIT_SECONDS
+            self._has_bad_outcome |= time.monotonic() - sent_at >= SHORTEST_WAIT_SECONDS
+
+    def request_failed(self) -> None:
+        self._has_bad_outcome = True
 
     def at_poll(self, *, has_open_requests: bool) -> None:
         """Start a probe if there is reason to, without waiting for it."""
@@ -58,15 +64,17 @@ class ProgressWatch:
         if signs != self._signs:
             self._signs = signs
             self._quiet_since = now
-            self._client_gave_up = False
+            self._has_bad_outcome = False
             self.failed_probes = 0
+            self.refuses_work = False
             return
         if not has_open_requests:
             self._quiet_since = now
         is_silent = now - self._quiet_since >= SUSPICIOUS_SILENCE_SECONDS
-        is_suspect = (is_silent or self._client_gave_up) and now >= self._next_probe_at
-        if (is_suspect or self.failed_probes) and (self._task is None or self._task.done()):
-            self._client_gave_up = False
+        is_suspect = (is_silent or self._has_bad_outcome) and now >= self._next_probe_at
+        is_left_out = self.failed_probes or self.refuses_work
+        if (is_suspect or is_left_out) and (self._task is None or self._task.done()):
+            self._has_bad_outcome = False
             self._next_probe_at = now + PROBE_SECONDS
             self._task = asyncio.create_task(self._run_probe())
 
@@ -79,11 +87,13 @@ class ProgressWatch:
 
     async def _run_probe(self) -> None:
         before = self._current_signs()
+        is_stalled = is_refused = False
         try:
             await self._probe(PROBE_SECONDS)
         except EngineError as error:
-            if error.timed_out and self._current_signs() == before:
-                self.failed_probes += 1
-                return
-        # Any other failure is left to the health check.
-        self.failed_probes = 0
+            # Any other failure is left to the health check.
+            if self._current_signs() == before:
+                is_stalled = error.timed_out
+                is_refused = error.status == 503
+        self.failed_probes = self.failed_probes + 1 if is_stalled else 0
+        self.refuses_work = is_refused

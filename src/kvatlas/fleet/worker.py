@@ -25,6 +25,7 @@ from kvatlas.probing.prober import ProbeBudget, Prober
 _log = logging.getLogger(__name__)
 _ASLEEP = "its metrics say that it is asleep"
 _STALLED = "it makes no progress, and does not answer the smallest request; it may be paused"
+_REFUSING = "it makes no progress, and answers the smallest request with 503; it may be paused"
 _SILENT_POLLS_BEFORE_EJECTION = 3
 _FAILED_PROBES_BEFORE_GIVING_UP = 6
 
@@ -76,7 +77,7 @@ class Worker:
         self._process_start_time: float | None = None
         self._load_report: LoadReport | None = None
         self._is_idled = False
-        """The worker answers polls, but is left out because it sleeps or has stalled."""
+        """The worker answers polls, but is left out because it sleeps, is paused or has stalled."""
         self._silent_polls = 0
 
     @property
@@ -215,7 +216,7 @@ class Worker:
         return changed
 
     def _leave_out_if_idle(self, has_backup: Callable[[], bool]) -> bool:
-        """Leave the worker out if it sleeps or has stalled, and tell whether it is left out.
+        """Leave the worker out if it sleeps, is paused or has stalled, and tell whether it is.
 
         A model's last worker is not left out for a stall, which may be one very long step.
         """
@@ -226,6 +227,9 @@ class Worker:
         if not self.answers_polls:
             return False
         self.progress.at_poll(has_open_requests=self.connections.has_open_requests)
+        if self.progress.refuses_work and has_backup():
+            self._leave_out(_REFUSING)
+            return True
         if not (self.progress.failed_probes and has_backup()):
             return False
         self._leave_out(_STALLED)

@@ -301,9 +301,14 @@ class _RoutedContext(RequestContext):
             await self._catch_up_on_events()
             return False
         self._release()
+        if reader.is_error:
+            self._worker.progress.request_failed()
         if reader.status in BUSY_STATUSES:
             self._retries.after_busy_answer(self._worker.url)
             outcome = f"busy: it answered {reader.status}"
+        elif reader.opens_as_busy:
+            self._retries.after_busy_answer(self._worker.url)
+            outcome = "busy: it said so in the first event of its stream"
         elif reader.status in REFUSAL_STATUSES and await self._was_sent_in_error():
             outcome = f"it cannot take this request, and answered {reader.status}"
         else:

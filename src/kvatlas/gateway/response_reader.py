@@ -1,5 +1,6 @@
 """Watching a worker's answer go by, for its first token, its usage, its end and its errors."""
 
+import re
 from collections.abc import Callable
 
 from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, split_events
@@ -8,6 +9,8 @@ from kvatlas.api.usage import TokenUsage, read_usage
 from kvatlas.fleet.progress import ProgressWatch
 from kvatlas.web.http import Headers, HttpError
 from kvatlas.web.openai import error_body
+
+_BUSY_EVENT = re.compile(rb'"code"\s*:\s*(?:429|503)\b|"type"\s*:\s*"overloaded_error"')
 
 
 class ResponseReader:
@@ -26,7 +29,7 @@ class ResponseReader:
     ) -> None:
         """With `withhold_usage`, the usage chunk that only the gateway asked for is removed.
 
-        Each chunk after the first token counts as an output in `progress`.
+        Each chunk after the first token, and before any error, counts as an output in `progress`.
         """
         self.status = status
         self.client_headers = client_headers
@@ -39,6 +42,8 @@ class ResponseReader:
         self.usage: TokenUsage | None = None
         self.failure: HttpError | None = None
         """Why a stream failed."""
+        self.opens_as_busy = False
+        """The stream's first events hold an error that stands for the status 429 or 503."""
         self._progress = progress
         self._withhold_usage = withhold_usage
         self._on_first_token = on_first_token
@@ -71,17 +76,19 @@ class ResponseReader:
         events = self._buffer.complete(chunk)
         if not events:
             return events
-        self._latest_events = events
         may_be_error = b"error" in events or b"failed" in events
         if may_be_error and self._format.error_event.search(events):
             self.failure = HttpError(502, "the worker has sent an error event", "worker_error")
+            if not self._latest_events:
+                self.opens_as_busy = _BUSY_EVENT.search(events) is not None
             self._awaits_token = False
         elif not self._awaits_token:
-            if self._progress is not None:
+            if self._progress is not None and self.failure is None:
                 self._progress.outputs += 1
         elif self._format.token_event.search(events):
             self._awaits_token = False
             self._on_first_token()
+        self._latest_events = events
         if self._format.usage_hint in events and self._format.usage_event.search(events):
             return self._take_usage(events)
         return events

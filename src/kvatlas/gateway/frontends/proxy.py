@@ -145,7 +145,9 @@ async def _attempt(context: RequestContext, forward: Forward, request: Request) 
             reader.on_body(first_bytes)
         if reader.is_error:
             await context.check_worker()
-        if not reader.is_stream:
+        if reader.opens_as_busy:  # The stream is held back whole, so that another worker is tried.
+            first_bytes += reader.on_last_chunk(await upstream.read())
+        if reader.opens_as_busy or not reader.is_stream:
             return Response(reader.status, first_bytes, reader.client_headers)
         await _relay_stream(upstream, reader, request, first_bytes)
     return None
