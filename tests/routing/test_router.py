@@ -169,3 +169,12 @@ def test_a_decision_runs_no_more_python_for_a_thousand_workers_than_for_a_hundre
         return len(lines)
 
     assert lines_run(1000) <= lines_run(100)
+
+
+def test_a_workers_events_are_matched_on_that_worker_alone(monkeypatch):
+    fleet = RoutedFleet("abc", block_size=16)
+    sent = fleet.send(PREFIX, shows_first_token=False)
+    fleet.cache(sent.worker, PREFIX)
+    monkeypatch.delattr(type(fleet.index), "_match")
+    fleet.router.events_arrived(sent.worker, 1)
+    assert fleet.load(sent.worker).queued_tokens == 0

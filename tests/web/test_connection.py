@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
+import weakref
 
 import pytest
 
-from kvatlas.web import server
+from kvatlas.web import connection, server
 from kvatlas.web.http import HttpError, Response
 from kvatlas.web.reader import RequestReader, UploadBudget
 from tests.support.net import until
@@ -26,6 +28,8 @@ class Echo:
     def handle(self, request):
         if request.path == "/bug":
             raise ZeroDivisionError
+        if request.path == "/memory":
+            raise MemoryError
         if request.path == "/":
             return Response(200, b"echo:" + request.body)
         return getattr(self, request.path[1:])(request)
@@ -41,6 +45,12 @@ class Echo:
             self.cancelled += 1
             raise
         return Response(200, b"released")
+
+    async def hold(self, request):
+        held = asyncio.Event()
+        self.held = weakref.ref(held)
+        self.waiting += 1
+        await held.wait()
 
     async def stream(self, request):
         write = request.start_stream(200, [])
@@ -234,3 +244,34 @@ def test_unfinished_uploads_share_a_budget_from_which_small_requests_are_exempt(
 
     first.close()
     assert budget.free_bytes == total
+
+
+async def test_a_request_is_freed_without_the_collector_when_its_client_leaves(app):
+    gc.disable()
+    try:
+        async with connect(app.url) as (_, writer):
+            writer.write(post(b"", path="/hold"))
+            await until(lambda: app.waiting)
+        await until(lambda: app.held() is None)
+    finally:
+        gc.enable()
+
+
+async def test_a_lack_of_memory_is_logged_and_not_blamed_on_the_client(app, caplog, monkeypatch):
+    in_handler = await exchange(app, post(b"", "Connection: close", path="/memory"))
+
+    def no_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(RequestReader, "on_body", no_memory)
+    in_parser = await exchange(app, LAST)
+    assert [in_handler[:12], in_parser[:12]] == [b"HTTP/1.1 429"] * 2
+    assert caplog.text.count("run out of memory") == 2
+
+
+async def test_a_client_is_told_when_file_descriptors_run_out(app, caplog, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(connection.resource, "getrlimit", lambda _: (3, 3))
+        assert (await exchange(app, LAST)).startswith(b"HTTP/1.1 429")
+    assert "ulimit -n" in caplog.text
+    assert (await exchange(app, LAST)).endswith(b"echo:last")

@@ -1,6 +1,5 @@
 """The options and helpers that several commands share."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from kvatlas.cli.log import log_to_stderr
 from kvatlas.clients.credentials import Credentials
 from kvatlas.engines import ENGINES
 from kvatlas.feeds.endpoint import check_url
@@ -119,8 +119,7 @@ EngineName = StrEnum("EngineName", {name: name for name in ENGINES})  # type: ig
 
 
 def set_up_log(level: LogLevelName) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("kvatlas").setLevel(level.upper())
+    log_to_stderr(level.upper())
 
 
 def fail(error: Exception) -> NoReturn:

@@ -16,6 +16,7 @@ from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
 from kvatlas.gateway.observability.recorder import Recorder
+from kvatlas.gateway.pacing import Pacer
 from kvatlas.gateway.pipeline import Pipeline
 from kvatlas.gateway.preparation import RequestPreparer
 from kvatlas.gateway.replicas.dump import start_from_peers
@@ -25,6 +26,7 @@ from kvatlas.index import Index
 from kvatlas.routing.admission import Admission, Limits
 from kvatlas.routing.router import Router
 from kvatlas.web.admin_auth import TokenProtectedApp, is_loopback
+from kvatlas.web.loop_lag import LoopLag
 from kvatlas.web.server import StartupError, listening
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         _log.warning("the gateway has the workers' key, and asks clients for none; see --tenants")
     async with contextlib.AsyncExitStack() as stack:
         request_log, trace = await _open_logs(stack, settings)
+        lag = LoopLag()
+        stack.enter_context(lag.measuring())
         index = Index()
         limits = _limits(settings)
         admission = Admission(limits)
@@ -76,6 +80,8 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
             router,
             fleet,
             Recorder(History(settings.history), metrics, request_log, trace),
+            lag,
+            Pacer(lag),
         )
 
         # The admin port opens first, so that it can still be watched while the public one drains.

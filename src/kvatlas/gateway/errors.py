@@ -3,11 +3,7 @@
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
 from kvatlas.routing.selection import NO_WORKER
 from kvatlas.routing.types import Rejection
-from kvatlas.web.http import HttpError
-
-
-def overloaded(reason: str) -> HttpError:
-    return HttpError(429, reason, "too_many_requests", [("retry-after", "1")])
+from kvatlas.web.http import HttpError, too_busy
 
 
 def unavailable(reason: str = NO_WORKER.message) -> HttpError:
@@ -17,7 +13,7 @@ def unavailable(reason: str = NO_WORKER.message) -> HttpError:
 
 def rejected(rejection: Rejection) -> HttpError:
     if rejection.kind == "overloaded":
-        return overloaded(rejection.message)
+        return too_busy(rejection.message)
     return unavailable(rejection.message)
 
 

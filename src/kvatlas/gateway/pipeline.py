@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
+from kvatlas.clients.session import CONNECT_SECONDS
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.progress import ProgressWatch
@@ -32,6 +33,7 @@ from kvatlas.gateway.errors import rejected
 from kvatlas.gateway.headers import headers_for_client
 from kvatlas.gateway.observability.record import FailedAttempt
 from kvatlas.gateway.observability.recorder import Recorder
+from kvatlas.gateway.pacing import Pacer
 from kvatlas.gateway.preparation import PreparedRequest, RequestPreparer
 from kvatlas.gateway.refusals import REFUSAL_STATUSES, Refusal, workers_to_avoid
 from kvatlas.gateway.response_reader import ResponseReader
@@ -42,6 +44,10 @@ from kvatlas.routing.admission import Admission
 from kvatlas.routing.router import Router
 from kvatlas.routing.types import Decision, Rejection, RoutingRequest
 from kvatlas.web.http import Headers, HttpError, Request
+from kvatlas.web.loop_lag import LoopLag
+
+_EXCUSING_LAG_SECONDS = 1.0
+"""A connection that times out while the gateway loses this much time is not the worker's fault."""
 
 
 class Forward(NamedTuple):
@@ -65,6 +71,8 @@ class Pipeline:
     router: Router
     fleet: Fleet
     recorder: Recorder
+    lag: LoopLag
+    pacer: Pacer
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def begin(
@@ -89,6 +97,8 @@ class RequestContext:
 
     _worker: Worker
     """The worker of the current attempt."""
+    _sent_at: float
+    _lag_when_sent: float
     _reader: ResponseReader
     _progress: ProgressWatch | None = None
     """The watch of the worker that is computing this request, if one is."""
@@ -122,6 +132,8 @@ class RequestContext:
         rejection = pipeline.admission.offer(self._number, self._caller.limits, size)
         if rejection is not None:
             raise rejected(rejection)
+        if pipeline.pacer.must_wait:
+            await pipeline.pacer.wait_for_turn()
         pipeline.recorder.metrics.count_admitted(self._caller.tenant)
 
     async def next_attempt(self) -> Forward | None:
@@ -158,6 +170,10 @@ class RequestContext:
 
     def on_failure(self, error: UpstreamError) -> None:
         """End an attempt that got no answer. Another may follow, unless this raises HttpError."""
+        if error.fault is UpstreamFault.CONNECT_FAILED and self._timed_out_by_own_lag():
+            error = UpstreamError(UpstreamFault.EXHAUSTED, "was too busy to connect to a worker")
+        if error.fault is not UpstreamFault.EXHAUSTED:  # That one is the gateway's own failure.
+            self._record_failure(error)
         if error.fault is UpstreamFault.READ_TIMEOUT:
             self._worker.health.after_timeout()
         elif error.fault is UpstreamFault.CONNECT_FAILED:
@@ -170,6 +186,8 @@ class RequestContext:
 
     def _forward(self, worker: Worker, body: bytes, rank: str | None) -> Forward:
         self._worker = worker
+        self._sent_at = time.monotonic()
+        self._lag_when_sent = self._pipeline.lag.lost_seconds
         headers = self._caller.worker_headers
         if rank is not None:
             headers = {**headers, RANK_HEADER: rank}
@@ -177,6 +195,14 @@ class RequestContext:
         target = f"{self._request.path}?{query}" if query else self._request.path
         method = "GET" if self._request.method == "HEAD" else self._request.method
         return Forward(worker, method, target, headers, body)
+
+    def _timed_out_by_own_lag(self) -> bool:
+        has_timed_out = time.monotonic() - self._sent_at >= 0.99 * CONNECT_SECONDS
+        lag = self._pipeline.lag.lost_seconds - self._lag_when_sent
+        return has_timed_out and lag >= _EXCUSING_LAG_SECONDS
+
+    def _record_failure(self, error: UpstreamError) -> None:
+        pass
 
     def _attempt_headers(self) -> list[tuple[str, str]]:
         return [("x-kvatlas-worker", self._worker.url)]
@@ -283,12 +309,11 @@ class _RoutedContext(RequestContext):
 
     def on_failure(self, error: UpstreamError) -> None:
         self._release()
-        if error.fault is not UpstreamFault.EXHAUSTED:  # That one is the gateway's own failure.
-            self._record.failed_attempts.append(
-                FailedAttempt(self._decision.target.name, str(error))
-            )
-            self._pipeline.recorder.metrics.count_worker_failure(self._worker.url)
         super().on_failure(error)
+
+    def _record_failure(self, error: UpstreamError) -> None:
+        self._record.failed_attempts.append(FailedAttempt(self._decision.target.name, str(error)))
+        self._pipeline.recorder.metrics.count_worker_failure(self._worker.url)
 
     async def end_attempt(self) -> bool:
         reader = self._reader

@@ -6,8 +6,8 @@ is passed on. A request that timed out is not retried, since it would take as lo
 """
 
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
-from kvatlas.gateway.errors import overloaded, worker_failed
-from kvatlas.web.http import HttpError
+from kvatlas.gateway.errors import worker_failed
+from kvatlas.web.http import HttpError, too_busy
 
 BUSY_STATUSES = (429, 502, 503)
 MAX_BUSY_WORKERS = 3
@@ -50,7 +50,7 @@ class Retries:
     def after_failure(self, worker: str, error: UpstreamError) -> None:
         """Count an attempt that got no answer. Raise HttpError if no other worker may be tried."""
         if error.fault is UpstreamFault.EXHAUSTED:
-            raise overloaded(f"the gateway {error}")
+            raise too_busy(f"the gateway {error}")
         if error.fault is UpstreamFault.READ_TIMEOUT:
             raise worker_failed(error)
         if error.fault is UpstreamFault.BROKEN:

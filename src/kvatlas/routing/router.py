@@ -153,7 +153,8 @@ class Router:
             prompt = self._watched_prompts.get(reservation)
             if prompt is None:
                 continue
-            matched = self._index.match(prompt)[target].longest_matched
+            lookup = self._index.look_up(prompt, worker_index.layout.block_spec)
+            matched = worker_index.match(lookup).longest_matched
             if len(prompt) - matched <= worker_index.block_size:
                 self.ledger.end_prefill(reservation, now)
 

@@ -6,15 +6,20 @@ Granian take to deliver it. A handler that does not have to wait is answered wit
 
 import asyncio
 import logging
+import resource
 from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any, cast
 
-from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down
-from kvatlas.web.reader import RequestReader, UploadBudget
+from kvatlas.warn_once import WarnOnce
+from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down, too_busy
+from kvatlas.web.reader import RequestReader, UploadBudget, out_of_memory
 
 _log = logging.getLogger(__name__)
 _REASON_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_USABLE_DESCRIPTORS = 0.95
+"""Clients get only this share of the file descriptors, so that the rest can still be told why."""
+_DESCRIPTOR_WARNING = WarnOnce(_log)
 _LINGER_SECONDS = 10.0
 """After a final error, the client has this long to stop sending and to read the response."""
 
@@ -53,12 +58,18 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._open_connections.add(self)
+        if _lacks_descriptors(transport):
+            self._reader.refuse(too_busy("kvatlas has too many open connections"))
+            self._serve_ready_requests()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
         self._reader.close()
         if self.task is not None:
             self.task.cancel()
+            # A cancelled task keeps its traceback, and with it the request's body. This connection
+            # is in a reference cycle, so it may itself outlive the client for a long time.
+            self.task.add_done_callback(self._forget_task)
 
     def data_received(self, data: bytes) -> None:
         self._idle_seconds = 0
@@ -96,6 +107,9 @@ class Connection(asyncio.Protocol):
 
     def abort(self) -> None:
         self._transport.abort()
+
+    def _forget_task(self, task: asyncio.Task[None]) -> None:
+        self.task = None
 
     def _serve_ready_requests(self) -> None:
         reader = self._reader
@@ -156,7 +170,9 @@ class Connection(asyncio.Protocol):
         self._serve_ready_requests()
 
     def _error_response(self, error: Exception) -> Response:
-        if not isinstance(error, HttpError):
+        if isinstance(error, MemoryError):
+            error = out_of_memory()
+        elif not isinstance(error, HttpError):
             _log.error("a request failed", exc_info=error)
             error = HttpError(500, "kvatlas failed; its log has the cause", "internal_error")
         return self._app.refuse(error)
@@ -205,6 +221,22 @@ class Connection(asyncio.Protocol):
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
+
+
+def _lacks_descriptors(transport: asyncio.BaseTransport) -> bool:
+    """Tell whether a new connection has taken one of the last file descriptors, and log that.
+
+    The system gives out the lowest free descriptor, so its number shows how many are in use.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    sock = transport.get_extra_info("socket")
+    if sock is None or limit < 0 or sock.fileno() < limit * _USABLE_DESCRIPTORS:
+        return False
+    _DESCRIPTOR_WARNING.warn(
+        f"clients are refused, because nearly all {limit} file descriptors are in use; "
+        "raise the limit with ulimit -n"
+    )
+    return True
 
 
 class _BodyWriter:

@@ -69,6 +69,10 @@ class HttpError(Exception):
         self.headers = headers
 
 
+def too_busy(reason: str) -> HttpError:
+    return HttpError(429, reason, "too_many_requests", [("retry-after", "1")])
+
+
 def shutting_down() -> HttpError:
     return HttpError(503, "the server is shutting down", "shutting_down", [("retry-after", "1")])
 

@@ -1,13 +1,15 @@
 """Turns the bytes of one connection into whole requests, within limits. llhttp does the parsing."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 
 import httptools
 from msgspec import Struct
 
-from kvatlas.web.http import Headers, HttpError, Request, Write
+from kvatlas.web.http import Headers, HttpError, Request, Write, too_busy
 
+_log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 64 << 10
 _SMALL_BODY_BYTES = 256 << 10
 
@@ -80,9 +82,11 @@ class RequestReader:
                 data = self._decline_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError as error:
                 cause = error.__context__  # The parser wraps what a callback raises.
-                self._fail(cause if isinstance(cause, HttpError) else _bad_request(str(error)))
+                if isinstance(cause, MemoryError):
+                    cause = out_of_memory()
+                self.refuse(cause if isinstance(cause, HttpError) else _bad_request(str(error)))
             except HttpError as error:
-                self._fail(error)
+                self.refuse(error)
 
     def close(self) -> None:
         """Drop what has been read, and all further input."""
@@ -91,7 +95,8 @@ class RequestReader:
         self.ready.clear()
         self._reset()
 
-    def _fail(self, error: HttpError) -> None:
+    def refuse(self, error: HttpError) -> None:
+        """Answer with this error after the requests that are ready, and drop all further input."""
         self.ready.append(error)
         self._closed = True
         self.awaits_continue = False
@@ -106,7 +111,7 @@ class RequestReader:
         version = self._parser.get_http_version().encode()
         offer = self._headers.pop("upgrade", None)
         if offer is None or method == b"CONNECT":
-            self._fail(_bad_request("this server is not a proxy"))
+            self.refuse(_bad_request("this server is not a proxy"))
             return b""
         fields = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self._target, version, fields.encode())
@@ -144,8 +149,7 @@ class RequestReader:
             self._upload_budget.free_bytes -= len(chunk)
             self._charged_bytes += len(chunk)
             if self._upload_budget.free_bytes < 0:
-                message = "too many large requests are arriving at once"
-                raise HttpError(429, message, "too_many_requests", [("retry-after", "1")])
+                raise too_busy("too many large requests are arriving at once")
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
@@ -165,6 +169,12 @@ class RequestReader:
     def _body_too_large(self) -> HttpError:
         message = f"the request body is over the limit of {self._max_body_bytes} bytes"
         return HttpError(413, message, "body_too_large")
+
+
+def out_of_memory() -> HttpError:
+    """Log that a request is refused for lack of memory, and return the error for its client."""
+    _log.error("a request is refused, because the process has run out of memory")
+    return too_busy("kvatlas has run out of memory")
 
 
 def _head_too_large() -> HttpError:
