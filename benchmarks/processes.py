@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 _START_SECONDS = 120
 
@@ -32,7 +33,7 @@ class Process:
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [str(part).replace("{port}", str(self.port)) for part in command]
 
-    def start(self) -> "Process":
+    def start(self) -> Self:
         """Start the server, and wait until it listens."""
         deadline = time.monotonic() + _START_SECONDS
         with tempfile.TemporaryFile() as log:
@@ -57,7 +58,7 @@ class Process:
     def resident_bytes(self) -> int:
         return resident_bytes(self._process.pid)
 
-    def __enter__(self) -> "Process":
+    def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
