@@ -8,6 +8,7 @@
 
 #include "batch.hpp"
 #include "json.hpp"
+#include "owning_chain.hpp"
 #include "pool.hpp"
 #include "python.hpp"
 #include "table.hpp"
@@ -49,27 +50,6 @@ std::pair<nb::bytes, size_t> from_json(nb::handle raw) {
   const size_t count = array.read(values.get());
   return {nb::bytes(values.get(), count * sizeof(T)), array.consumed()};
 }
-
-// This chain keeps alive the bytes object that it reads from.
-struct OwningChain : Chain {
-  OwningChain(nb::bytes tokens, size_t block_size, bool bigram, u64 seed, std::vector<Extra> extras,
-              u64 parent_key, u64 root)
-      : Chain(contents(tokens), block_size, bigram, seed, std::move(extras), parent_key, root),
-        owner(std::move(tokens)) {}
-  OwningChain(const nb::bytes& hashes, u64 key, u64 root, bool anchored)
-      : Chain(contents(hashes), key, root, anchored) {}
-  explicit OwningChain(const nb::bytes& keys) : Chain(contents(keys)) {}
-
-  template <bool kKeys>
-  nb::bytes column() {
-    compute(size());
-    Packed<u64> out(size());
-    for (size_t i = 0; i < size(); ++i) out.data[i] = kKeys ? key(i) : hash(i);
-    return out.object;
-  }
-
-  nb::object owner;
-};
 
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 nb::bytes as_bytes(const std::vector<u64>& words) {

@@ -245,6 +245,17 @@ std::string Table::has_labels(const std::vector<size_t>& holders, Bytes labels) 
   return held;
 }
 
+ShardBit Table::shard_bit(size_t holder) const {
+  return {holder / kShard, static_cast<size_t>(__builtin_ctzll(at(holder).bit))};
+}
+
+void Table::read_words(size_t shard, Chain& chain, size_t start, size_t end, u64* words) const {
+  const WordMap& holders = *shards_.at(shard);
+  chain.compute(end);
+  for (size_t i = start; i < end; ++i) holders.prefetch(chain.key(i));
+  for (size_t i = start; i < end; ++i) words[i - start] = holders.get(chain.key(i));
+}
+
 std::vector<u64> Table::labels_of(size_t holder, Chain& chain, size_t start, size_t end,
                                   u32 copies) const {
   const Holder& h = at(holder);

@@ -36,6 +36,11 @@ struct Description {
   u64 hash, key, seed, tag;
 };
 
+// This says where a holder is recorded: in which shard, and by which bit of that shard's words.
+struct ShardBit {
+  size_t shard, bit;
+};
+
 class Table {
  public:
   Table() = default;
@@ -76,6 +81,11 @@ class Table {
   // byte is 1 if any of `holders` has the block.
   std::string has_keys(const std::vector<size_t>& holders, Chain& chain, size_t end) const;
   std::string has_labels(const std::vector<size_t>& holders, Bytes labels) const;
+  bool has_label(size_t holder, u64 label) const { return at(holder).blocks.find(label) != 0; }
+  // The result is valid until the table is next changed.
+  ShardBit shard_bit(size_t holder) const;
+  // Writes a shard's word for each of the chain's blocks from `start` up to `end`.
+  void read_words(size_t shard, Chain& chain, size_t start, size_t end, u64* words) const;
 
   void snapshot(size_t holder, u64 root, Snapshot& into) const {
     into.take(at(holder).blocks, at(holder).seeds, at(holder).tags, root);
