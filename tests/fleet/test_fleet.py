@@ -1,8 +1,11 @@
 import asyncio
 import socket
 
+import pytest
 from aiohttp import web
 
+from kvatlas.fleet import subscriptions
+from kvatlas.fleet.models import ModelCatalog
 from tests.support.net import until
 
 PROMPT = list(range(70))
@@ -177,3 +180,22 @@ async def test_a_restarted_worker_is_followed_to_its_new_endpoint(cluster):
     await gateway.every_worker(lambda worker: worker["up"])
     replies = [await gateway.ask(prompt=PROMPT) for _ in range(2)]
     assert [(reply.predicted, reply.cached) for reply in replies] == [(0, 0), (64, 64)]
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("opus-4[1m]", "long"), ("opus-41", None), ("a?x", "odd"), ("abx", None), ("b[", "open")],
+)
+def test_only_a_star_is_a_wildcard_in_an_alias(name, model):
+    catalog = ModelCatalog({"opus-*[1m]": "long", "a?*": "odd", "*[": "open"})
+    assert catalog.aliased_model(name) == model
+
+
+async def test_the_advice_for_a_polled_source_that_fails_names_no_zmq_endpoint(
+    cluster, caplog, monkeypatch
+):
+    monkeypatch.setattr(subscriptions, "_HANDSHAKE_SECONDS", 0.01)
+    engine = await cluster.engine(events=None)
+    await cluster.gateway(f"{engine.url},events={engine.url}")
+    assert "check that URL, and start the engine with event_buffer_max_size" in caplog.text
+    assert "tcp://" not in caplog.text

@@ -8,8 +8,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from kvatlas.clients import engine as engine_client
 from kvatlas.clients.engine import EngineClient
 from kvatlas.fleet import progress
+from kvatlas.fleet.health import ERRORS_BEFORE_TEST
 from kvatlas.gateway.response_reader import ResponseReader
 from tests.support.engine import Engine
 from tests.support.net import until
@@ -25,15 +27,20 @@ class Pausable(Engine):
     awake = 1
     is_generating = False
     """If this is true, the counter of generated tokens rises at each scrape."""
+    is_prefilling = False
+    """If this is true, the KV usage grows at each scrape."""
     _generated = 0
+    _usage = 0
 
     def _metric_lines(self):
         self._generated += self.is_generating
+        self._usage += self.is_prefilling / 1000
         return [
             *super()._metric_lines(),
             f'vllm:engine_sleep_state{{engine="0",sleep_state="awake"}} {self.awake}',
             'vllm:engine_sleep_state{engine="0",sleep_state="discard_all"} 0',
             f'vllm:generation_tokens_total{{engine="0"}} {self._generated}',
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {self._usage}',
         ]
 
     def probes(self):
@@ -117,6 +124,84 @@ async def test_a_patient_clients_request_moves_on_from_a_worker_that_stays_froze
     assert {(reply.status, reply.worker) for reply in replies} == {(200, other.url)}
 
 
+@pytest.fixture
+def _quick_probes(monkeypatch):
+    monkeypatch.setattr(progress, "SUSPICIOUS_SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "PROBE_SECONDS", 0.05)
+
+
+async def held_prefill(gateway, engine, tokens):
+    """Start a request that the first engine holds in its prefill, until eight probes have come."""
+    engine.before_prefill = asyncio.Event()
+    request = asyncio.create_task(gateway.ask(prompt=[1] * tokens))
+    await until(lambda: sum(b'"Hi"' in body for body, _ in engine.received) >= 8)
+    return request
+
+
+async def assert_is_served_there(request, engine):
+    engine.before_prefill.set()
+    reply = await request
+    assert (reply.status, reply.worker) == (200, engine.url)
+
+
+@pytest.mark.usefixtures("_quick_probes")
+async def test_a_long_prefill_excuses_unanswered_probes(cluster, caplog):
+    gateway, busy, _ = await pair(cluster)
+    await assert_is_served_there(await held_prefill(gateway, busy, 20_000), busy)
+    assert "is down" not in caplog.text
+
+
+@pytest.mark.usefixtures("_quick_probes")
+async def test_a_long_prefill_excuses_the_test_after_error_answers(cluster, caplog, monkeypatch):
+    gateway, busy, other = await pair(cluster)
+    request = await held_prefill(gateway, busy, 20_000)
+    monkeypatch.setattr(engine_client, "_CALL_SECONDS", 0.3)
+    await gateway.session.post(f"{gateway.admin}/workers/cordon", json={"url": other.url})
+    busy.failing["/v1/completions"] = 500
+    for _ in range(ERRORS_BEFORE_TEST):
+        async with gateway.post(json={"prompt": [2]}) as response:
+            assert response.status == 500
+    order = {"url": other.url, "cordoned": False}
+    await gateway.session.post(f"{gateway.admin}/workers/cordon", json=order)
+    polls = busy.polls
+    await until(lambda: busy.polls > polls + 5)
+    await assert_is_served_there(request, busy)
+    assert "is down" not in caplog.text
+
+
+@pytest.mark.usefixtures("_quick_probes")
+@pytest.mark.parametrize("cause", ["a client gives up", "the excuse runs out"])
+async def test_a_worker_that_is_left_out_during_a_long_prefill_finishes_it(
+    cluster, monkeypatch, cause
+):
+    gateway, busy, _ = await pair(cluster)
+    request = await held_prefill(gateway, busy, 20_000)
+    if cause == "a client gives up":
+        # The shared prefix draws this request to the busy worker.
+        impatient = asyncio.create_task(gateway.ask(prompt=[1] * 20_000))
+        await until(lambda: sum(len(body) > 20_000 for body, _ in busy.received) == 2)
+        impatient.cancel()
+    else:
+        monkeypatch.setattr(progress, "LONGEST_EXCUSE_SECONDS", 0)
+    await states_become(gateway, False, True)
+    probes = busy.probes()
+    await until(lambda: busy.probes() > probes + 1)
+    await assert_is_served_there(request, busy)
+
+
+@pytest.mark.usefixtures("_quick_probes")
+async def test_a_worker_without_signs_of_progress_keeps_its_requests_and_its_prompts(cluster):
+    silent, other = [await cluster.engine(events=None) for _ in range(2)]
+    gateway = await cluster.gateway(silent, other)
+    earlier = [await gateway.ask(prompt=[n] * 70) for n in (2, 3)]
+    assert [reply.worker for reply in earlier] == [silent.url, other.url]
+    request = await held_prefill(gateway, silent, 5)
+    await states_become(gateway, False, True)
+    await assert_is_served_there(request, silent)
+    await states_become(gateway, True, True)
+    assert (await gateway.ask(prompt=[2] * 70)).worker == silent.url
+
+
 async def test_clients_that_give_up_cannot_eject_a_worker_that_answers_the_probe(cluster):
     gateway, slow, _ = await pair(cluster)
 
@@ -135,7 +220,7 @@ async def test_clients_that_give_up_cannot_eject_a_worker_that_answers_the_probe
     await until(is_probed_twice)
 
 
-@pytest.mark.parametrize("reason", ["it generates for others", "it is the last"])
+@pytest.mark.parametrize("reason", ["it generates for others", "it prefills", "it is the last"])
 async def test_a_worker_stays_although_its_probes_go_unanswered(cluster, reason, caplog):
     gateway, slow, other = await pair(cluster)
     slow.before_prefill = asyncio.Event()
@@ -149,6 +234,7 @@ async def test_a_worker_stays_although_its_probes_go_unanswered(cluster, reason,
 
     await until(is_probed)
     slow.is_generating = reason == "it generates for others"
+    slow.is_prefilling = reason == "it prefills"
     cancelled = slow.cancelled + slow.in_flight
     await until(lambda: slow.cancelled >= cancelled)  # The probe has timed out.
     polls = slow.polls

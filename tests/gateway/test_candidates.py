@@ -143,6 +143,29 @@ async def test_an_error_that_the_rank_header_caused_is_not_passed_on(cluster):
     assert await ranks_used(gateway, engine) == {(None, None)}
 
 
+async def test_a_rank_header_check_that_gets_503_is_not_repeated_at_once(cluster):
+    engine = cluster.stopped_engine(kind=TwoRanks)
+    engine.listed = (0, 1)
+    gateway = await cluster.gateway(await engine.start(), poll_seconds=60)
+
+    async def refuse(request, body):
+        return error(503, "busy") if body.get("input") == "Hi" else error(400, "bad rank")
+
+    engine.answer = refuse
+    assert {(await gateway.ask(prompt=[n])).status for n in range(4)} == {400}
+    assert engine.requests_for("/v1/embeddings") == 1
+
+
+async def test_cordoning_ignores_the_schemes_case_and_names_workers_for_a_wrong_url(cluster):
+    engine = await cluster.engine()
+    gateway = await cluster.gateway(*(f"{engine.url}/{path}" for path in "abcd"), engine)
+    assert await cordon(gateway, url=engine.url.replace("http", "HTTP")) == 200
+    wrong = {"url": f"{engine.url}/dd"}
+    async with gateway.session.post(f"{gateway.admin}/workers/cordon", json=wrong) as response:
+        named = f"{engine.url}/d, {engine.url}/a, {engine.url}/b and 2 more"
+        assert (await response.json())["error"].endswith(f"/dd; the gateway has {named}")
+
+
 async def cordon(gateway, **body):
     async with gateway.session.post(f"{gateway.admin}/workers/cordon", json=body) as response:
         return response.status

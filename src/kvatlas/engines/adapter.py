@@ -62,8 +62,11 @@ class MetricNames(Struct, frozen=True, kw_only=True):
     """The gauges that add up to the engine's running and waiting requests."""
     rank_label: str | None = None
     """The label that gives a sample's data-parallel rank."""
-    progress_counters: tuple[str, ...] = ()
-    """Counters that rise while the engine computes."""
+    progress_metrics: tuple[str, ...] = ()
+    """Counters and gauges that change while the engine computes.
+
+    Token counters may stand still until a prefill ends, whereas the KV usage grows with each chunk.
+    """
     awake_gauge: tuple[str, str, str] | None = None
     """The name, a label and its value, of the gauge that is 0 while the engine sleeps."""
     hit_counters: tuple[HitCounter, ...]

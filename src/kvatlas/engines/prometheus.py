@@ -26,8 +26,8 @@ class LoadReport(NamedTuple):
     """The running and waiting requests of each data-parallel rank."""
     start_time: float | None
     """When the engine's process started. A new value shows a restart."""
-    progress: float
-    """A number that rises while the engine computes."""
+    progress: list[float]
+    """Numbers that change while the engine computes. It is empty if the metrics have none."""
     is_asleep: bool
 
 
@@ -64,17 +64,17 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
     """Read a worker's load. Each tensor-parallel part of a rank may repeat the rank's gauges."""
     gauges: dict[tuple[int, str], int] = {}
     start_time = None
-    progress = 0.0
+    progress = []
     is_asleep = False
     awake_name, awake_label, awake_value = names.awake_gauge or (_START_TIME, "", "")
-    wanted = (*names.request_gauges, *names.progress_counters, awake_name, _START_TIME)
+    wanted = (*names.request_gauges, *names.progress_metrics, awake_name, _START_TIME)
     for name, labels, value in read_samples(text, wanted):
         if name == _START_TIME:
             start_time = value
         elif name == awake_name:
             is_asleep |= labels.get(awake_label) == awake_value and value == 0
-        elif name in names.progress_counters:
-            progress += value
+        elif name in names.progress_metrics:
+            progress.append(value)
         elif value < _MAX_REQUESTS:
             rank = labels.get(names.rank_label or "", "")
             key = (int(rank) if re.fullmatch("[0-9]{1,4}", rank) else 0, name)

@@ -99,7 +99,11 @@ ADAPTER = EngineAdapter(
             "sglang_num_queue_reqs",
         ),
         rank_label="dp_rank",
-        progress_counters=("sglang:realtime_tokens_total", "sglang:generation_tokens_total"),
+        progress_metrics=(
+            "sglang:realtime_tokens_total",
+            "sglang:generation_tokens_total",
+            "sglang:token_usage",
+        ),
         hit_counters=(
             HitCounter("sglang:prompt_tokens_total", queried_tokens=1),
             HitCounter("sglang:cached_tokens_total", hit_tokens=1),

@@ -30,7 +30,11 @@ _ANY_HOST = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
 _METRICS = MetricNames(
     request_gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
     rank_label="engine",
-    progress_counters=("vllm:generation_tokens_total", "vllm:prompt_tokens_total"),
+    progress_metrics=(
+        "vllm:generation_tokens_total",
+        "vllm:prompt_tokens_total",
+        "vllm:kv_cache_usage_perc",
+    ),
     awake_gauge=("vllm:engine_sleep_state", "sleep_state", "awake"),
     hit_counters=(
         HitCounter("vllm:prefix_cache_queries_total", queried_tokens=1),

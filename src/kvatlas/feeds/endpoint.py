@@ -106,7 +106,9 @@ def redact(text: str) -> str:
 
 def base_url(url: str) -> str:
     """Return a server's root URL. Users often add `/v1`, as they would for an OpenAI client."""
-    return url.rstrip("/").removesuffix("/v1")
+    scheme, separator, rest = url.partition("://")
+    root = f"{scheme.lower()}://{rest}" if separator else url
+    return root.rstrip("/").removesuffix("/v1")
 
 
 def _invalid(text: str, reason: str) -> ValueError:

@@ -18,6 +18,10 @@ from kvatlas.routing.types import Target
 _log = logging.getLogger(__name__)
 _EXTRA_POLL_SPACING_SECONDS = 0.1
 _POLL_WAIT_SECONDS = 2.0
+_PREFILL_MARGIN = 4
+"""A prefill may take this many times as long as the worker's measured rate suggests."""
+_SLOWEST_PREFILL_RATE = 100.0
+"""This rate, in tokens per second, stands in for a measured one that is lower or missing."""
 
 
 class WorkerLoad(NamedTuple):
@@ -118,7 +122,12 @@ class Fleet:
 
     def _add(self, spec: WorkerSpec) -> Worker:
         worker = Worker(
-            spec, self._settings, self._index, on_change=self._changed, on_events=self._on_events
+            spec,
+            self._settings,
+            self._index,
+            on_change=self._changed,
+            on_events=self._on_events,
+            prefill_seconds=self._prefill_seconds,
         )
         worker.is_cordoned = spec.base_url in self._cordoned
         self._start_poll(worker)
@@ -201,6 +210,14 @@ class Fleet:
         for name, rank in worker.target_names().items():
             requests = by_rank.total() if rank is None else by_rank[rank]
             self._router.report_load(name, requests, time.monotonic())
+
+    def _prefill_seconds(self, worker: Worker) -> float:
+        """Return a generous estimate of how long the prefills that are booked on a worker take."""
+        loads = (self._router.ledger.load(name) for name in worker.target_names())
+        return max(
+            load.queued_cost / max(load.rate.per_second / _PREFILL_MARGIN, _SLOWEST_PREFILL_RATE)
+            for load in loads
+        )
 
     def _has_backup(self, worker: Worker) -> bool:
         others = (other for other in self.workers.values() if other is not worker)

@@ -5,6 +5,7 @@ the gateway run checks of its own, and their results decide.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from kvatlas.clients.engine import EngineClient, EngineError
@@ -19,8 +20,10 @@ _UNHEALTHY_STATUSES = (None, 500, 502, 503)
 class Health:
     """The health checks of one worker."""
 
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, prefill_seconds: Callable[[], float]) -> None:
+        """`prefill_seconds` tells how long the prefills that are booked on the worker may take."""
         self._client = client
+        self._prefill_seconds = prefill_seconds
         self._errors_in_a_row = 0
         self._last_check_failed = False
         self._shared_check: asyncio.Task[EngineError | None] | None = None
@@ -59,10 +62,14 @@ class Health:
                 raise failure
         if self._errors_in_a_row < ERRORS_BEFORE_TEST or not has_backup():
             return
+        prefill_seconds = self._prefill_seconds()
+        started_at = time.monotonic()
         try:
             await self._client.run_model(model)
         except EngineError as error:
-            if (error.timed_out or error.status in (500, 502)) and has_backup():
+            # The test may have queued behind a long prefill, which `ProgressWatch` then judges.
+            is_unexcused = error.timed_out and time.monotonic() - started_at > prefill_seconds
+            if (is_unexcused or error.status in (500, 502)) and has_backup():
                 message = f"it fails the smallest request: {error}"
                 raise EngineError(message, timed_out=error.timed_out) from None
         self._errors_in_a_row = 0

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import operator
 import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kvatlas.feeds.endpoint import redact
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.warn_once import WarnOnce
@@ -20,6 +22,7 @@ from kvatlas.web.text import read_text
 
 MAX_WORKERS = 1024
 
+_NAMED_WORKERS = 3
 _FROM_FLAGS = "--worker"
 _FROM_FILE = "--workers-file"
 _FROM_API = "the admin API"
@@ -84,9 +87,19 @@ class Membership:
     def remove(self, base_url: str) -> None:
         """Remove a worker. Raise HttpError if that is not possible."""
         if self._editable_source(base_url) is None:
-            raise HttpError(404, f"there is no worker {base_url}")
+            raise self.no_such_worker(base_url)
         for source in _FROM_FLAGS, _FROM_API:
             self._set(source, self._without(source, base_url))
+
+    def no_such_worker(self, url: str) -> HttpError:
+        """Return the 404 for a URL that is no worker's. It names the most similar known URLs."""
+        url = redact(url[:200])
+        known = list(self._fleet.workers)
+        similar = sorted(known, key=lambda one: -sum(map(operator.eq, one, url)))
+        named = ", ".join(similar[:_NAMED_WORKERS]) or "none"
+        if len(known) > _NAMED_WORKERS:
+            named += f" and {len(known) - _NAMED_WORKERS} more"
+        return HttpError(404, f"there is no worker {url}; the gateway has {named}")
 
     def _names(self, source: str, base_url: str) -> bool:
         return any(spec.base_url == base_url for spec in self._specs[source])

@@ -1,6 +1,7 @@
 """Which workers serve each model name that a client may ask for."""
 
 import fnmatch
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,7 +75,7 @@ class ModelCatalog:
         if name in self._aliases:
             return self._aliases[name]
         patterns = (alias for alias in self._aliases if "*" in alias)
-        matching = (one for one in patterns if fnmatch.fnmatchcase(name[:_LONGEST_NAME], one))
+        matching = (one for one in patterns if _matches(name[:_LONGEST_NAME], one))
         return next((self._aliases[alias] for alias in matching), None)
 
     def all_available(self, may_use: MayUse) -> list[ModelPool]:
@@ -130,3 +131,8 @@ class ModelCatalog:
         self._by_name[pool.name].remove(pool)
         if not self._by_name[pool.name]:
             del self._by_name[pool.name]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Tell whether a name fits a pattern in which only `*` is a wildcard."""
+    return fnmatch.fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))

@@ -42,10 +42,9 @@ class RankHeader:
             for offset in dict.fromkeys([min(ranks), 0, None]):
                 numbers = [] if offset is None else [min(ranks) - offset, max(ranks) - offset]
                 is_accepted = await self._accepts(model, numbers)
-                if is_accepted is None:
-                    return
                 if is_accepted:
                     self.offset = offset
+                if is_accepted is not False:
                     break
             self._checked_at = time.monotonic()
 

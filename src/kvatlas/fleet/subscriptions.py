@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
+from kvatlas.feeds.poller import PollingSubscription
 from kvatlas.feeds.subscribe import subscribe
 from kvatlas.feeds.subscription import Subscription
 from kvatlas.fleet.discovery import DiscoveredRanks
@@ -102,9 +104,11 @@ class WorkerSubscriptions:
                 for subscription in self:
                     subscription.worker.adapter_has(model.id, model.root)
 
-    def warn_if_missing(self, events_flag: str) -> None:
+    def warn_if_missing(self, engine: EngineAdapter) -> None:
         """Tell the operator about a worker that has no events, or whose publisher is silent."""
-        option = f"--worker {self._url},events=tcp://HOST:PORT"
+        events_flag = engine.setup_flags.events
+        endpoint = "tcp://HOST:PORT" if engine.split_polled_events is None else "http://HOST:PORT"
+        option = f"--worker {self._url},events={endpoint}"
         if not self.ranks and self.problem is None:
             _log.warning(
                 "worker %s has no KV events that kvatlas can follow, so it gets no predictions; "
@@ -114,14 +118,18 @@ class WorkerSubscriptions:
                 option,
             )
         for name, _, subscription in self.ranks:
-            if not subscription.connected.is_set():
-                _log.warning(
-                    "worker %s: no publisher at %s yet, so it gets no predictions; if it is "
-                    "reached at another address, name that: %s",
-                    name,
-                    subscription.address,
-                    option,
-                )
+            if subscription.connected.is_set():
+                continue
+            if isinstance(subscription, PollingSubscription):
+                remedy = f"check that URL, and start the engine with {events_flag}"
+            else:
+                remedy = f"if it is reached at another address, name that: {option}"
+            _log.warning(
+                "worker %s: no publisher at %s yet, so it gets no predictions; %s",
+                name,
+                subscription.address,
+                remedy,
+            )
 
     def close(self) -> None:
         for name, _, subscription in self.ranks:

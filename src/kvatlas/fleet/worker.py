@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from kvatlas.clients.credentials import Credentials
@@ -27,7 +28,6 @@ _ASLEEP = "its metrics say that it is asleep"
 _STALLED = "it makes no progress, and does not answer the smallest request; it may be paused"
 _REFUSING = "it makes no progress, and answers the smallest request with 503; it may be paused"
 _SILENT_POLLS_BEFORE_EJECTION = 3
-_FAILED_PROBES_BEFORE_GIVING_UP = 6
 
 
 class Worker:
@@ -41,8 +41,12 @@ class Worker:
         *,
         on_change: Callable[["Worker"], None] = lambda worker: None,
         on_events: Callable[[str], None] = lambda rank_name: None,
+        prefill_seconds: Callable[["Worker"], float] = lambda worker: 0.0,
     ) -> None:
-        """`on_change` is called whenever the worker's state, models, ranks or epoch change."""
+        """`on_change` is called whenever the worker's state, models, ranks or epoch change.
+
+        `prefill_seconds` tells how long the prefills that are booked on the worker may take.
+        """
         self.spec = spec
         self.url = spec.url
         self.base_url = spec.base_url
@@ -53,8 +57,10 @@ class Worker:
         self.session = new_session(self._credentials)
         self.client = EngineClient(self.session, spec.base_url)
         self.connections = ConnectionPool(spec.base_url, self._credentials, settings.worker_timeout)
-        self.health = Health(self.client)
-        self.progress = ProgressWatch(self._run_model, self._other_signs_of_progress)
+        self.health = Health(self.client, partial(prefill_seconds, self))
+        self.progress = ProgressWatch(
+            self._run_model, self._other_signs_of_progress, partial(prefill_seconds, self)
+        )
         self.rank_header = RankHeader(self.client)
         self.subscriptions = WorkerSubscriptions(spec.url, index, on_events)
 
@@ -73,11 +79,16 @@ class Worker:
         self.shares_events = False
         """Another worker names the same event endpoint, so the events may be that worker's."""
         self.epoch = 0
-        """A number that rises when the worker comes up, or its process has been replaced."""
+        """A number that rises when the worker comes up, unless it had only stalled.
+
+        It also rises when the worker's process has been replaced.
+        """
         self._process_start_time: float | None = None
         self._load_report: LoadReport | None = None
         self._is_idled = False
         """The worker answers polls, but is left out because it sleeps, is paused or has stalled."""
+        self._has_only_stalled = False
+        """The worker is down, but nothing suggests that it has lost its cache."""
         self._silent_polls = 0
 
     @property
@@ -104,6 +115,8 @@ class Worker:
         self._silent_polls = 0
         if self._leave_out_if_idle(has_backup):
             return False
+        if self._has_only_stalled:
+            self._resume()
         joined = not self.is_up or base_model != self.base_model
         if joined or self.subscriptions.needs_discovery:
             joined |= await self._discover(base_model, models)
@@ -140,6 +153,7 @@ class Worker:
     def mark_down(self, problem: str) -> None:
         was_up = self.is_up
         self._is_idled = False
+        self._has_only_stalled = problem == _STALLED and (was_up or self._has_only_stalled)
         if not self.has_left and (was_up or problem != self.problem):
             _log.warning("worker %s is down: %s", self.url, problem)
         self.is_up = False
@@ -156,8 +170,9 @@ class Worker:
     async def check_rank_header(self) -> None:
         """Find out anew how the worker numbers its ranks, because it may have refused a number."""
         assert self.base_model is not None
+        offset = self.rank_header.offset
         await self.rank_header.check(self.base_model.id, self.subscriptions.rank_numbers())
-        if not self.has_left:
+        if self.rank_header.offset != offset and not self.has_left:
             self._on_change(self)
 
     def restart_signs(self) -> Hashable:
@@ -230,10 +245,12 @@ class Worker:
         if self.progress.refuses_work and has_backup():
             self._leave_out(_REFUSING)
             return True
-        if not (self.progress.failed_probes and has_backup()):
+        if not (self.progress.is_stalled and has_backup()):
             return False
         self._leave_out(_STALLED)
-        if self.progress.failed_probes >= _FAILED_PROBES_BEFORE_GIVING_UP:
+        # Without events or metrics, a worker that computes looks just like one that is frozen.
+        would_show_progress = self.subscriptions.is_connected or (report and report.progress)
+        if self.progress.is_hopeless and would_show_progress:
             self.connections.fail_waiting(_STALLED)
         return True
 
@@ -249,14 +266,22 @@ class Worker:
         stored_blocks = sum(one.worker.counts.stored_blocks for one in self.subscriptions)
         return stored_blocks, None if self._load_report is None else self._load_report.progress
 
+    def _resume(self) -> None:
+        """Take the worker back after a stall, with its epoch, and so with its conversations."""
+        self._is_idled = self._has_only_stalled = False
+        self.is_up = True
+        self.problem = None
+        _log.info("worker %s makes progress again", self.url)
+        self._on_change(self)
+
     def _mark_up(self) -> None:
-        self._is_idled = False
+        self._is_idled = self._has_only_stalled = False
         self.is_up = True
         self.problem = None
         self.epoch += 1
         self._process_start_time = None
         _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in self.models))
-        self.subscriptions.warn_if_missing(self.engine.setup_flags.events)
+        self.subscriptions.warn_if_missing(self.engine)
         self._on_change(self)
 
     def _poll_failed(self, error: EngineError, asked_at: float) -> None:

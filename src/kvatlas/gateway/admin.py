@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from kvatlas.feeds.endpoint import base_url, redact
+from kvatlas.feeds.endpoint import base_url
 from kvatlas.fleet.membership import Membership
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.worker import Worker
@@ -116,7 +116,7 @@ class AdminApp:
             if worker.base_url == url:
                 worker.cordon(order.cordoned)
                 return json_response(self._describe(worker))
-        raise HttpError(404, f"there is no worker {redact(url[:200])}")
+        raise self.membership.no_such_worker(url)
 
     def _dump(self, request: Request) -> Answer:
         return self._dumper.dump(request, dump_pieces(dump_sections(self._fleet)))
