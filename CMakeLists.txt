@@ -11,7 +11,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 # NOMINSIZE: nanobind would otherwise optimise the hot loops for size.
 nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
-                    native/module.cpp native/routing_module.cpp native/table.cpp)
+                    native/module.cpp native/routing_module.cpp native/table.cpp
+                    native/matching_module.cpp native/rank_set.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow
                        $<$<BOOL:${KVATLAS_WERROR}>:-Werror>)
 

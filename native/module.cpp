@@ -16,7 +16,8 @@
 using namespace kvatlas;
 
 namespace kvatlas {
-void define_routing(nb::module_& m);  // routing_module.cpp has the definition.
+void define_matching(nb::module_& m);  // matching_module.cpp has the definition.
+void define_routing(nb::module_& m);   // routing_module.cpp has the definition.
 }
 
 namespace {
@@ -100,6 +101,7 @@ struct OwningPool : Borrowed, Pool {
 NB_MODULE(_core, m) {
   // An index often lives until the process ends.
   nb::set_leak_warnings(false);
+  define_matching(m);
   define_routing(m);
 
   m.def("xxh3", [](const nb::bytes& data, u64 seed) {

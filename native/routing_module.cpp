@@ -66,11 +66,6 @@ nb::bytes as_bytes(const std::vector<u64>& words) {
 }  // namespace
 
 void define_routing(nb::module_& m) {
-  m.def("write_plain_hits", [](const std::vector<size_t>& leading, nb::handle workers,
-                               size_t block_size, size_t max_cached, nb::handle hits) {
-    write_plain_hits(leading, Integers(workers), block_size, max_cached,
-                     Floats(hits, PyBUF_WRITABLE));
-  });
   m.def("fill_scoreboard",
         [](nb::handle cells, nb::handle cached, nb::handle in_flight, nb::handle uncertain,
            nb::handle loads, nb::handle slots, double last_token, double max_requests) {

@@ -116,20 +116,4 @@ class Scoreboard {
   size_t size_;
 };
 
-// Writes the hits of workers that have one layer group on one tier. `hits` has a scoreboard's first
-// three rows. `workers` has a column, a holder and a view for each; a negative holder has no blocks.
-inline void write_plain_hits(const std::vector<size_t>& leading, Span<std::int64_t> workers,
-                             size_t block_size, size_t max_cached, Span<double> hits) {
-  const size_t size = hits.size / 3;
-  for (size_t i = 0; i + 3 <= workers.size; i += 3) {
-    const auto column = static_cast<size_t>(workers[i]);
-    if (column >= size) throw std::out_of_range("a worker's column lies beyond the hits");
-    const std::int64_t holder = workers[i + 1];
-    const size_t matched = holder < 0 ? 0 : leading.at(static_cast<size_t>(holder)) * block_size;
-    hits[Scoreboard::kPredicted * size + column] = static_cast<double>(std::min(matched, max_cached));
-    hits[Scoreboard::kLongestMatched * size + column] = static_cast<double>(matched);
-    hits[Scoreboard::kView * size + column] = static_cast<double>(workers[i + 2]);
-  }
-}
-
 }  // namespace kvatlas

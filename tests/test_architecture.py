@@ -38,7 +38,7 @@ ROUTE_PATH = re.compile(
     "|".join(rf"{re.escape(path.partition('/{')[0])}(/\S*)?" for path in INFERENCE_PATHS)
 )
 
-WORKER_INDEX_PARTS = {"_applier", "_predictor", "_streams", "_streams_by_rank", "main_stream"}
+WORKER_INDEX_PARTS = {"_applier", "_streams", "_streams_by_rank", "main_stream"}
 COMMON_PART_NAMES = {"blocks", "layout"}
 """Other classes have such attributes too, so these count only on something named for a worker."""
 ALLOWED_PARTS = {

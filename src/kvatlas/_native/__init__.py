@@ -2,9 +2,13 @@
 
 from kvatlas._native._core import (
     Chain,
+    FleetHits,
     PagePool,
     PartHasher,
     PrefixHistory,
+    Query,
+    QueryAnswer,
+    RankSet,
     SampledPrefixes,
     Snapshot,
     Table,
@@ -18,15 +22,18 @@ from kvatlas._native._core import (
     rank_targets,
     summarize_scoreboard,
     tokens_from_json,
-    write_plain_hits,
     xxh3,
 )
 
 __all__ = [
     "Chain",
+    "FleetHits",
     "PagePool",
     "PartHasher",
     "PrefixHistory",
+    "Query",
+    "QueryAnswer",
+    "RankSet",
     "SampledPrefixes",
     "Snapshot",
     "Table",
@@ -40,6 +47,5 @@ __all__ = [
     "rank_targets",
     "summarize_scoreboard",
     "tokens_from_json",
-    "write_plain_hits",
     "xxh3",
 ]

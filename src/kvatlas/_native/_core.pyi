@@ -4,7 +4,8 @@ Arrays are passed as little-endian `bytes`. Token ids are u32, and labels, hashe
 A function that reads an array raises ValueError if the input is anything else.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Raw
@@ -30,16 +31,7 @@ def json_shape(text: bytes, /) -> tuple[int, int, int]:
     """Return the deepest nesting, the count of strings, objects and arrays, and that of commas."""
 
 _Floats = NDArray[np.float64]
-
-def write_plain_hits(
-    leading: list[int],
-    workers: NDArray[np.int64],
-    block_size: int,
-    max_cached: int,
-    hits: _Floats,
-    /,
-) -> None:
-    """Write the hits of workers with one group and tier. See native/scoreboard.hpp."""
+_Hit = TypeVar("_Hit")
 
 def fill_scoreboard(
     cells: _Floats,
@@ -172,3 +164,91 @@ class Table:
     def anticipate(self, holder: int, growing: bool, /) -> None: ...
     def size(self, holder: int, /) -> int: ...
     def bytes_used(self) -> int: ...
+
+class Query:
+    """A query finds a chain's keys in a table, and is valid until that table changes."""
+
+    def __init__(self, table: Table, chain: Chain, limit: int, knows_length: bool, /) -> None: ...
+
+class FleetHits:
+    """This has every rank's hit for the latest query. See native/fleet_hits.hpp.
+
+    `ids` has an i64 for each worker, which is negative if the worker's cache is unknown.
+    """
+
+    def set_worker(
+        self, worker: int, view: int, rank_count: int, ranks: Sequence[tuple[int, int]], /
+    ) -> None:
+        """Describe a worker. `ranks` has the number and the id of each rank that queries see."""
+
+    def fill_matches(
+        self,
+        ids: dict[str, int],
+        matches: dict[str, Any],
+        match_type: type,
+        hit_type: type,
+        views: tuple[object, ...],
+        /,
+    ) -> None:
+        """Put each worker's `Match` into `matches`, under the name that it has in `ids`."""
+
+    def write_hits(self, ids: bytes, hits: _Floats, /) -> tuple[bool, bool]:
+        """Write an array of hits. Return whether all are exact, and whether any needs a load."""
+
+    def write_views(self, ids: bytes, hits: _Floats, /) -> None:
+        """Write an array of hits that has only the workers' views."""
+
+    def write_loaded(self, ids: bytes, loaded: _Floats, /) -> None:
+        """Write a row like `Hit.loaded` for each worker."""
+
+class RankSet:
+    """A rank set has ranks of one shape. native/rank_set.hpp explains the methods."""
+
+    def __init__(
+        self,
+        table: Table,
+        hits: FleetHits,
+        *,
+        groups: Sequence[tuple[bool, bool, int, int, int]],
+        roles: Sequence[tuple[int | None, int, bool]],
+        block_size: int,
+        hit_step: int,
+        chunk_blocks: int,
+        hybrid: bool,
+        is_predictable: bool,
+        has_key_group: bool,
+        has_label_only: bool,
+        loads_after_device: bool,
+        kept_through_clear: bool,
+    ) -> None: ...
+    def __len__(self) -> int: ...
+    def ids(self) -> list[int]: ...
+    def empty_copy(self) -> RankSet: ...
+    def add(self, rank: int, holders: Sequence[int], /) -> None: ...
+    def remove(self, rank: int, /) -> None: ...
+    def predict(self, query: Query, /) -> None: ...
+    def predict_by_labels(self, query: Query, labels: bytes, /) -> None: ...
+    def add_label_only_blocks(
+        self, query: Query, labels: bytes, unit: int, first_block: int, /
+    ) -> None: ...
+    def set_certain(self, is_certain: bool, /) -> None: ...
+    def set_hit(self, fields: tuple[Any, ...], only_if_longer: bool, /) -> None: ...
+    def split_by_prediction(
+        self, hit_type: Callable[..., _Hit], /
+    ) -> list[tuple[_Hit, int, RankSet]]:
+        """Return each distinct hit and bound in blocks, with the ranks that have them."""
+
+    def split_by_keys(
+        self, selections: Sequence[Sequence[int]], chain: Chain, /
+    ) -> list[tuple[list[bytes], RankSet]]: ...
+    def split_by_labels(
+        self, roles: Sequence[int], labels: bytes, /
+    ) -> tuple[RankSet, RankSet]: ...
+    def split_by_blocks(self, roles: Sequence[int], /) -> tuple[RankSet, RankSet]: ...
+
+class QueryAnswer:
+    """This writes the indexer's answer to a query. native/query_answer.hpp has the details."""
+
+    def add_listener(self, instance: int, worker: int, more_fields: str, /) -> None: ...
+    def remove_listener(self, worker: int, /) -> None: ...
+    def write(self, hits: FleetHits, /) -> bytes: ...

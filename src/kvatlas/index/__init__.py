@@ -4,8 +4,8 @@ Nothing in this package does I/O or reads a clock.
 
 A message enters at `index.py`, and `worker_index.py` decodes it. `recovery/stream.py` puts its
 batch in order, and `event_applier.py` applies the events to the blocks in `worker_blocks.py`.
-A query also enters at `index.py`. `predictor.py` finds what each rank holds of the prompt, and
-`hit_rule.py` turns that into the hit that the engine would report.
+A query also enters at `index.py`. `matcher.py` keeps the ranks in sets of one `rank_shape.py`, and
+`predictor.py` has the native core find the hit that the engine would report for each rank of a set.
 """
 
 from kvatlas.index.answers import Counts, Hit, Match, Status, View

@@ -17,6 +17,10 @@ class View(StrEnum):
     """Lost events are being fetched, and the index reports no hits until they have arrived."""
 
 
+VIEWS = (View.EXACT, View.PARTIAL, View.RECOVERING)
+"""The native core knows a view by its position here. Only an exact view has the number 0."""
+
+
 class Hit(Struct, frozen=True, gc=False):
     """A hit says how many tokens of a prompt one data-parallel rank has cached."""
 

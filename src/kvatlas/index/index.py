@@ -1,14 +1,15 @@
 """`Index` is the entry point: it takes the messages of a fleet's workers, and answers queries."""
 
+import operator
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from kvatlas._native import Chain, Table
 from kvatlas.engines import DEFAULT_ENGINE, engine_named
-from kvatlas.index.answers import Match, Status, View
-from kvatlas.index.lookup import Lookup, VllmDigestCache
+from kvatlas.index.answers import VIEWS, Hit, Match, Status, View
+from kvatlas.index.matcher import Matcher
 from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.index.worker_index import WorkerIndex
-from kvatlas.keys.dynamo import BlockSpec, SaltScheme, check_block_size, hash_chain, prompt_chain
+from kvatlas.keys.dynamo import SaltScheme, check_block_size, hash_chain
 from kvatlas.scope import Prompt
 
 
@@ -43,16 +44,14 @@ class Index:
     """
 
     def __init__(self, *, salt_scheme: SaltScheme | str = SaltScheme.DEEPINFRA) -> None:
-        self.version = 0
-        """This rises when a worker is added or removed, or changes its view or its cache layout.
-
-        It is not a stable interface.
-        """
         self._scheme = SaltScheme(salt_scheme)
         self._table = Table()
-        self._vllm_digests = VllmDigestCache()
         self._workers = _WorkersByName()
-        self._by_model: dict[str, dict[str, WorkerIndex]] = {}
+        self._ids_by_model: dict[str, dict[str, int]] = {}
+        self.matcher = Matcher(self._table, self._scheme)
+        """This gives the hits in the native core's own form. It is not a stable interface."""
+        self.membership = 0
+        """This rises when a worker is added or removed. It is not a stable interface."""
 
     def add_worker(
         self,
@@ -80,6 +79,8 @@ class Index:
         check_block_size(block_size)
         if match_unit is not None and (match_unit < 1 or block_size % match_unit):
             raise ValueError(f"match_unit {match_unit} does not divide the block size {block_size}")
+        if not -(1 << 63) <= operator.index(rank) < 1 << 63:
+            raise ValueError(f"rank must fit in 64 bits, not {rank}")
         worker_index = WorkerIndex(
             self._table,
             self._scheme,
@@ -89,20 +90,23 @@ class Index:
             engine=adapter,
             rank=rank,
             sources=sources,
-            on_change=self._count_change,
+            on_change=self.matcher.note_change,
         )
         self._workers[worker] = worker_index
-        self._by_model.setdefault(model, {})[worker] = worker_index
+        self._ids_by_model.setdefault(model, {})[worker] = worker_index.id
+        self.matcher.add(worker_index)
+        self.membership += 1
 
     def remove_worker(self, worker: str) -> None:
         worker_index = self._workers[worker]
+        self.matcher.remove(worker_index)
         worker_index.close()
-        self._count_change()
+        self.membership += 1
         del self._workers[worker]
-        same_model = self._by_model[worker_index.model]
+        same_model = self._ids_by_model[worker_index.model]
         del same_model[worker]
         if not same_model:
-            del self._by_model[worker_index.model]
+            del self._ids_by_model[worker_index.model]
 
     def feed(self, worker: str, frames: Sequence[bytes]) -> str | None:
         """Apply one ZMQ message, as it was received.
@@ -144,49 +148,18 @@ class Index:
     def has_worker(self, worker: str) -> bool:
         return worker in self._workers
 
-    def look_up(self, query: Prompt | Chain, block_spec: BlockSpec) -> Lookup:
-        """Hash a query for the workers that have one block spec. This is not a stable interface."""
-        size = block_spec.block_size
-        if isinstance(query, Prompt):
-            prompt = query
-            chain = prompt_chain(query, block_spec, self._scheme)
-            # The engine always computes the last token, to get its logits.
-            limit = len(query) - 1
-            if block_spec.bigram and not block_spec.lookahead:
-                limit -= 1
-        else:
-            prompt = None
-            chain = query
-            limit = (len(query) - 1) * size
-        leading = self._table.leading(chain)
-        return Lookup(
-            chain, leading, size, max(limit, 0), prompt, self._scheme, {}, self._vllm_digests
-        )
-
-    def _count_change(self) -> None:
-        self.version += 1
+    def match_worker(self, worker: str, prompt: Prompt) -> Match:
+        """Match a prompt against one worker only. This is not a stable interface."""
+        worker_index = self._workers[worker]
+        self.matcher.predict_worker(worker_index, prompt)
+        return self._latest_matches({worker: worker_index.id})[worker]
 
     def _match(self, model: str, query: Prompt | Chain) -> _Matches:
+        self.matcher.predict(model, query)
+        return self._latest_matches(self._ids_by_model.get(model, {}))
+
+    def _latest_matches(self, ids: dict[str, int]) -> _Matches:
         matches = _Matches()
         matches.all_workers = self._workers
-        lookups: dict[BlockSpec, Lookup] = {}
-        block_spec = None
-        for name, worker in self._by_model.get(model, {}).items():
-            if worker.layout.block_spec != block_spec:
-                block_spec = worker.layout.block_spec
-                if block_spec not in lookups:
-                    lookups[block_spec] = self.look_up(query, block_spec)
-                lookup = lookups[block_spec]
-                leading = lookup.leading
-                memo = lookup.memo
-            if worker.simple is None:
-                matches[name] = worker.match(lookup)
-                continue
-            # In a large fleet most workers match one of a few lengths, so they share a `Match`.
-            holder, rank_and_view = worker.simple
-            key = (leading[holder], rank_and_view)
-            match = memo.get(key)
-            if match is None:
-                match = memo[key] = worker.simple_match(lookup, leading[holder])
-            matches[name] = match
+        self.matcher.hits.fill_matches(ids, matches, Match, Hit, VIEWS)
         return matches

@@ -5,9 +5,11 @@ from collections import OrderedDict
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from kvatlas._native import Chain
+from kvatlas._native import Chain, Query, Table
 from kvatlas.keys import SaltScheme, own, vllm
+from kvatlas.keys.dynamo import BlockSpec, prompt_chain
 from kvatlas.scope import Prompt
 
 UNKNOWN_TAIL = bytes(8)
@@ -30,11 +32,14 @@ class VllmDigestCache(OrderedDict[tuple[vllm.Algorithm, int, str | None, int], b
 
 
 class Lookup(Struct, gc=False):
-    """A lookup is a query that has been cut into blocks of one size and found in the table."""
+    """A lookup is a query that has been cut into blocks of one size.
 
+    It remembers what it has found in the table, so it is valid only until the table changes.
+    """
+
+    table: Table
     chain: Chain
-    leading: list[int]
-    """For each holder, this says how many of the query's first blocks the holder has."""
+    query: Query
     block_size: int
     limit: int
     """An engine may take at most this many tokens from its cache."""
@@ -42,9 +47,15 @@ class Lookup(Struct, gc=False):
     """This is None for a query by hash."""
     scheme: SaltScheme
     memo: dict[Any, Any]
-    """Callers keep results here that they reuse for several workers."""
+    """Callers keep results here that they reuse for several ranks."""
     vllm_digests: VllmDigestCache
     _labels: dict[Any, bytes] | None = None
+
+    def of_other_scope(self, prompt: Prompt, block_spec: BlockSpec) -> "Lookup":
+        """Return the lookup of a prompt that has the same tokens as this one."""
+        chain = prompt_chain(prompt, block_spec, self.scheme)
+        query = Query(self.table, chain, self.limit, True)
+        return replace(self, chain=chain, query=query, prompt=prompt, _labels=None)
 
     def own_labels(self) -> bytes:
         """Return the labels that `kvatlas.cache` gives to the prompt's blocks."""
@@ -92,3 +103,28 @@ class Lookup(Struct, gc=False):
                 cache.popitem(last=False)
         # A label is the last 8 bytes of a digest, and labels are packed little-endian.
         return b"".join(digest[:-9:-1] for digest in digests[1:])
+
+
+def look_up(
+    table: Table,
+    query: Prompt | Chain,
+    block_spec: BlockSpec,
+    scheme: SaltScheme,
+    vllm_digests: VllmDigestCache,
+) -> Lookup:
+    """Prepare a prompt, or a chain of block hashes, for the workers that have one block spec."""
+    size = block_spec.block_size
+    if isinstance(query, Prompt):
+        prompt = query
+        chain = prompt_chain(query, block_spec, scheme)
+        # The engine always computes the last token, to get its logits.
+        limit = len(query) - 1
+        if block_spec.bigram and not block_spec.lookahead:
+            limit -= 1
+    else:
+        prompt = None
+        chain = query
+        limit = (len(query) - 1) * size
+    limit = max(limit, 0)
+    native = Query(table, chain, limit, prompt is not None)
+    return Lookup(table, chain, native, size, limit, prompt, scheme, {}, vllm_digests)

@@ -10,7 +10,7 @@ by a number. A rank has up to two holders for each pair of a group and a tier.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from kvatlas._native import Table
 from kvatlas.events.model import Tier
@@ -27,6 +27,8 @@ class Rank:
     def __init__(self, table: Table, number: int) -> None:
         self._table = table
         self.number = number
+        self.on_reshape: Callable[[], None] = lambda: None
+        """This is called after any change to the rank's holders or its `RankShape`."""
         self.device = table.add_holder()
         """This holder has the keyed blocks of group 0 on the device."""
         self.holders: dict[GroupTier, int] = {(0, Tier.DEVICE): self.device}
@@ -35,10 +37,6 @@ class Rank:
         self.tiers = [Tier.DEVICE]
         self.persistent_tiers: set[Tier] = set()
         """A cache reset need not empty these tiers, which belong to vLLM's offloading connector."""
-        self.chunk_blocks = 1
-        """The persistent tiers load this many blocks at a time."""
-        self.kept_through_clear = False
-        """The index kept the persistent tiers through a reset that may have emptied them."""
         self.has_media = False
         """Some block of this rank has contained an image or other media."""
         self.adapter_engine_ids: dict[int, set[int]] = {}
@@ -47,7 +45,32 @@ class Rank:
             "the worker stored blocks before the index began to follow it"
         )
         """This says why the engine may hold blocks that the index lacks."""
-        self._evicted_holders: list[int] = []
+        self.evicted_holders: list[int] = []
+        """These holders have the keys of blocks that have recently left the device."""
+        self._chunk_blocks = 1
+        self._kept_through_clear = False
+
+    @property
+    def chunk_blocks(self) -> int:
+        """The persistent tiers load this many blocks at a time."""
+        return self._chunk_blocks
+
+    @chunk_blocks.setter
+    def chunk_blocks(self, blocks: int) -> None:
+        if blocks != self._chunk_blocks:
+            self._chunk_blocks = blocks
+            self.on_reshape()
+
+    @property
+    def kept_through_clear(self) -> bool:
+        """The index kept the persistent tiers through a reset that may have emptied them."""
+        return self._kept_through_clear
+
+    @kept_through_clear.setter
+    def kept_through_clear(self, kept: bool) -> None:
+        if kept != self._kept_through_clear:
+            self._kept_through_clear = kept
+            self.on_reshape()
 
     def holder(self, group: int, tier: Tier, *, label_only: bool = False) -> int:
         """Return the holder for a group and a tier, and add it to the table if it is new."""
@@ -58,6 +81,7 @@ class Rank:
             holders.clear()
             holders.update(ordered)
             self.tiers = sorted({*self.tiers, tier})
+            self.on_reshape()
         return holders[group, tier]
 
     def all_holders(self) -> Iterator[tuple[GroupTier, int]]:
@@ -70,7 +94,7 @@ class Rank:
 
         A label stands for the same prefix in every group and tier.
         """
-        return [*self.holders.values(), *self._evicted_holders]
+        return [*self.holders.values(), *self.evicted_holders]
 
     def lineage(self, label: int) -> tuple[int, int] | None:
         """Return the key and the salt seed that a block's children inherit, if it is known."""
@@ -113,8 +137,9 @@ class Rank:
 
     def forget_evicted(self) -> None:
         """Drop the keys of recently evicted blocks, so that a late offload cannot restore them."""
-        while self._evicted_holders:
-            self._table.drop_holder(self._evicted_holders.pop())
+        while self.evicted_holders:
+            self._table.drop_holder(self.evicted_holders.pop())
+            self.on_reshape()
 
     def close(self) -> None:
         """Give the rank's holders back to the table."""
@@ -128,11 +153,12 @@ class Rank:
         An engine announces an offload when the copy is complete. By then it may have evicted the
         device's block, from which the offload takes its key.
         """
-        evicted = self._evicted_holders
+        evicted = self.evicted_holders
         if not evicted or self._table.size(evicted[-1]) >= _EVICTED_BLOCKS_PER_HOLDER:
             if len(evicted) == 2:
                 self._table.drop_holder(evicted.pop(0))
             evicted.append(self._table.add_holder())
+            self.on_reshape()
         self._table.store_from(evicted[-1], [holder], labels)
 
 

@@ -5,18 +5,19 @@ The engine also reuses the short last block of a sequence.
 """
 
 from array import array
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from kvatlas._native import Chain
+from kvatlas._native import Chain, RankSet
 from kvatlas.events.model import Tier
 from kvatlas.index.answers import Hit
 from kvatlas.index.lookup import Lookup
 from kvatlas.index.predictor import Predictor
-from kvatlas.index.rank import Rank, select_labels, split_labels
+from kvatlas.index.rank import split_labels
 from kvatlas.keys import trtllm
-from kvatlas.keys.dynamo import BlockSpec, block_chain, prompt_chain
+from kvatlas.keys.dynamo import BlockSpec, block_chain
 from kvatlas.scope import Media, Prompt, Scope
 
 _LONGEST_SHORT_BLOCK = 255
@@ -35,76 +36,96 @@ def _first_labels(tokens: bytes, scope: Scope, media: tuple[trtllm.MediaKey, ...
 class TrtllmPredictor(Predictor):
     """This predicts hits for an engine whose cache rules have `scope_only_in_hashes`."""
 
-    def hit(self, rank: Rank, lookup: Lookup) -> tuple[Hit | None, bool]:
+    def predict(self, ranks: RankSet, lookup: Lookup) -> None:
         prompt = lookup.prompt
-        lookups = self._lookups_for_hidden_scope(rank, lookup)
+        candidates = list(self._lookups_for_hidden_scope(ranks, lookup))
         # The index's keys treat an empty salt as no salt, but the engine keeps the two apart.
         if prompt is None or prompt.scope.salt != "":
-            lookups.insert(0, lookup)
-        hits = [self._hit_with_short_block(rank, candidate) for candidate in lookups]
-        best = max(filter(None, hits), key=lambda hit: (hit.cached_tokens, hit.disk), default=None)
+            candidates.insert(0, (ranks, lookup))
+        hits = [found for candidate in candidates for found in self._hits(*candidate)]
+        ranks.set_hit(astuple(_MISS), False)
+        for part, hit in hits:
+            part.set_hit(astuple(hit), True)
         adapter = None if prompt is None else prompt.scope.adapter
-        certain = adapter is None or adapter.engine_id is not None
-        return best, certain
+        ranks.set_certain(adapter is None or adapter.engine_id is not None)
 
-    def _lookups_for_hidden_scope(self, rank: Rank, lookup: Lookup) -> list[Lookup]:
-        """Return the lookups that find the prompt if the events did not state its scope.
+    def _lookups_for_hidden_scope(
+        self, ranks: RankSet, lookup: Lookup
+    ) -> Iterator[tuple[RankSet, Lookup]]:
+        """Yield ranks with a lookup that finds the prompt if their events did not state its scope.
 
         The decoder in events/trtllm.py stores such a sequence without a scope, and with the label
         of its first block as a media id. So a lookup is made for each label that the prompt's
-        first block could have, if the rank holds that label.
+        first block could have, if any rank holds that label.
         """
         prompt = lookup.prompt
         size = lookup.block_size
         if prompt is None or len(prompt) < size:
-            return []
+            return
         if prompt.scope.adapter is None and prompt.scope.salt is None:
-            return []
+            return
         media = tuple(trtllm.media_keys(prompt.media, 0, size))
-        labels = _first_labels(bytes(prompt)[: 4 * size], prompt.scope, media)
-        held = self._table.has_labels(rank.holders_with_keys(), labels)
-        lookups = []
-        for label in split_labels(select_labels(labels, held, 1)):
+        for label in split_labels(_first_labels(bytes(prompt)[: 4 * size], prompt.scope, media)):
+            holding, _ = ranks.split_by_labels(self._roles.with_keys, label)
+            if not holding:
+                continue
             unscoped = Scope(prompt.scope.model, None, None)
             try:
                 stored = Prompt(prompt.tokens, unscoped, [*prompt.media, Media(label[::-1], 0, 1)])
             except ValueError:  # The prompt already has as much media as a prompt may have.
                 continue
-            chain = prompt_chain(stored, self._layout.block_spec, lookup.scheme)
-            leading = self._table.leading(chain)
-            lookups.append(replace(lookup, chain=chain, leading=leading, prompt=stored))
-        return lookups
+            yield holding, lookup.of_other_scope(stored, self.shape.block_spec)
 
-    def _hit_with_short_block(self, rank: Rank, lookup: Lookup) -> Hit | None:
-        """Return the common hit, lengthened by a short block that the prompt contains whole.
+    def _hits(self, ranks: RankSet, lookup: Lookup) -> Iterator[tuple[RankSet, Hit]]:
+        """Yield ranks with their common hit, lengthened by a short block that the prompt contains.
 
         The engine can also reuse the start of a block from which the prompt then departs. No key
         shows that, so it is not predicted.
         """
-        hit = super().hit(rank, lookup)[0] or _MISS
         prompt = lookup.prompt
-        start = hit.cached_tokens
-        longest = min(lookup.block_size - 1, lookup.limit - start, _LONGEST_SHORT_BLOCK)
-        if prompt is not None and longest > 0 and self._layout.groups and not self._layout.problem:
+        ranks.predict(lookup.query)
+        for hit, _, alike in ranks.split_by_prediction(Hit):
+            start = hit.cached_tokens
+            longest = min(lookup.block_size - 1, lookup.limit - start, _LONGEST_SHORT_BLOCK)
+            if prompt is None or longest <= 0 or not self._short_block_roles:
+                yield alike, hit
+                continue
             keys = Chain.from_keys(self._short_block_keys(lookup, prompt, start, longest))
-            for tier in rank.tiers:
-                cached = start + self._longest_short_block(rank, keys, tier)
-                if cached > hit.cached_tokens:
-                    hit = _lengthened(hit, cached, tier)
-        return hit if hit.cached_tokens or hit.disk else None
+            for masks, part in alike.split_by_keys(self._short_block_roles, keys):
+                yield part, self._with_short_block(hit, masks)
 
-    def _longest_short_block(self, rank: Rank, keys: Chain, slowest: Tier) -> int:
-        """Return the length of the longest short block that every group has, up to a tier."""
-        masks = []
-        for wanted in self._layout.groups:
-            holders = [
-                holder
-                for (group, tier), holder in rank.holders.items()
-                if group == wanted and tier <= slowest
+    @cached_property
+    def _tiers(self) -> list[Tier]:
+        return sorted({tier for _, tier in self.shape.keyed})
+
+    @cached_property
+    def _short_block_roles(self) -> list[list[int]]:
+        """For each tier and then each group, this has the group's roles up to that tier."""
+        shape = self.shape
+        return [
+            [
+                role
+                for role, (group, tier) in enumerate(shape.keyed)
+                if group == layers.group and tier <= slowest
             ]
-            masks.append(self._table.has_keys(holders, keys, len(keys)))
-        in_every_group = bytes(map(all, zip(*masks, strict=True)))
-        return in_every_group.rfind(1) + 1
+            for slowest in self._tiers
+            for layers in shape.groups
+            if shape.is_predictable
+        ]
+
+    def _with_short_block(self, hit: Hit, masks: list[bytes]) -> Hit:
+        """Add the longest short block that every group has. `masks` follow `_short_block_roles`."""
+        start = hit.cached_tokens
+        count = len(self.shape.groups)
+        for position, tier in enumerate(self._tiers):
+            of_groups = masks[position * count : (position + 1) * count]
+            if not all(1 in mask for mask in of_groups):
+                continue
+            in_every_group = bytes(map(all, zip(*of_groups, strict=True)))
+            cached = start + in_every_group.rfind(1) + 1
+            if cached > hit.cached_tokens:
+                hit = _lengthened(hit, cached, tier)
+        return hit
 
     def _short_block_keys(self, lookup: Lookup, prompt: Prompt, start: int, longest: int) -> bytes:
         """Return the key of the block at the token `start`, for each length from 1 to `longest`."""
@@ -116,7 +137,7 @@ class TrtllmPredictor(Predictor):
         scheme = lookup.scheme
         lineage = None
         if start:
-            _, seed = block_chain(b"", scope, (), self._layout.block_spec, scheme, None)
+            _, seed = block_chain(b"", scope, (), self.shape.block_spec, scheme, None)
             parent_key = array("Q", lookup.chain.keys())[start // lookup.block_size - 1]
             lineage = (parent_key, seed)
         keys = b""

@@ -3,19 +3,18 @@
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
+from functools import partial
 
 from kvatlas._native import Table
 from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.events.model import Batch, MalformedError, Removed
-from kvatlas.index.answers import Counts, Hit, Match, Status, View
+from kvatlas.index.answers import Counts, Status, View
 from kvatlas.index.event_applier import EventApplier
 from kvatlas.index.journal.snapshot import RankSnapshot, SnapshotBuffers
-from kvatlas.index.lookup import Lookup
-from kvatlas.index.predictor import Predictor, plain_hit
 from kvatlas.index.rank import Rank
+from kvatlas.index.rank_shape import RankShape
 from kvatlas.index.recovery.sources import RecoverySourceKind
 from kvatlas.index.recovery.stream import EventStream
-from kvatlas.index.trtllm_predictor import TrtllmPredictor
 from kvatlas.index.worker_blocks import WorkerBlocks
 from kvatlas.keys.dynamo import SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
@@ -24,7 +23,7 @@ MAX_RANKS = 1024
 
 
 class WorkerIndex:
-    """This decodes one worker's messages, passes each to its rank's stream, and matches queries.
+    """This decodes one worker's messages, and passes each to its rank's stream.
 
     `blocks` and `layout` are for the `index` package only.
     """
@@ -40,23 +39,17 @@ class WorkerIndex:
         engine: EngineAdapter,
         rank: int,
         sources: Collection[RecoverySourceKind],
-        on_change: Callable[[], None],
+        on_change: Callable[["WorkerIndex"], None],
     ) -> None:
         rules = engine.cache_rules
         self.model = model
         self.scheme = scheme
         self.view = View.PARTIAL
-        self.simple: tuple[int, int] | None = None
-        """This is set if the worker has one rank, group and tier, so that a count decides a match.
-
-        It has the worker's holder, and one number that encodes its rank and its view. Two such
-        workers have equal matches if that number and their count of leading blocks are equal.
-        """
+        self.labels_recomputable = False
+        """A label that the index recomputed has matched one of the worker's at least once."""
         self.blocks = WorkerBlocks(table, model, block_size, self._refresh, rules, match_unit)
         self.layout = self.blocks.layout
         self._applier = EventApplier(self.blocks, scheme)
-        predictor_class = TrtllmPredictor if rules.scope_only_in_hashes else Predictor
-        self._predictor = predictor_class(table, self.layout, rules)
         self._engine = engine
         self._decoder = engine.decoder(model)
         self._default_rank = rank
@@ -68,10 +61,10 @@ class WorkerIndex:
         self._adapter_removals: dict[tuple[Rank, str], list[Removed]] = {}
         """These removals dropped adapters without an event, so they are repeated after recovery."""
 
-        self.main_stream = EventStream(
-            self.blocks.add_rank(rank), self._applier, sources, self._refresh
-        )
+        self.main_stream = self._new_stream(rank, sources)
         """Recovery sources and peers serve this stream. The first live batch gives its rank."""
+        self.id = self.main_stream.rank.device
+        """The native core knows the worker by this number."""
         self._streams_by_rank: dict[int, EventStream] = {}
         self._unblocked_streams: list[EventStream] = []
         self._last_fed_stream = self.main_stream
@@ -161,38 +154,12 @@ class WorkerIndex:
         for stream in self._streams:
             stream.on_disconnect(reason)
 
-    def match(self, lookup: Lookup) -> Match:
-        hits: dict[int, Hit] = {}
-        cached = 0
-        longest = 0
-        view = self.view
-        for stream in self._unblocked_streams:
-            hit, certain = self._predictor.hit(stream.rank, lookup)
-            if not certain and view is View.EXACT:
-                view = View.PARTIAL
-            if hit is not None:
-                hits[stream.rank.number] = hit
-                cached = hit.cached_tokens if hit.cached_tokens > cached else cached
-                longest = hit.disk if hit.disk > longest else longest
-        return Match(cached, longest, view, hits)
+    def visible_ranks(self) -> list[Rank]:
+        """Return the ranks whose blocks queries may see, which leaves out those that recover."""
+        return [stream.rank for stream in self._unblocked_streams]
 
-    def hit_on_any_rank(self, lookup: Lookup) -> tuple[Hit | None, View]:
-        """Return the hit that a request gets whichever rank the engine chooses, and the view."""
-        match = self.match(lookup)
-        ranks = len(self._streams)
-        if ranks == 1:
-            return next(iter(match.ranks.values()), None), match.view
-        if len(match.ranks) < ranks:
-            return None, View.PARTIAL
-        return min(match.ranks.values(), key=lambda hit: hit.cached_tokens), View.PARTIAL
-
-    def simple_match(self, lookup: Lookup, leading_blocks: int) -> Match:
-        """Return what `match` would, for a `simple` worker that has so many leading blocks."""
-        if not leading_blocks:
-            return Match(0, 0, self.view, {})
-        hit = plain_hit(lookup, leading_blocks)
-        rank = self._unblocked_streams[0].rank
-        return Match(hit.cached_tokens, hit.disk, self.view, {rank.number: hit})
+    def shape_of(self, rank: Rank) -> RankShape:
+        return RankShape.of(rank, self.layout, self._engine.cache_rules, self.labels_recomputable)
 
     def drops(self) -> int:
         """Return a number that rises whenever the worker evicts blocks or is cleared."""
@@ -270,6 +237,11 @@ class WorkerIndex:
         """Return each rank's stream. Before the first live batch, there is only the main stream."""
         return self._streams_by_rank.values() or (self.main_stream,)
 
+    def _new_stream(self, number: int, sources: Collection[RecoverySourceKind]) -> EventStream:
+        rank = self.blocks.add_rank(number)
+        rank.on_reshape = partial(self._on_change, self)
+        return EventStream(rank, self._applier, sources, self._refresh)
+
     def _add_stream(self, rank: int, batch: Batch) -> EventStream:
         """Return a stream for a new rank. The worker's first rank takes over the main stream."""
         if batch.interleaved and not self._streams_by_rank and rank != self._default_rank:
@@ -278,7 +250,7 @@ class WorkerIndex:
         if len(self._streams_by_rank) >= MAX_RANKS:
             raise MalformedError(f"a worker may have at most {MAX_RANKS} ranks")
         if self._streams_by_rank:
-            stream = EventStream(self.blocks.add_rank(rank), self._applier, (), self._refresh)
+            stream = self._new_stream(rank, ())
         else:
             stream = self.main_stream
             stream.rank.number = rank
@@ -334,8 +306,7 @@ class WorkerIndex:
         for stream in self._unblocked_streams:
             if stream not in unblocked_before:
                 self._repeat_adapter_removals(stream.rank)
-        self.simple = self._simple_form()
-        self._on_change()
+        self._on_change(self)
 
     def _repeat_adapter_removals(self, rank: Rank) -> None:
         """Remove the blocks of dropped adapters again, since a recovery may have restored them."""
@@ -343,13 +314,3 @@ class WorkerIndex:
             if dropped_from is rank:
                 self._applier.apply(rank, removals)
                 rank.forget_evicted()
-
-    def _simple_form(self) -> tuple[int, int] | None:
-        """Return the value for `simple`."""
-        if len(self._streams) != 1 or len(self._unblocked_streams) != 1 or self.layout.hybrid:
-            return None
-        rank = self._unblocked_streams[0].rank
-        rules = self._engine.cache_rules
-        if len(rank.tiers) != 1 or rules.compares_whole_scope or rules.scope_only_in_hashes:
-            return None
-        return rank.device, 2 * rank.number + int(self.view is View.EXACT)

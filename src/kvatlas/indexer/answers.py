@@ -1,54 +1,14 @@
-"""This module builds the answers of `/query`, `/workers` and `/dump` in Dynamo's formats."""
+"""This module builds the answers of `/workers` and `/dump` in Dynamo's formats.
+
+The answer to a query is written in native/query_answer.hpp.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
-
-from kvatlas.index import Match
 from kvatlas.index.journal.dump import DumpSection
 from kvatlas.indexer.registry import RegisteredRank, RoutingGroup, WorkerRegistry
-
-
-class _InstanceMatch(Struct, omit_defaults=True, gc=False):
-    """This is one instance's entry in the answer to a query. All figures count tokens."""
-
-    longest_matched: int
-    gpu: int
-    dp: dict[int, int]
-    cpu: int
-    disk: int
-    cached_tokens: int
-    pod_name: str | None = None
-
-
-def query_answer(group: RoutingGroup, matches: dict[str, Match]) -> dict[str, Any]:
-    """Return the answer to a query, which leaves out the instances without a match.
-
-    `dp` has a figure for each rank. Every other figure is the highest among an instance's ranks.
-    """
-    instances: dict[int, _InstanceMatch] = {}
-    for name, match in matches.items():
-        listener = group.listeners[name]
-        for rank, hit in match.ranks.items():
-            best = instances.get(listener.instance_id)
-            if best is None:
-                dp = {rank: hit.device} if hit.device else {}
-                pod = listener.registration.pod_name
-                instances[listener.instance_id] = _InstanceMatch(
-                    hit.disk, hit.device, dp, hit.host, hit.disk, hit.cached_tokens, pod
-                )
-                continue
-            if hit.device > best.dp.get(rank, 0):
-                best.dp[rank] = hit.device
-            best.gpu = max(best.gpu, hit.device)
-            best.cpu = max(best.cpu, hit.host)
-            best.disk = max(best.disk, hit.disk)
-            best.longest_matched = best.disk
-            best.cached_tokens = max(best.cached_tokens, hit.cached_tokens)
-    scores = {number: instance.dp for number, instance in instances.items() if instance.dp}
-    return {"scores": scores, "frequencies": (), "instances": instances}
 
 
 def workers_answer(group: RoutingGroup) -> list[dict[str, Any]]:

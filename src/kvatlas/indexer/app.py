@@ -12,14 +12,15 @@ from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.index.journal.dump import dump_pieces
 from kvatlas.indexer import schema
 from kvatlas.indexer.access_log import AccessLog
-from kvatlas.indexer.answers import dump_sections, query_answer, workers_answer
+from kvatlas.indexer.answers import dump_sections, workers_answer
 from kvatlas.indexer.metrics import IndexerMetrics
 from kvatlas.indexer.peers import start_from_peers
 from kvatlas.indexer.pods import registering_pods
 from kvatlas.indexer.registry import WorkerRegistry
 from kvatlas.indexer.settings import IndexerSettings
+from kvatlas.keys.dynamo import hash_chain
 from kvatlas.web.admin_auth import TokenProtectedApp
-from kvatlas.web.http import Answer, HttpError, Request, Response, find_route, json_response
+from kvatlas.web.http import JSON, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
 from kvatlas.web.server import StartupError, listening
@@ -96,14 +97,13 @@ class Indexer:
         query, prompt = schema.read_query(request, self._registry.takes_wide_tokens)
         self._logged_model = query.model_name
         group = self._registry.group(query.model_name, query.routing_group)
-        return json_response(query_answer(group, group.index.match(prompt)))
+        return Response(200, group.answer(prompt), JSON)
 
     def _query_by_hash(self, request: Request) -> Response:
         query = self._read(request, schema.QueryByHash)
         hashes = query.hashes()
         group = self._registry.group(query.model_name, query.routing_group)
-        matches = group.index.match_hashes(hashes, model=group.model)
-        return json_response(query_answer(group, matches))
+        return Response(200, group.answer(hash_chain(hashes, group.model)), JSON)
 
     def _register(self, request: Request) -> Response:
         self._registry.register(self._read(request, schema.Register))

@@ -4,12 +4,15 @@ In Dynamo's API an instance is one engine, with one listener for each data-paral
 listener is a separate worker in the index, because it has its own socket and sequence numbers.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
+from kvatlas._native import Chain, QueryAnswer
 from kvatlas.clients.credentials import Credentials
 from kvatlas.engines import DEFAULT_ENGINE, engine_named
 from kvatlas.engines.adapter import EngineAdapter, EngineInfo
@@ -21,6 +24,7 @@ from kvatlas.index import Index
 from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.indexer.schema import DEFAULT_GROUP, Register, Unregister
 from kvatlas.keys import SaltScheme
+from kvatlas.scope import Prompt
 from kvatlas.web.http import HttpError
 
 
@@ -45,12 +49,37 @@ class RoutingGroup:
     name: str
     block_size: int
     index: Index
-    listeners: dict[str, RegisteredRank]
+    listeners: dict[str, RegisteredRank] = field(default_factory=dict)
+    engines: Counter[EngineAdapter] = field(default_factory=Counter)
+    """This counts the listeners of each engine."""
+    _answer: QueryAnswer = field(default_factory=QueryAnswer)
 
     @property
     def section_name(self) -> str:
         """Return the key of this group in `/dump`."""
         return f"{self.model}:{self.name}"
+
+    def add(self, listener: RegisteredRank) -> None:
+        """Add a listener whose worker is in the index already."""
+        pod = listener.registration.pod_name
+        more_fields = "" if pod is None else f',"pod_name":{msgspec.json.encode(pod).decode()}'
+        worker_id = self.index.worker(listener.name).id
+        self._answer.add_listener(listener.instance_id, worker_id, more_fields)
+        self.listeners[listener.name] = listener
+        self.engines[listener.engine] += 1
+
+    def remove(self, listener: RegisteredRank) -> None:
+        """Remove a listener, and its worker from the index."""
+        self._answer.remove_listener(self.index.worker(listener.name).id)
+        self.index.remove_worker(listener.name)
+        del self.listeners[listener.name]
+        self.engines[listener.engine] -= 1
+
+    def answer(self, query: Prompt | Chain) -> bytes:
+        """Return the JSON that answers a query by tokens or by block hashes."""
+        matcher = self.index.matcher
+        matcher.predict(self.model, query)
+        return self._answer.write(matcher.hits)
 
     def worker(self, name: str) -> WorkerIndex | None:
         """Return a listener's part of the index, or None if it is no longer registered."""
@@ -89,10 +118,10 @@ class WorkerRegistry:
     def takes_wide_tokens(self, model: str) -> bool:
         """Return whether any engine of this model gives media token ids of more than 32 bits."""
         return any(
-            listener.engine.cache_rules.wide_media_tokens
+            engine.cache_rules.wide_media_tokens
             for group in self
             if group.model == model
-            for listener in group.listeners.values()
+            for engine in +group.engines
         )
 
     def inherit(self, request: Register) -> None:
@@ -120,12 +149,12 @@ class WorkerRegistry:
         group = self._groups.get((key.model, key.routing_group))
         if group is None:
             index = Index(salt_scheme=self.salt_scheme)
-            group = RoutingGroup(key.model, key.routing_group, request.block_size, index, {})
+            group = RoutingGroup(key.model, key.routing_group, request.block_size, index)
         try:
             listener = self._subscribe(group, key.name, request)
         except (ValueError, OSError) as error:
             raise HttpError(400, str(error)) from None
-        group.listeners[key.name] = listener
+        group.add(listener)
         self._groups[key.model, key.routing_group] = group
         return listener
 
@@ -205,8 +234,7 @@ class WorkerRegistry:
     def _remove(self, group: RoutingGroup, listener: RegisteredRank) -> None:
         self._inherited.discard(_ListenerKey(group.model, group.name, listener.name))
         listener.subscription.close()
-        group.index.remove_worker(listener.name)
-        del group.listeners[listener.name]
+        group.remove(listener)
         if not group.listeners:
             del self._groups[group.model, group.name]
 

@@ -153,8 +153,7 @@ class Router:
             prompt = self._watched_prompts.get(reservation)
             if prompt is None:
                 continue
-            lookup = self._index.look_up(prompt, worker_index.layout.block_spec)
-            matched = worker_index.match(lookup).longest_matched
+            matched = self._index.match_worker(target, prompt).longest_matched
             if len(prompt) - matched <= worker_index.block_size:
                 self.ledger.end_prefill(reservation, now)
 
