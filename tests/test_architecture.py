@@ -32,6 +32,9 @@ ALLOWED_WORDS = {
     "kvatlas.cli.common": {"kvatlas"},
     "kvatlas.cli.doctor": {"kvatlas"},
     "kvatlas.cli.local_workers": {"kvatlas"},
+    "kvatlas.cli.log": {"kvatlas"},
+    "kvatlas.gateway.processes.front_process": {"kvatlas"},
+    "kvatlas.gateway.processes.supervisor": {"kvatlas"},
 }
 # A path may follow an interpolated base URL, and a route's path may end at its `{id}`.
 ROUTE_PATH = re.compile(

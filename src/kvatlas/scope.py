@@ -78,6 +78,9 @@ class Scope:
         if self.salt is not None and not isinstance(self.salt, str):
             raise _wrong_type("salt", "a string or None", self.salt)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scope, (self.model, self.adapter, self.salt)  # A dataclass's own way is slower.
+
 
 @dataclass(frozen=True, slots=True)
 class Media:
@@ -208,4 +211,8 @@ class Prompt:
         return f"Prompt(<{len(self)} tokens>, {self.scope!r}, media={self.media!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Prompt, (self.tokens.tolist(), self.scope, self.media)
+        return _unpickle_prompt, (self._packed, self.scope, self.media)
+
+
+def _unpickle_prompt(packed: bytes, scope: Scope, media: tuple[Media, ...]) -> Prompt:
+    return Prompt(memoryview(packed).cast("I"), scope, media)

@@ -127,6 +127,14 @@ def serve(
         int | None,
         typer.Option(min=0, max=65535, help="The admin port.  [default: 9180, or else a free one]"),
     ] = None,
+    processes: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=64,
+            help="So many processes share the public port. Above 1, one more chooses the workers.",
+        ),
+    ] = GatewaySettings.processes,
     policy: Annotated[
         str, typer.Option(metavar="NAME", help=f"One of {', '.join(POLICIES)}.")
     ] = GatewaySettings.policy,
@@ -242,6 +250,7 @@ def serve(
         admin_host=admin_host,
         admin_port=admin_port,
         max_body_bytes=max_body_bytes,
+        processes=processes,
         model_aliases=_read_aliases(model_alias),
         cors=CorsSettings(
             _read_list(allowed_origins, "--allowed-origins"),

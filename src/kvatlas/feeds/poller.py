@@ -43,6 +43,7 @@ class PollingSubscription(Subscription):
         super().__init__(index, worker, url, on_batches)
         self.on_event: Callable[[bytes], None] | None = None
         """This is called with the JSON of each event."""
+        self.is_polled = True
         self.drains = True
         self._cursor = ""
         self._poll_requested = asyncio.Event()

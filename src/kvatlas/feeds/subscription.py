@@ -19,6 +19,8 @@ class Subscription:
 
     bound = False
     """The subscription has bound the address, and the engine connects to it."""
+    is_polled = False
+    """The engine does not push its events, so `catch_up` has work to do."""
     drains = False
     """The subscription takes events out of the engine's queue, so no other reader gets them."""
 

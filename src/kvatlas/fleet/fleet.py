@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvatlas.fleet.models import ModelCatalog
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.fleet.traffic import Carrier, Traffic
 from kvatlas.fleet.worker import Worker
 from kvatlas.index import Index
 from kvatlas.routing.router import Router
@@ -44,6 +45,10 @@ class Fleet:
         self.on_join: list[Callable[[Worker], None]] = []
         """Called when a worker has come up, which it may do many times."""
         self.on_leave: list[Callable[[Worker], None]] = []
+        self.on_change: list[Callable[[Worker], None]] = []
+        """Called when a worker has been added, has left, or has changed its state or models."""
+        self.carriers: list[Carrier] = []
+        """The fronts that carry the clients' requests to the workers."""
         self._settings = settings
         self._index = index
         self._router = router
@@ -130,6 +135,8 @@ class Fleet:
             prefill_seconds=self._prefill_seconds,
         )
         worker.is_cordoned = spec.base_url in self._cordoned
+        worker.connections = Traffic(spec.url, self.carriers)
+        self._announce(worker)
         self._start_poll(worker)
         return worker
 
@@ -141,6 +148,7 @@ class Fleet:
         for task in tasks:
             task.cancel()
         worker.leave()
+        self._announce(worker)
         self.models.update(worker)
         self._targets.pop(worker, None)
 
@@ -152,7 +160,12 @@ class Fleet:
         self._closings.add(closing)
         closing.add_done_callback(self._closings.discard)
 
+    def _announce(self, worker: Worker) -> None:
+        for callback in self.on_change:
+            callback(worker)
+
     def _changed(self, worker: Worker) -> None:
+        self._announce(worker)
         pools = self.models.update(worker)
         # Without a rank header the engine chooses the rank, so no rank's hit can be promised.
         can_steer = worker.rank_header.offset is not None

@@ -4,14 +4,28 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from kvatlas.engines.adapter import EngineAdapter
+from kvatlas.clients.engine import EngineClient
+from kvatlas.engines.adapter import EngineAdapter, EngineInfo
 from kvatlas.engines.models import ServedModel
-from kvatlas.fleet.worker import Worker
 from kvatlas.scope import Adapter, Scope
 
 _LONGEST_NAME = 1024
+
+
+class ModelServer(Protocol):
+    """What a `Worker` and a front's copy of one have in common. `Worker` describes each field."""
+
+    url: str
+    base_url: str
+    client: EngineClient
+    engine: EngineAdapter
+    info: EngineInfo
+    models: dict[ServedModel, dict[str, Any]]
+    base_model: ServedModel | None
+    is_up: bool
+    has_left: bool
 
 
 @dataclass(eq=False)
@@ -24,8 +38,8 @@ class ModelPool:
     base_model: ServedModel
     adapter: Adapter | None
     engine: EngineAdapter
-    workers: list[Worker] = field(default_factory=list)
-    workers_up: list[Worker] = field(default_factory=list)
+    workers: list[ModelServer] = field(default_factory=list)
+    workers_up: list[ModelServer] = field(default_factory=list)
 
     @property
     def display_name(self) -> str:
@@ -46,10 +60,10 @@ class ModelCatalog:
         self._aliases = aliases
         self._by_id: dict[str, ModelPool] = {}
         self._by_name: dict[str, list[ModelPool]] = {}
-        self._memberships: dict[Worker, dict[ModelPool, dict[str, Any]]] = {}
+        self._memberships: dict[ModelServer, dict[ModelPool, dict[str, Any]]] = {}
         """For each worker, its pools, each with the worker's entry in `/v1/models`."""
 
-    def update(self, worker: Worker) -> frozenset[str]:
+    def update(self, worker: ModelServer) -> frozenset[str]:
         """Take in a worker's models and state. Return the ids of the pools that it serves now."""
         before = self._memberships.pop(worker, {})
         for pool in before:
@@ -98,11 +112,11 @@ class ModelCatalog:
         pools = self._by_name.get(adapter_name, ())
         return [pool for pool in pools if pool.adapter and pool.base_model.id == base_name]
 
-    def current(self, pool: ModelPool) -> ModelPool:
-        """Return the pool that has taken this one's place, if all of its workers were replaced."""
-        return self._by_id.get(pool.id, pool)
+    def by_id(self, pool_id: str) -> ModelPool | None:
+        """Return a pool, or None if no worker lists its model any more."""
+        return self._by_id.get(pool_id)
 
-    def entries(self, workers: Iterable[Worker], may_use: MayUse) -> list[dict[str, Any]]:
+    def entries(self, workers: Iterable[ModelServer], may_use: MayUse) -> list[dict[str, Any]]:
         """Return the entries for `/v1/models`, each as the first worker that is up lists it."""
         entries: dict[str, dict[str, Any]] = {}
         for worker in workers:
@@ -114,7 +128,7 @@ class ModelCatalog:
                 entries[alias] = {**entries[model], "id": alias}
         return list(entries.values())
 
-    def _pool_of(self, worker: Worker, model: ServedModel) -> ModelPool:
+    def _pool_of(self, worker: ModelServer, model: ServedModel) -> ModelPool:
         assert worker.base_model is not None
         adapter = None if model.parent is None else Adapter(model.id, None, model.lora_int_id)
         # Further names for the same weights share the cache of the first name.

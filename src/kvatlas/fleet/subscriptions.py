@@ -52,6 +52,10 @@ class WorkerSubscriptions:
         return bool(self.ranks) and all(one.connected.is_set() for one in self)
 
     @property
+    def are_polled(self) -> bool:
+        return bool(self.ranks) and self.ranks[0].subscription.is_polled
+
+    @property
     def needs_discovery(self) -> bool:
         """Whether the last discovery was incomplete, or a publisher may have moved since."""
         return not (self._is_settled and all(one.connected.is_set() for one in self))

@@ -9,7 +9,6 @@ from typing import Any
 from kvatlas.clients.credentials import Credentials
 from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.clients.session import new_session
-from kvatlas.clients.upstream import ConnectionPool
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES, engine_of_models
 from kvatlas.engines.adapter import EngineInfo
 from kvatlas.engines.models import ServedModel
@@ -20,6 +19,7 @@ from kvatlas.fleet.progress import ProgressWatch
 from kvatlas.fleet.rank_header import RANK_HEADER, RankHeader
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.subscriptions import WorkerSubscriptions
+from kvatlas.fleet.traffic import Traffic
 from kvatlas.index import Index
 from kvatlas.probing.prober import ProbeBudget, Prober
 
@@ -56,7 +56,8 @@ class Worker:
         self._credentials = Credentials(key, settings.ca_file, spec.server_name)
         self.session = new_session(self._credentials)
         self.client = EngineClient(self.session, spec.base_url)
-        self.connections = ConnectionPool(spec.base_url, self._credentials, settings.worker_timeout)
+        self.connections = Traffic(spec.url, ())
+        """The clients' requests on the worker. A fleet replaces it with that of its carriers."""
         self.health = Health(self.client, partial(prefill_seconds, self))
         self.progress = ProgressWatch(
             self._run_model, self._other_signs_of_progress, partial(prefill_seconds, self)
@@ -198,7 +199,6 @@ class Worker:
         self.has_left = True
         self.progress.close()
         self.subscriptions.close()
-        self.connections.close()
 
     async def _discover(
         self, base_model: ServedModel, models: dict[ServedModel, dict[str, Any]]
@@ -264,7 +264,8 @@ class Worker:
 
     def _other_signs_of_progress(self) -> object:
         stored_blocks = sum(one.worker.counts.stored_blocks for one in self.subscriptions)
-        return stored_blocks, None if self._load_report is None else self._load_report.progress
+        counters = None if self._load_report is None else self._load_report.progress
+        return stored_blocks, counters, self.connections.outputs
 
     def _resume(self) -> None:
         """Take the worker back after a stall, with its epoch, and so with its conversations."""

@@ -14,10 +14,10 @@ from kvatlas.feeds.endpoint import base_url
 from kvatlas.fleet.membership import Membership
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.pipeline import Pipeline
+from kvatlas.gateway.coordination.coordinator import Coordinator
+from kvatlas.gateway.coordination.interface import TokenizerStatus
 from kvatlas.gateway.replicas.dump import dump_sections
 from kvatlas.gateway.settings import GatewaySettings
-from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.index.journal.dump import dump_pieces
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
@@ -58,16 +58,15 @@ def needs_token(path: str) -> bool:
 @dataclass
 class AdminApp:
     settings: GatewaySettings
-    pipeline: Pipeline
+    coordinator: Coordinator
     membership: Membership
-    tokenizer: RequestTokenizer
     replica_sync: "ReplicaSync | None"
     max_body_bytes: int = 64 << 10
 
     def __post_init__(self) -> None:
-        self._fleet = self.pipeline.fleet
+        self._fleet = self.coordinator.fleet
         self._dumper = Dumper()
-        registry = self.pipeline.recorder.metrics.registry
+        registry = self.coordinator.recorder.metrics.registry
         self._routes: dict[str, dict[str, Callable[[Request], Answer]]] = {
             **{
                 path: {"GET": partial(_dashboard_file, *file)}
@@ -130,12 +129,12 @@ class AdminApp:
             raise HttpError(
                 400, f"requests can be chosen by {', '.join(_REQUEST_FILTERS)} and limit"
             )
-        return json_response(self.pipeline.recorder.history.latest(int(limit), wanted))
+        return json_response(self.coordinator.recorder.history.latest(int(limit), wanted))
 
     def _overview(self, request: Request) -> Response:
-        overview = self.pipeline.recorder.history.overview()
+        overview = self.coordinator.recorder.history.overview()
         for tenant in overview["tenants"]:
-            tenant["in_flight"] = self.pipeline.admission.in_flight(tenant["name"])
+            tenant["in_flight"] = self.coordinator.admission.in_flight(tenant["name"])
         sync = self.replica_sync
         overview["policy"] = self.settings.policy
         overview["replicas"] = 1 if sync is None else 1 + len(sync.replicas)
@@ -153,9 +152,13 @@ class AdminApp:
         return problems
 
     def _describe_workers(self) -> list[dict[str, Any]]:
-        return [self._describe(worker) for worker in self._fleet.workers.values()]
+        tokenizers = self.coordinator.fronts.tokenizer_status()
+        return [self._describe(worker, tokenizers) for worker in self._fleet.workers.values()]
 
-    def _describe(self, worker: Worker) -> dict[str, Any]:
+    def _describe(
+        self, worker: Worker, tokenizers: TokenizerStatus | None = None
+    ) -> dict[str, Any]:
+        tokenizers = tokenizers or self.coordinator.fronts.tokenizer_status()
         load = self._fleet.load_of(worker)
         description: dict[str, Any] = {
             "url": worker.url,
@@ -165,7 +168,7 @@ class AdminApp:
             "problem": worker.problem,
             "engine": worker.engine.name,
             "models": [model.id for model in worker.models],
-            "local_tokenizer": self.tokenizer.is_local(worker),
+            "local_tokenizer": (worker.base_model, worker.engine.name) in tokenizers.local_models,
             "requests_in_flight": load.requests,
             "other_requests": load.external_requests,
             "load_report_age_seconds": load.report_age_seconds,
@@ -175,8 +178,8 @@ class AdminApp:
                 for one in worker.subscriptions
             ],
         }
-        if self.pipeline.canaries is not None:
-            description["isolation"] = self.pipeline.canaries.describe(worker)
+        if self.coordinator.canaries is not None:
+            description["isolation"] = self.coordinator.canaries.describe(worker)
         return description
 
 

@@ -8,20 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.membership import Membership
 from kvatlas.gateway.admin import AdminApp, needs_token
-from kvatlas.gateway.auth import Authenticator
 from kvatlas.gateway.canaries import Canaries
-from kvatlas.gateway.frontends.cors import CorsApp
-from kvatlas.gateway.frontends.proxy import Proxy
+from kvatlas.gateway.coordination.coordinator import Coordinator
+from kvatlas.gateway.coordination.fronts import Fronts
+from kvatlas.gateway.front import Front
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
 from kvatlas.gateway.observability.recorder import Recorder
-from kvatlas.gateway.pacing import Pacer
-from kvatlas.gateway.pipeline import Pipeline
-from kvatlas.gateway.preparation import RequestPreparer
+from kvatlas.gateway.processes.supervisor import running_fronts
 from kvatlas.gateway.replicas.dump import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings
-from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.index import Index
 from kvatlas.routing.admission import Admission, Limits
 from kvatlas.routing.router import Router
@@ -58,9 +55,12 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         router = Router(index, settings.policy, limits)
         replica_sync = await _start_replica_sync(stack, settings, router)
 
-        tokenizer = RequestTokenizer(settings.tokenization)
         fleet = Fleet(settings.fleet, index, router)
-        fleet.on_join.append(tokenizer.worker_joined)
+        fronts = Fronts(fleet)
+        own_front = Front(settings) if settings.processes == 1 else None
+        if own_front is not None:
+            fronts.add(own_front.fleet)
+            stack.push_async_callback(own_front.fleet.close)
         membership = Membership(fleet, settings.fleet)
         await stack.enter_async_context(fleet.watching())
         await stack.enter_async_context(membership.watching())
@@ -68,34 +68,25 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         await start_from_peers(fleet, settings)
 
         canaries = await _start_tenancy(stack, settings, fleet)
-        metrics = GatewayMetrics(
-            fleet, admission, tokenizer, settings.tenants, canaries, replica_sync
-        )
+        metrics = GatewayMetrics(fleet, admission, fronts, settings.tenants, canaries, replica_sync)
         fleet.on_leave.append(lambda worker: metrics.drop_departed_workers())
-        pipeline = Pipeline(
-            Authenticator(settings.tenants),
-            admission,
-            RequestPreparer(fleet, admission, router, tokenizer),
-            canaries,
-            router,
-            fleet,
-            Recorder(History(settings.history), metrics, request_log, trace),
-            lag,
-            Pacer(lag),
-        )
+        recorder = Recorder(History(settings.history), metrics, request_log, trace)
+        coordinator = Coordinator(fleet, fronts, admission, router, canaries, recorder)
 
         # The admin port opens first, so that it can still be watched while the public one drains.
-        admin = AdminApp(settings, pipeline, membership, tokenizer, replica_sync)
+        admin = AdminApp(settings, coordinator, membership, replica_sync)
         admin_url = await _open_admin_port(stack, settings, admin)
-        public_url = await stack.enter_async_context(
-            listening(
-                CorsApp(Proxy(pipeline, settings.max_body_bytes), settings.cors),
+        if own_front is None:
+            public_port = running_fronts(settings, coordinator)
+        else:
+            public_port = listening(
+                own_front.app(coordinator, lag),
                 settings.host,
                 settings.port,
                 drain_seconds=settings.drain_seconds,
                 stall_seconds=settings.client_timeout,
             )
-        )
+        public_url = await stack.enter_async_context(public_port)
         _log.info(
             "kvatlas serves %s/v1, with its dashboard and /metrics on %s", public_url, admin_url
         )

@@ -28,9 +28,9 @@ class Caller:
     tenant: str | None = None
     limits: TenantLimits = NO_TENANT
 
-    def __init__(self, request: Request, request_id: str) -> None:
+    def __init__(self, request: Request, request_id: str, takes_form: bool = False) -> None:
         self.request_id = request_id
-        self.worker_headers = headers_for_worker(request.headers, request_id)
+        self.worker_headers = headers_for_worker(request.headers, request_id, takes_form)
         self.worker_query = request.query
 
     @property
@@ -116,10 +116,10 @@ class Authenticator:
     def __init__(self, tenants: TenantFile | None) -> None:
         self._tenants = tenants
 
-    def authenticate(self, request: Request, request_id: str) -> Caller:
+    def authenticate(self, request: Request, request_id: str, takes_form: bool = False) -> Caller:
         """Return the caller, or raise HttpError if a key is needed and the request lacks one."""
         if self._tenants is None:
-            return Caller(request, request_id)
+            return Caller(request, request_id, takes_form)
         key = bearer_token(request)
         if key is None:
             key = request.headers.get("x-api-key", "").strip()

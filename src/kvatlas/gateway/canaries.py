@@ -9,7 +9,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -116,6 +116,12 @@ class Canaries:
     def __init__(self, *, allow_inconclusive: bool) -> None:
         self._allow_inconclusive = allow_inconclusive
         self._by_worker: dict[Worker, _WorkerCanaries] = {}
+        self.on_verdict: Callable[[], None] = lambda: None
+        """Called whenever a canary has ended."""
+
+    def trusts(self, worker: Worker, probes: Collection[RequiredProbe]) -> bool:
+        """Tell whether a worker has passed these canaries since its last restart."""
+        return not self._objections(worker, probes)
 
     async def trusted_workers(self, probes: dict[Worker, list[RequiredProbe]]) -> list[Worker]:
         """Start the canaries that are due, and wait until some workers have passed all of theirs.
@@ -172,7 +178,7 @@ class Canaries:
         return self._by_worker[worker]
 
     def _trusted(self, probes: dict[Worker, list[RequiredProbe]]) -> list[Worker]:
-        return [worker for worker, needed in probes.items() if not self._objections(worker, needed)]
+        return [worker for worker, needed in probes.items() if self.trusts(worker, needed)]
 
     def _most_hopeful_objection(self, probes: dict[Worker, list[RequiredProbe]]) -> HttpError:
         """Prefer a 503, since the request may then work later."""
@@ -223,6 +229,7 @@ class Canaries:
             states = {variant: canaries.state(probe.model, variant) for variant in variants}
             due = {variant: one for variant, one in states.items() if one.is_due}
             task = asyncio.create_task(_run(worker, canaries, probe.model, due))
+            task.add_done_callback(lambda _: self.on_verdict())
             for one in due.values():
                 one.task = task
         return state.task

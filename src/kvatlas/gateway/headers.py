@@ -41,14 +41,17 @@ TENANT_HEADERS = frozenset(
 """The only headers of a tenant's that reach a worker. Others could hold a key, or name a cache."""
 
 
-def headers_for_worker(headers: Mapping[str, str], request_id: str) -> dict[str, str]:
+def headers_for_worker(
+    headers: Mapping[str, str], request_id: str, takes_form: bool
+) -> dict[str, str]:
     """Return the headers of a client's request that are passed on."""
     kept = {name: value for name, value in headers.items() if name not in _NOT_FOR_WORKERS}
     for name in headers.get("connection", "").lower().split(","):
         kept.pop(name.strip(), None)
     content_type = kept.get("content-type", "").lower()
     # `curl -d` claims to send a URL-encoded form.
-    if "json" not in content_type and not content_type.startswith("multipart/"):
+    is_form = takes_form and content_type.startswith("multipart/")
+    if "json" not in content_type and not is_form:
         kept["content-type"] = "application/json"
     kept["x-request-id"] = request_id
     return kept

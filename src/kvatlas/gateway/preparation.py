@@ -1,7 +1,6 @@
 """Everything that is worked out about a request once, before any worker is chosen."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +11,24 @@ from kvatlas.api.json_edit import with_members, with_new_member
 from kvatlas.api.limits import within_limits
 from kvatlas.api.request import BodyError, ParsedRequest
 from kvatlas.api.route import Route
-from kvatlas.fleet.fleet import Fleet
-from kvatlas.fleet.models import ModelPool
-from kvatlas.fleet.worker import Worker
+from kvatlas.fleet.models import ModelPool, ModelServer
+from kvatlas.fleet.rank_header import RANK_HEADER
 from kvatlas.gateway.auth import Caller
-from kvatlas.gateway.errors import rejected, unavailable
-from kvatlas.gateway.stored_responses import new_response_id
+from kvatlas.gateway.coordination.interface import (
+    CoordinatorLink,
+    PoolNeeds,
+    RequestHandle,
+    RequestNeeds,
+)
+from kvatlas.gateway.errors import unavailable
+from kvatlas.gateway.fleet_copy import FleetCopy
+from kvatlas.gateway.stored_responses import new_response_id, readable_response
 from kvatlas.gateway.tokenize.request_tokenizer import PoolRequest, RequestTokenizer
-from kvatlas.routing.admission import Admission
-from kvatlas.routing.router import Router
 from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody, RequestFeatures
 from kvatlas.web.http import BOM, HttpError, Request
 
 _MAX_INLINE_PARSE_BYTES = 128 << 10
+_LEAST_BYTES_WORTH_FREEING = 4 << 10
 
 _Parsed = tuple[IsolatedBody, ParsedRequest]
 
@@ -64,19 +68,38 @@ class PreparedRequest:
         room = max(self.parsed.max_output_tokens, 1) if self.route.kind == "generate" else 0
         return max_length is None or pool_request.longest_prompt + room <= max_length
 
-    def candidates(self) -> list[PoolRequest]:
-        """Return the request for each pool that it fits in.
+    def needs(self) -> RequestNeeds:
+        """Return what the coordinator must know. Raise HttpError if the caller may not ask this."""
+        fits = [self.fits(pool_request) for pool_request in self.by_pool]
+        are_candidates = fits
+        if not any(
+            fits
+        ):  # The longest pools get the request, so that an engine refuses or cuts it.
+            lengths = [one.pool.base_model.max_model_len or 0 for one in self.by_pool]
+            are_candidates = [length == max(lengths) for length in lengths]
+        pools = [
+            PoolNeeds(one.tokenized, is_candidate, fit and one.longest_prompt > 0, one.may_be_split)
+            for one, is_candidate, fit in zip(self.by_pool, are_candidates, fits, strict=True)
+        ]
+        previous_id = self.previous_response_id
+        return RequestNeeds(
+            pools,
+            self.shows_first_token,
+            self.isolated.features,
+            self.caller.worker_headers.get(RANK_HEADER),
+            None if previous_id is None else readable_response(previous_id, self.caller),
+        )
 
-        If it fits in none, the longest pools get it, so that an engine can refuse or cut it.
-        """
-        if len(self.by_pool) == 1:
-            return self.by_pool
-        fitting = [pool_request for pool_request in self.by_pool if self.fits(pool_request)]
-        lengths = [pool_request.pool.base_model.max_model_len or 0 for pool_request in self.by_pool]
-        longest = [one for one, n in zip(self.by_pool, lengths, strict=True) if n == max(lengths)]
-        return fitting or longest
+    def drop_body(self) -> None:
+        """Free the body, and all copies of its text and tokens that only an attempt needs."""
+        if len(self.isolated.body) < _LEAST_BYTES_WORTH_FREEING:
+            return
+        self.isolated = self.isolated._replace(body=b"")
+        self.parsed.inputs = []
+        for pool_request in self.by_pool:
+            pool_request.inputs = [item._replace(tokens=b"") for item in pool_request.inputs]
 
-    def body_for(self, pool: ModelPool, worker: Worker, rank: int | None) -> bytes:
+    def body_for(self, pool: ModelPool, worker: ModelServer, rank: int | None) -> bytes:
         """Return the body to send to this target.
 
         It asks for usage in streams, sets the response id, and names the LoRA adapter in the form
@@ -87,7 +110,7 @@ class PreparedRequest:
             body = with_new_member(body, b'"stream_options":{"include_usage":true}')
         changes: dict[str, Any] = {}
         if self.route.stores_responses and not self.parsed.has_request_id:
-            changes["request_id"] = new_response_id(self.caller, worker, rank)
+            changes["request_id"] = new_response_id(self.caller, worker.base_url, rank)
         if pool.adapter is not None:
             model = worker.engine.lora_model_name(pool.base_model.id, pool.adapter.name)
             if self.route.takes_form:
@@ -103,17 +126,16 @@ class RequestPreparer:
     """Sets a tenant's salt, parses the body, finds the model, admits the request and tokenizes."""
 
     def __init__(
-        self, fleet: Fleet, admission: Admission, router: Router, tokenizer: RequestTokenizer
+        self, coordinator: CoordinatorLink, fleet: FleetCopy, tokenizer: RequestTokenizer
     ) -> None:
         self._fleet = fleet
-        self._admission = admission
-        self._router = router
+        self._coordinator = coordinator
         self._tokenizer = tokenizer
 
     async def prepare(
-        self, request_id: int, route: Route, caller: Caller, request: Request
+        self, handle: RequestHandle, route: Route, caller: Caller, request: Request
     ) -> PreparedRequest:
-        """Prepare a request that `Admission.offer` has admitted, or raise HttpError."""
+        """Prepare a request that has passed `handle.admit`, or raise HttpError."""
         caller.require_route(route)
         if len(request.body) > _MAX_INLINE_PARSE_BYTES:
             isolated, parsed = await asyncio.to_thread(self._parse, route, caller, request.body)
@@ -124,10 +146,8 @@ class RequestPreparer:
             pools = await self._find_pools_again(route, parsed.model, caller)
         if route.uses_cache:
             # A request for which there is no room is refused before the work of tokenizing it.
-            places = self._router.free_places([pool.id for pool in pools], time.monotonic())
-            rejection = self._admission.assign_model(request_id, pools[0].base_model.id, places)
-            if rejection is not None:
-                raise rejected(rejection)
+            handle.assign_model([pool.id for pool in pools], pools[0].base_model.id)
+            await handle.confirm_admission()
         size = len(isolated.body)
         by_pool = [
             await self._tokenizer.tokenize(route, parsed, pool, size, caller.authorization)
@@ -178,7 +198,7 @@ class RequestPreparer:
     ) -> list[ModelPool]:
         """Poll, since an adapter may have been loaded just now. Raise HttpError if it was not."""
         fleet = self._fleet
-        await fleet.poll_now(list(fleet.workers.values()))
+        await self._coordinator.look_for_new_models()
         if pools := self._pools(route, name, caller):
             return pools
         name = name or ""

@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable
+from typing import Protocol
 
 from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, split_events
 from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 from kvatlas.api.usage import TokenUsage, read_usage
-from kvatlas.fleet.progress import ProgressWatch
 from kvatlas.web.http import Headers, HttpError
 from kvatlas.web.openai import error_body
 
 _BUSY_EVENT = re.compile(rb'"code"\s*:\s*(?:429|503)\b|"type"\s*:\s*"overloaded_error"')
+
+
+class OutputCounter(Protocol):
+    outputs: int
 
 
 class ResponseReader:
@@ -23,9 +27,9 @@ class ResponseReader:
         client_headers: Headers,
         stream_format: StreamFormat | None,
         *,
-        withhold_usage: bool,
-        on_first_token: Callable[[], None],
-        progress: ProgressWatch | None = None,
+        withhold_usage: bool = False,
+        on_first_token: Callable[[], None] = lambda: None,
+        progress: OutputCounter | None = None,
     ) -> None:
         """With `withhold_usage`, the usage chunk that only the gateway asked for is removed.
 

@@ -7,6 +7,7 @@ is passed on. A request that timed out is not retried, since it would take as lo
 
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
 from kvatlas.gateway.errors import worker_failed
+from kvatlas.routing.types import Rejection
 from kvatlas.web.http import HttpError, too_busy
 
 BUSY_STATUSES = (429, 502, 503)
@@ -26,9 +27,14 @@ class Retries:
     _broken_connections = 0
     _refusals = 0
 
-    @property
-    def is_first_attempt(self) -> bool:
-        return not (self.busy_workers or self.failed_workers or self._refusals)
+    def should_tell(self, rejection: Rejection) -> bool:
+        """Tell whether the client is to get the router's rejection, and not an earlier answer.
+
+        A refusal that was the gateway's mistake must not hide that the right worker is only full.
+        """
+        if self._refusals:
+            return rejection.kind == "overloaded"
+        return not (self.busy_workers or self.failed_workers)
 
     @property
     def may_try_again(self) -> bool:

@@ -40,6 +40,8 @@ class GatewaySettings:
     admin_port: int | None = None
     """None takes DEFAULT_ADMIN_PORT, or a free port if that one is taken."""
     max_body_bytes: int = 64 << 20
+    processes: int = 1
+    """The number of fronts. With more than one, each is a process of its own."""
     workers_file: Path | None = None
     workers_dns: Sequence[str] = ()
     policy: str = DEFAULT_POLICY

@@ -63,7 +63,7 @@ class ForbiddenFieldError(BodyError):
     """The body has something that a tenant may not send."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class RequestFeatures:
     """The features that send a request through other code in an engine, and so need a canary."""
 

@@ -70,6 +70,7 @@ class ChatTemplate:
     """A compiled chat template. The constructor raises ValueError for a syntax error."""
 
     def __init__(self, source: str) -> None:
+        self._source = source
         try:
             tree = _ENVIRONMENT.parse(source)
             self.traits = TemplateTraits(
@@ -92,6 +93,9 @@ class ChatTemplate:
             can_disable_thinking=self._can_disable_thinking(),
             prints_whole_calls=self._prints_whole_calls(),
         )
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return ChatTemplate, (self._source,)
 
     def render(self, chat: ChatInput, special_tokens: Mapping[str, str]) -> str:
         """Return a chat's prompt. A malformed chat, or the template itself, may raise anything."""

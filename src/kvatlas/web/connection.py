@@ -12,7 +12,16 @@ from http import HTTPStatus
 from typing import Any, cast
 
 from kvatlas.warn_once import WarnOnce
-from kvatlas.web.http import App, Headers, HttpError, Response, Write, shutting_down, too_busy
+from kvatlas.web.http import (
+    App,
+    Headers,
+    HttpError,
+    Response,
+    Write,
+    internal_error,
+    shutting_down,
+    too_busy,
+)
 from kvatlas.web.reader import RequestReader, UploadBudget, out_of_memory
 
 _log = logging.getLogger(__name__)
@@ -174,7 +183,7 @@ class Connection(asyncio.Protocol):
             error = out_of_memory()
         elif not isinstance(error, HttpError):
             _log.error("a request failed", exc_info=error)
-            error = HttpError(500, "kvatlas failed; its log has the cause", "internal_error")
+            error = internal_error()
         return self._app.refuse(error)
 
     def _finish(self, response: Response | None) -> None:

@@ -68,6 +68,13 @@ class HttpError(Exception):
         self.code = code
         self.headers = headers
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HttpError, (self.status, self.message, self.code, self.headers)
+
+
+def internal_error() -> HttpError:
+    return HttpError(500, "kvatlas failed; its log has the cause", "internal_error")
+
 
 def too_busy(reason: str) -> HttpError:
     return HttpError(429, reason, "too_many_requests", [("retry-after", "1")])

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import resource
 import signal
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 import uvloop
 
 from kvatlas.web.connection import Connection
+from kvatlas.web.garbage import short_collections
 from kvatlas.web.http import App, shutting_down
 from kvatlas.web.reader import UploadBudget
 
@@ -22,6 +24,8 @@ STALL_SECONDS = 60.0
 DRAIN_SECONDS = 5.0
 """At shutdown, requests in progress have this long to finish."""
 _CHECKS_PER_TIMEOUT = 4
+_BACKLOG = 8192
+"""The system lowers this to its own limit, which is `net.core.somaxconn` on Linux."""
 
 
 class StartupError(Exception):
@@ -38,22 +42,62 @@ async def listening(
     stall_seconds: float = STALL_SECONDS,
 ) -> AsyncIterator[str]:
     """Serve `app`, and yield its URL. On exit, requests in progress get `drain_seconds` to end."""
-    connections: set[Connection] = set()
-    upload_budget = UploadBudget(app.max_body_bytes)
+    sockets = await _bind(host, port)
+    async with serving(app, sockets, drain_seconds=drain_seconds, stall_seconds=stall_seconds):
+        yield url_of(host, sockets[0])
+
+
+async def shared_sockets(host: str, port: int, count: int) -> list[list[socket.socket]]:
+    """Return `count` sets of sockets that listen on one port, and share its connections."""
+    # Ordinary sockets come first, since only they fail if another gateway shares this port.
+    addresses = []
+    for probe in await _bind(host, port):
+        with probe:
+            addresses.append((probe.getsockname(), probe.family))
+    return [
+        [
+            socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
+            for address, family in addresses
+        ]
+        for _ in range(count)
+    ]
+
+
+def url_of(host: str, listener: socket.socket) -> str:
+    url_host = f"[{host}]" if ":" in host else host
+    return f"http://{url_host}:{listener.getsockname()[1]}"
+
+
+async def _bind(host: str, port: int) -> list[socket.socket]:
+    """Return a listening socket for each address of a host, or raise StartupError."""
+    loop = asyncio.get_running_loop()
     try:
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(app, connections, upload_budget), host, port, backlog=2048
-        )
+        server = await loop.create_server(asyncio.Protocol, host, port)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise StartupError(f"cannot listen on {host}:{port}: {reason}") from None
+    with contextlib.closing(server):
+        return [socket.socket(fileno=os.dup(one.fileno())) for one in server.sockets]
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: App, sockets: list[socket.socket], *, drain_seconds: float, stall_seconds: float
+) -> AsyncIterator[None]:
+    """Serve `app` on listening sockets. On exit, close those, and drain as `listening` does."""
+    connections: set[Connection] = set()
+    new_connection = partial(Connection, app, connections, UploadBudget(app.max_body_bytes))
+    loop = asyncio.get_running_loop()
+    servers = [
+        await loop.create_server(new_connection, sock=one, backlog=_BACKLOG) for one in sockets
+    ]
     timeout_task = asyncio.create_task(_enforce_timeouts(connections, stall_seconds))
     try:
-        url_host = f"[{host}]" if ":" in host else host
-        yield f"http://{url_host}:{server.sockets[0].getsockname()[1]}"
+        yield
     finally:
         timeout_task.cancel()
-        server.close()
+        for server in servers:
+            server.close()
         try:
             await _drain(connections, drain_seconds)
         finally:  # A second signal cancels the drain, and the rest must still be done.
@@ -92,8 +136,8 @@ def run_until_signalled(service: AbstractAsyncContextManager[object]) -> None:
 
     async def serve() -> None:
         async with service:
-            gc.freeze()  # Otherwise each full collection would scan everything that was imported.
-            await asyncio.Event().wait()
+            with short_collections():
+                await asyncio.Event().wait()
 
     async def main() -> None:
         task = asyncio.create_task(serve())

@@ -58,7 +58,7 @@ class Proxy:
         return find_route(handlers, request)(request)
 
     def refuse(self, error: HttpError, request_id: str | None = None) -> Response:
-        self._pipeline.recorder.metrics.count_refusal(error)
+        self._pipeline.coordinator.count_refusal(error.code)
         return error_response(error, request_id)
 
     def _handlers_of(self, route: Route, response_id: str | None) -> dict[str, _Handler]:
@@ -133,8 +133,9 @@ async def _attempt(context: RequestContext, forward: Forward, request: Request) 
 
     UpstreamError is raised only while the client has been sent nothing.
     """
-    worker, method, path_and_query, headers, body = forward
-    with await worker.connections.send(method, path_and_query, headers, body) as upstream:
+    with await forward.worker.connections.send(
+        forward.method, forward.path_and_query, forward.headers, forward.body
+    ) as upstream:
         reader = context.on_response(upstream.status, upstream.headers)
         if reader.is_stream:
             first_bytes = b""
@@ -149,6 +150,7 @@ async def _attempt(context: RequestContext, forward: Forward, request: Request) 
             first_bytes += reader.on_last_chunk(await upstream.read())
         if reader.opens_as_busy or not reader.is_stream:
             return Response(reader.status, first_bytes, reader.client_headers)
+        context.drop_body()
         await _relay_stream(upstream, reader, request, first_bytes)
     return None
 

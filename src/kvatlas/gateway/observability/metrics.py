@@ -10,13 +10,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
-from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
 from kvatlas.routing.admission import Admission
 from kvatlas.routing.types import MissCause
 from kvatlas.tenants.file import TenantFile
-from kvatlas.web.http import HttpError
 from kvatlas.web.metrics import index_metrics, new_registry
 
 if TYPE_CHECKING:  # The Redis client is slow to load.
@@ -48,7 +47,7 @@ class GatewayMetrics:
 
     fleet: Fleet
     admission: Admission
-    tokenizer: RequestTokenizer
+    fronts: Fronts
     tenants: TenantFile | None
     canaries: Canaries | None
     replica_sync: "ReplicaSync | None"
@@ -67,8 +66,8 @@ class GatewayMetrics:
             registry=self.registry,
         )
 
-    def count_refusal(self, error: HttpError) -> None:
-        self._counts["refusals"][str(error.code),] += 1
+    def count_refusal(self, code: str | None) -> None:
+        self._counts["refusals"][str(code),] += 1
 
     def count_admitted(self, tenant: str | None) -> None:
         if tenant is not None:
@@ -149,7 +148,7 @@ class GatewayMetrics:
         family = CounterMetricFamily(
             "kvatlas_tokenized", "Prompts, by who tokenized them", labels=["model", "source"]
         )
-        for labels, count in self.tokenizer.counts().items():
+        for labels, count in self.fronts.tokenizer_status().counts.items():
             family.add_metric(labels, count)
         return family
 

@@ -1,6 +1,5 @@
 """Filling in a request's record, and passing it to the history, the metrics and the logs."""
 
-import time
 from dataclasses import dataclass
 
 from kvatlas.api.usage import TokenUsage
@@ -8,8 +7,7 @@ from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
 from kvatlas.gateway.observability.record import RequestRecord
-from kvatlas.gateway.tokenize.request_tokenizer import PoolRequest
-from kvatlas.routing.types import Decision, Explanation
+from kvatlas.routing.types import Decision, Explanation, TokenizedRequest
 from kvatlas.scope import Prompt
 
 
@@ -20,16 +18,15 @@ class Recorder:
     request_log: JsonLines | None
     trace: TraceWriter | None
 
-    def begin(self, request_id: str, route: str, tenant: str | None) -> RequestRecord:
-        return RequestRecord(request_id, time.time(), route, tenant)
-
-    def decided(self, record: RequestRecord, decision: Decision, request: PoolRequest) -> None:
-        record.model = request.pool.display_name
+    def decided(
+        self, record: RequestRecord, decision: Decision, model: str, request: TokenizedRequest
+    ) -> None:
+        record.model = model
         record.worker = decision.target.name
         record.scores = decision.scores
         record.best_tokens = decision.best_tokens
         record.predicted_tokens = decision.predicted_tokens
-        record.prompt_tokens = request.tokenized.tokens if request.tokenized.prompts else None
+        record.prompt_tokens = request.tokens if request.prompts else None
 
     def served(
         self,
@@ -39,6 +36,8 @@ class Recorder:
         usage: TokenUsage | None,
         prompts: list[Prompt],
     ) -> None:
+        record.status = 200
+        record.error = None
         record.first_token_seconds = record.first_token_seconds or record.elapsed()
         record.cause = explanation.cause
         record.missed_tokens = explanation.missed_tokens
@@ -46,6 +45,7 @@ class Recorder:
             record.prompt_tokens = usage.prompt_tokens or record.prompt_tokens
             record.cached_tokens = usage.cached_tokens
             record.output_tokens = usage.output_tokens
+        self.metrics.count_answer(worker, record)
         self.metrics.count_served(worker, record)
         if self.trace is not None:
             self.trace.add(record, prompts)

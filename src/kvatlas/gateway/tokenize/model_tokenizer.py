@@ -11,7 +11,7 @@ from kvatlas.api.inputs import ChatInput, Input, Rendered, RenderInput, TextInpu
 from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
 from kvatlas.engines.prompts.rules import ConvertedPrompt, ServerOptions, TemplateTraits
-from kvatlas.fleet.worker import Worker
+from kvatlas.fleet.models import ModelServer
 from kvatlas.gateway.tokenize.agreement import (
     CONFIRMATIONS,
     AgreementTable,
@@ -105,7 +105,7 @@ class ModelTokenizer:
         item: Input,
         scope: Scope,
         body_size: int,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
     ) -> TokenizedInput | None:
         """Return an input's tokens, or None if neither the gateway nor a worker can make them."""
@@ -156,7 +156,7 @@ class ModelTokenizer:
     async def _try_other_options(
         self,
         item: _TextualInput,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
         agreement: TokenizerAgreement,
     ) -> TokenizedInput | None:

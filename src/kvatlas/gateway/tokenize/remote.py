@@ -9,7 +9,7 @@ from kvatlas.api.inputs import ChatInput, Rendered, RenderInput, TextInput
 from kvatlas.api.json_edit import with_members
 from kvatlas.clients.engine import EngineError
 from kvatlas.engines.adapter import EngineAdapter
-from kvatlas.fleet.worker import Worker
+from kvatlas.fleet.models import ModelServer
 from kvatlas.gateway.tokenize.agreement import TokenizerAgreement, TokenSource
 
 _WORKERS_TO_TRY = 2
@@ -51,7 +51,7 @@ class RemoteTokenizer:
         self,
         item: TextInput | ChatInput | RenderInput,
         prompt: TextInput | ChatInput | None,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
         agreement: TokenizerAgreement,
     ) -> WorkerTokens | None:
@@ -82,7 +82,7 @@ class RemoteTokenizer:
         self,
         item: TextInput | ChatInput | RenderInput,
         prompt: TextInput | ChatInput,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
         agreement: TokenizerAgreement,
     ) -> WorkerTokens | None:
@@ -106,7 +106,7 @@ class RemoteTokenizer:
         )
 
     def _warn_of_closed_render_route(
-        self, item: TextInput | ChatInput | RenderInput, workers: list[Worker]
+        self, item: TextInput | ChatInput | RenderInput, workers: list[ModelServer]
     ) -> None:
         path = None if isinstance(item, TextInput) else item.path
         if path is None or self._able_to_render(workers, path):
@@ -120,7 +120,7 @@ class RemoteTokenizer:
     async def _call_render(
         self,
         item: TextInput | ChatInput | RenderInput,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
     ) -> WorkerTokens | None:
         if isinstance(item, TextInput) or item.path is None:
@@ -140,7 +140,7 @@ class RemoteTokenizer:
     async def _call_tokenize(
         self,
         prompt: TextInput | ChatInput,
-        workers: list[Worker],
+        workers: list[ModelServer],
         authorization: str | None,
         agreement: TokenizerAgreement,
     ) -> WorkerTokens | None:
@@ -162,13 +162,13 @@ class RemoteTokenizer:
                     break
         return None
 
-    def _able_to_render(self, workers: list[Worker], path: str) -> list[Worker]:
+    def _able_to_render(self, workers: list[ModelServer], path: str) -> list[ModelServer]:
         if not self._rules.has_render_routes:
             return []
         cutoff = time.monotonic() - _RENDER_RETRY_SECONDS
         refused_at = self._render_refused_at
         return [one for one in workers if refused_at.get((one.url, path), -math.inf) < cutoff]
 
-    def _next_in_turn(self, workers: list[Worker]) -> list[Worker]:
+    def _next_in_turn(self, workers: list[ModelServer]) -> list[ModelServer]:
         count = min(_WORKERS_TO_TRY, len(workers))
         return [workers[(self._turn + step) % len(workers)] for step in range(count)]

@@ -12,8 +12,7 @@ from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
 from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
-from kvatlas.fleet.models import ModelPool
-from kvatlas.fleet.worker import Worker
+from kvatlas.fleet.models import ModelPool, ModelServer
 from kvatlas.gateway.tokenize.model_tokenizer import ModelTokenizer, TokenizedInput
 from kvatlas.routing.types import TokenizedRequest
 from kvatlas.scope import Prompt, Scope
@@ -44,7 +43,7 @@ class PoolRequest:
         prompts = self.tokenized.prompts
         return self.tokenized.pooled and (not prompts or len(prompts) > len(self.inputs))
 
-    def check_against(self, usage: TokenUsage, predicted_tokens: int) -> None:
+    def check_against(self, usage: TokenUsage) -> None:
         """Learn from an answer's usage whether the tokens were right."""
         if usage.prompt_tokens is None:
             return
@@ -61,7 +60,7 @@ class RequestTokenizer:
         self._models: dict[tuple[ServedModel, EngineAdapter], ModelTokenizer] = {}
         self._settings = settings
 
-    def worker_joined(self, worker: Worker) -> None:
+    def worker_joined(self, worker: ModelServer) -> None:
         """Start loading the worker's tokenizer, and check it anew, since flags may have changed."""
         if worker.base_model is not None:
             self._start(worker.base_model, worker.engine, worker.info.tokenizer)
@@ -73,11 +72,10 @@ class RequestTokenizer:
             counts.update({(model.id, source): n for source, n in tokenizer.counts.items()})
         return counts
 
-    def is_local(self, worker: Worker) -> bool:
-        """Tell whether the gateway's own tokenizer is in use for a worker's model."""
-        model = worker.base_model
-        tokenizer = None if model is None else self._models.get((model, worker.engine))
-        return tokenizer is not None and tokenizer.is_local()
+    def local_models(self) -> frozenset[tuple[ServedModel, str]]:
+        """Return the models for which the gateway's own tokenizer is in use, with their engines."""
+        local = (key for key, tokenizer in self._models.items() if tokenizer.is_local())
+        return frozenset((model, engine.name) for model, engine in local)
 
     async def tokenize(
         self,

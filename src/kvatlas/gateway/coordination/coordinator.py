@@ -1,0 +1,242 @@
+"""The coordinator, which admits requests, chooses their workers, and learns from their answers."""
+
+import itertools
+import time
+from dataclasses import dataclass
+
+from kvatlas.api import ROUTES
+from kvatlas.api.route import Route
+from kvatlas.api.usage import TokenUsage
+from kvatlas.clients.upstream import UpstreamFault
+from kvatlas.fleet.fleet import Fleet
+from kvatlas.fleet.models import ModelPool
+from kvatlas.fleet.worker import Worker
+from kvatlas.gateway.canaries import Canaries
+from kvatlas.gateway.coordination import refusals
+from kvatlas.gateway.coordination.eligibility import Eligibility
+from kvatlas.gateway.coordination.fronts import Fronts
+from kvatlas.gateway.coordination.interface import (
+    Assignment,
+    Ending,
+    RequestNeeds,
+    StoredResponse,
+)
+from kvatlas.gateway.coordination.response_holders import ResponseHolders
+from kvatlas.gateway.errors import rejected
+from kvatlas.gateway.observability.record import FailedAttempt, RequestRecord
+from kvatlas.gateway.observability.recorder import Recorder
+from kvatlas.routing.admission import Admission, TenantLimits
+from kvatlas.routing.router import Router
+from kvatlas.routing.types import Decision, Rejection, RoutingRequest
+
+
+@dataclass
+class Coordinator:
+    """The state that all requests share. It implements `CoordinatorLink`."""
+
+    fleet: Fleet
+    fronts: Fronts
+    admission: Admission
+    router: Router
+    canaries: Canaries | None
+    recorder: Recorder
+
+    def __post_init__(self) -> None:
+        self.holders = ResponseHolders(self.fleet)
+        self.eligibility = Eligibility(self.fleet, self.canaries, self.holders)
+        self._numbers = itertools.count()
+
+    def open(self, request_id: str, path: str, tenant: str | None, at: float) -> "TrackedRequest":
+        record = RequestRecord(request_id, at, path, tenant)
+        return TrackedRequest(self, next(self._numbers), ROUTES[path], record)
+
+    def count_refusal(self, code: str | None) -> None:
+        self.recorder.metrics.count_refusal(code)
+
+    async def look_for_new_models(self) -> None:
+        await self.fleet.poll_now(list(self.fleet.workers.values()))
+
+
+class TrackedRequest:
+    """One request from its arrival to its end. `RequestHandle` describes the methods."""
+
+    _needs: RequestNeeds
+    # These four describe the current attempt.
+    _worker: Worker
+    _pool: ModelPool
+    _assignment: Assignment
+    _rank_offset: int | None
+    _decision: Decision | None = None
+    """The router's last decision. A request about a stored response never has one."""
+    _is_reserved = False
+
+    def __init__(
+        self, coordinator: Coordinator, number: int, route: Route, record: RequestRecord
+    ) -> None:
+        self._coordinator = coordinator
+        self._number = number
+        """The request's id in `Admission` and `Router`. Clients can repeat an `x-request-id`."""
+        self._route = route
+        self._record = record
+
+    def admit(self, tenant: TenantLimits, body_bytes: int) -> None:
+        coordinator = self._coordinator
+        rejection = coordinator.admission.offer(self._number, tenant, body_bytes)
+        if rejection is not None:
+            raise rejected(rejection)
+        coordinator.recorder.metrics.count_admitted(tenant.name)
+
+    def assign_model(self, pools: list[str], model: str) -> None:
+        coordinator = self._coordinator
+        places = coordinator.router.free_places(pools, time.monotonic())
+        rejection = coordinator.admission.assign_model(self._number, model, places)
+        if rejection is not None:
+            raise rejected(rejection)
+
+    async def confirm_admission(self) -> None:
+        """Do nothing, since a refusal has already been raised."""
+
+    async def choose_worker(
+        self, needs: RequestNeeds, failed: frozenset[str], busy: frozenset[str]
+    ) -> Assignment | Rejection:
+        coordinator = self._coordinator
+        self._needs = needs
+        while True:
+            restriction = await coordinator.eligibility.restriction_of(self._route, needs, failed)
+            # A follow-up has only one worker to go to, whether or not it fits there.
+            is_pinned = restriction.needs_stored_state
+            pools = [one for one in needs.pools if one.is_candidate or is_pinned]
+            request = RoutingRequest(
+                self._number,
+                [one.tokenized for one in pools],
+                restriction.allowed_targets,
+                failed,
+                busy,
+                is_pinned,
+                needs.shows_first_token,
+            )
+            decision = coordinator.router.decide(request, time.monotonic())
+            if isinstance(decision, Rejection):
+                return decision
+            worker = coordinator.fleet.workers[decision.target.worker]
+            if coordinator.eligibility.still_allows(restriction, worker):
+                return self._assign(decision, worker, needs.pools.index(pools[decision.variant]))
+            coordinator.router.release(self._number, time.monotonic())
+
+    async def locate(self, response: StoredResponse) -> Assignment | None:
+        holder = await self._coordinator.holders.find(response)
+        if holder is None:
+            return None
+        self._worker = holder.worker
+        return Assignment(holder.worker.url)
+
+    def first_token(self) -> None:
+        self._record.first_token_seconds = self._record.elapsed()
+        self._worker.progress.output_received(self._number)
+        self._coordinator.router.first_token(self._number, time.monotonic())
+
+    async def check_worker(self) -> str | None:
+        worker = self._worker
+        problem = None if worker.has_left else await worker.health.after_error()
+        if problem is not None:
+            worker.mark_down(problem)
+        return problem
+
+    def unanswered(self, fault: UpstreamFault, message: str) -> None:
+        self._release()
+        if fault is UpstreamFault.EXHAUSTED:  # That is the gateway's own failure.
+            return
+        if self._decision is not None:
+            self.retrying(message)
+            self._coordinator.recorder.metrics.count_worker_failure(self._worker.url)
+        if fault is UpstreamFault.READ_TIMEOUT:
+            self._worker.health.after_timeout()
+        elif fault is UpstreamFault.CONNECT_FAILED:
+            self._worker.mark_down(message)
+
+    def served(self, usage: TokenUsage | None) -> None:
+        coordinator = self._coordinator
+        worker = self._worker
+        self._is_reserved = False
+        worker.health.after_success()
+        worker.progress.output_received(self._number)
+        # A missing count can also mean that this route never has one. So it is read as a miss only
+        # if a miss was predicted, and never disproves a hit.
+        may_omit_miss = worker.info.omits_zero_hits and self._route.kind == "generate"
+        if usage is not None and may_omit_miss and not self._assignment.predicted_tokens:
+            usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
+        explanation = coordinator.router.finish(self._number, usage, time.monotonic())
+        prompts = self._needs.pools[self._assignment.pool].tokenized.prompts
+        coordinator.recorder.served(self._record, worker.url, explanation, usage, prompts)
+
+    def answered(self, status: int, error: str | None, is_error: bool) -> None:
+        self._record.status = status
+        self._record.error = error
+        self._coordinator.recorder.metrics.count_answer(self._worker.url, self._record)
+        self._release()
+        if is_error:
+            self._worker.progress.request_failed()
+
+    async def workers_to_avoid(self, status: int, text: bytes) -> frozenset[str] | None:
+        was_expected_to_fit = self._needs.pools[self._assignment.pool].is_known_to_fit
+        refusal = refusals.Refusal(
+            status, text, self._worker, self._pool, self._rank_offset, was_expected_to_fit
+        )
+        pools = [one.tokenized.pool for one in self._needs.pools]
+        return await refusals.workers_to_avoid(refusal, pools, self._coordinator.fleet)
+
+    def retrying(self, reason: str) -> None:
+        assert self._decision is not None
+        self._record.failed_attempts.append(FailedAttempt(self._decision.target.name, reason))
+
+    async def catch_up_on_events(self) -> None:
+        assert self._decision is not None
+        for name, _, subscription in self._worker.subscriptions.ranks:
+            if name == self._decision.target.name:
+                await subscription.catch_up()
+
+    def close(self, ending: Ending) -> None:
+        status, error, is_cancelled = ending
+        self._release(client_gave_up=is_cancelled and error is None)
+        self._coordinator.admission.release(self._number)
+        if self._route.kind == "stored":
+            return
+        record = self._record
+        if is_cancelled and error is not None:
+            status = 200 if record.first_token_seconds else 503
+        if status is not None:
+            record.status = status
+            record.error = error
+        self._coordinator.recorder.end(record)
+
+    def _assign(self, decision: Decision, worker: Worker, position: int) -> Assignment:
+        """Begin the attempt that the router has decided on, in the pool at this position."""
+        tokenized = self._needs.pools[position].tokenized
+        pool = self._coordinator.fleet.models.by_id(tokenized.pool)
+        assert pool is not None
+        self._is_reserved = True
+        self._decision = decision
+        self._worker = worker
+        self._pool = pool
+        self._coordinator.recorder.decided(self._record, decision, pool.display_name, tokenized)
+        if self._route.uses_cache:
+            worker.progress.request_sent(self._number)
+        rank = decision.target.rank
+        rank_header = worker.rank_header.value_for(rank if self._route.kind == "generate" else None)
+        self._rank_offset = None if rank_header is None else worker.rank_header.offset
+        self._assignment = Assignment(
+            worker.url,
+            position,
+            decision.predicted_tokens,
+            rank,
+            rank_header,
+            worker.subscriptions.are_polled,
+        )
+        return self._assignment
+
+    def _release(self, *, client_gave_up: bool = False) -> None:
+        """End the current attempt's load. It does nothing if that has ended."""
+        if self._is_reserved:
+            self._is_reserved = False
+            self._coordinator.router.release(self._number, time.monotonic())
+            self._worker.progress.request_ended(self._number, client_gave_up=client_gave_up)

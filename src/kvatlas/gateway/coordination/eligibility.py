@@ -1,0 +1,138 @@
+"""Which targets a request is restricted to, before the router weighs them.
+
+A follow-up must go to the worker that stored the previous response. A client may ask for a rank.
+With tenants, a worker must have passed the canaries for the request's route.
+
+Working that out takes a pass over the fleet, so similar requests share the result for a moment. The
+result may therefore be stale, and `still_allows` checks the chosen worker's canaries again.
+"""
+
+import asyncio
+import time
+from collections.abc import Container, Hashable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from kvatlas.api.route import Route
+from kvatlas.fleet.fleet import Fleet
+from kvatlas.fleet.models import ModelPool
+from kvatlas.fleet.worker import Worker
+from kvatlas.gateway.canaries import Canaries, RequiredProbe, required_probes
+from kvatlas.gateway.coordination.interface import RequestNeeds
+from kvatlas.gateway.coordination.response_holders import ResponseHolder, ResponseHolders
+from kvatlas.web.http import HttpError
+
+_SHARING_SECONDS = 1.0
+
+
+class Restriction(NamedTuple):
+    allowed_targets: frozenset[str] | None = None
+    """The names of the targets that may have the request, or None if all may."""
+    needs_stored_state: bool = False
+    probes: Mapping[Worker, list[RequiredProbe]] = {}
+    """The canaries that each allowed worker must have passed."""
+
+
+_UNRESTRICTED = Restriction()
+
+
+class Eligibility:
+    def __init__(self, fleet: Fleet, canaries: Canaries | None, holders: ResponseHolders) -> None:
+        self._fleet = fleet
+        self._canaries = canaries
+        self._holders = holders
+        self._shared: dict[Hashable, Restriction] = {}
+        self._shared_until = 0.0
+        self._pending: dict[Hashable, asyncio.Task[Restriction]] = {}
+        fleet.on_change.append(lambda worker: self._shared.clear())
+        if canaries is not None:
+            canaries.on_verdict = self._shared.clear
+
+    async def restriction_of(
+        self, route: Route, needs: RequestNeeds, failed: frozenset[str]
+    ) -> Restriction:
+        """Return the targets that may have a request.
+
+        It waits for canaries that are due, and raises HttpError if no worker passes them.
+        """
+        if needs.previous_response is not None:
+            holder = await self._holders.find(needs.previous_response)
+            return await self._work_out(route, needs, failed, holder)
+        if needs.wanted_rank is None and (self._canaries is None or not route.uses_cache):
+            return _UNRESTRICTED
+        if failed:
+            return await self._work_out(route, needs, failed, None)
+        if time.monotonic() >= self._shared_until:
+            self._shared_until = time.monotonic() + _SHARING_SECONDS
+            self._shared.clear()
+        pools = [(one.tokenized.pool, one.may_be_split) for one in needs.pools]
+        key = (route.path, needs.features, needs.wanted_rank, *pools)
+        if key in self._shared:
+            return self._shared[key]
+        if key not in self._pending:
+            self._pending[key] = asyncio.create_task(self._work_out(route, needs, (), None))
+            self._pending[key].add_done_callback(partial(self._share, key))
+        return await asyncio.shield(self._pending[key])
+
+    def still_allows(self, restriction: Restriction, worker: Worker) -> bool:
+        """Tell whether a worker's canaries hold now. If not, restrictions are worked out anew."""
+        probes = restriction.probes.get(worker)
+        if self._canaries is None or restriction.allowed_targets is None:
+            return True
+        if probes is not None and self._canaries.trusts(worker, probes):
+            return True
+        self._shared.clear()
+        return False
+
+    def _share(self, key: Hashable, task: asyncio.Task[Restriction]) -> None:
+        del self._pending[key]
+        if not task.cancelled() and task.exception() is None:
+            self._shared[key] = task.result()
+
+    async def _work_out(
+        self,
+        route: Route,
+        needs: RequestNeeds,
+        failed: Container[str],
+        holder: ResponseHolder | None,
+    ) -> Restriction:
+        probes: dict[Worker, list[RequiredProbe]] = {}
+        serves_holder = False
+        for pool_needs in needs.pools:
+            pool = self._fleet.models.by_id(pool_needs.tokenized.pool)
+            if pool is None:
+                continue
+            serves_holder |= holder is not None and holder.worker in pool.workers
+            needed = []
+            if self._canaries is not None and route.uses_cache:
+                needed = required_probes(
+                    pool.base_model,
+                    route,
+                    needs.features,
+                    is_follow_up=needs.previous_response is not None,
+                    may_be_split=pool_needs.may_be_split,
+                )
+            wanted = self._wanted_workers(pool, holder)
+            probes.update({worker: needed for worker in wanted if worker.url not in failed})
+        if holder is not None and not serves_holder:
+            message = "the worker that holds the previous response does not serve this model"
+            raise HttpError(400, message, "model_not_found")
+        workers = list(probes)
+        if self._canaries is not None and probes:
+            workers = await self._canaries.trusted_workers(probes)
+        if holder is not None:
+            return Restriction(frozenset([holder.target] if workers else []), True, probes)
+        names = (name for worker in workers for name in _targets_of(worker, needs.wanted_rank))
+        return Restriction(frozenset(names), False, probes)
+
+    def _wanted_workers(self, pool: ModelPool, holder: ResponseHolder | None) -> list[Worker]:
+        if holder is not None:
+            return [holder.worker] if holder.worker in pool.workers_up else []
+        workers = (self._fleet.workers[one.url] for one in pool.workers_up)
+        return [worker for worker in workers if not worker.is_cordoned]
+
+
+def _targets_of(worker: Worker, wanted_rank: str | None) -> list[str]:
+    """Return the wanted rank, or all of the worker's ranks if it has no such rank."""
+    targets = worker.target_names()
+    return [name for name, rank in targets.items() if str(rank) == wanted_rank] or list(targets)
