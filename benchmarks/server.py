@@ -27,12 +27,12 @@ class WrongAnswerError(Exception):
 class Server:
     """A running indexer, with a registered publisher for each simulated worker."""
 
-    def __init__(self, pid: int, port: int, context: zmq.Context) -> None:
+    def __init__(self, pid: int, port: int, context: zmq.Context, workers: int) -> None:
         self._pid = pid
         self._http = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_SECONDS)
-        self._sent = [0] * WORKERS
+        self._sent = [0] * workers
         self._markers = 0
-        self._publishers = [self._register(worker, context) for worker in range(WORKERS)]
+        self._publishers = [self._register(worker, context) for worker in range(workers)]
         # This warms up every code path, so that its first use is not measured.
         self._wait_until_applied()
 
@@ -52,12 +52,25 @@ class Server:
         self._wait_until_applied()
         return self.cpu_seconds() - started
 
+    def query(
+        self, sequences: list[Sequence], *, reconnect: bool = False
+    ) -> tuple[list[Any], float]:
+        """Query each sequence, and return the answers and the CPU seconds used.
+
+        With `reconnect`, each query has a connection of its own.
+        """
+        bodies = [_query(sequence) for sequence in sequences]
+        answers = []
+        started = self.cpu_seconds()
+        for body in bodies:
+            if reconnect:
+                self._http.close()
+            answers.append(self._post("/query", body))
+        return answers, self.cpu_seconds() - started
+
     def query_all(self, sequences: list[Sequence], truth: Fleet) -> float:
         """Query each sequence and check the answer. Return the CPU seconds used."""
-        bodies = [_query(sequence) for sequence in sequences]
-        started = self.cpu_seconds()
-        answers = [self._post("/query", body) for body in bodies]
-        seconds = self.cpu_seconds() - started
+        answers, seconds = self.query(sequences)
         for number, (sequence, answer) in enumerate(zip(sequences, answers, strict=True)):
             got = {int(worker): ranks["0"] for worker, ranks in answer["scores"].items()}
             expected = {worker: n * BLOCK_SIZE for worker, n in truth.matched(sequence).items()}
@@ -98,10 +111,10 @@ class Server:
         """Have each worker store a block that no request has, and query until all have it."""
         self._markers += 1
         marker = fleet.sequence_of(np.full(BLOCK_SIZE, VOCABULARY + self._markers, np.uint32))
-        for worker in range(WORKERS):
+        for worker in range(len(self._publishers)):
             self._publish(worker, fleet.payload([fleet.stored(marker, range(1))]))
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        while len(self._post("/query", _query(marker))["scores"]) < WORKERS:
+        while len(self._post("/query", _query(marker))["scores"]) < len(self._publishers):
             if time.monotonic() > deadline:
                 raise WrongAnswerError("the last events were never applied")
             time.sleep(poll_seconds)
@@ -112,17 +125,18 @@ def _query(sequence: Sequence) -> bytes:
 
 
 @contextlib.contextmanager
-def started(command: list[str]) -> Iterator[Server]:
+def started(command: list[str], workers: int = WORKERS) -> Iterator[Server]:
     """Run an indexer on a free port for the length of a `with` block."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     context = zmq.Context()
+    context.max_sockets = max(context.max_sockets, workers)
     with subprocess.Popen([*command, "--port", str(port)], **quiet) as process:
         try:
             wait_for_port(process, port)
-            yield Server(process.pid, port, context)
+            yield Server(process.pid, port, context, workers)
         finally:
             process.kill()
             context.destroy(linger=0)
