@@ -8,11 +8,8 @@
 #include <tuple>
 #include <type_traits>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "bytes.hpp"
+#include "short_numbers.hpp"
 
 namespace kvatlas {
 
@@ -32,11 +29,12 @@ class JsonArray {
     if (!accept('[')) throw std::invalid_argument("expected an array of integers");
     if (accept(']')) return 0;
     size_t n = 0;
-    [[maybe_unused]] size_t slow_until = 0;
+    // The fast path looks 8 bytes back, and four numbers take at least that many.
+    [[maybe_unused]] size_t slow_until = 4;
     do {
       if constexpr (std::is_same_v<T, u32>) {
         if (n >= slow_until) {
-          while (read_short_numbers(out, n)) continue;
+          p_ = read_short_numbers(p_, end_, out, n);
           // The slow path goes well past whatever stopped the fast path, so that unusual input is
           // not read twice.
           slow_until = n + 256;
@@ -65,65 +63,6 @@ class JsonArray {
     p_ += found;
     return found;
   }
-
-#ifdef __SSE2__
-  static __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
-
-  // Returns a bit for each comma in the 64 bytes at `p`.
-  static u64 commas(const u8* p) {
-    u64 found = 0;
-    for (size_t i = 0; i < 64; i += 16) {
-      const int bits = _mm_movemask_epi8(_mm_cmpeq_epi8(load16(p + i), _mm_set1_epi8(',')));
-      found |= static_cast<u64>(bits) << i;
-    }
-    return found;
-  }
-
-  // Converts two words of 8 digits each to four numbers of 4 digits.
-  static __m128i halves(__m128i digits) {
-    const __m128i pairs = _mm_srli_epi16(_mm_mullo_epi16(digits, _mm_set1_epi16(1 + (10 << 8))), 8);
-    return _mm_madd_epi16(pairs, _mm_set1_epi32(100 + (1 << 16)));
-  }
-
-  // This is the fast path, for numbers of up to 8 digits that are each followed by "," or ", ". The
-  // commas are found first, so that no number waits for the length of the previous one. Each number
-  // is cut out as one word, and the words are converted four at a time. Returns whether the fast
-  // path should be tried again.
-  bool read_short_numbers(u32* out, size_t& n) {
-    constexpr size_t kBatch = 256;
-    u64 words[kBatch + 64];
-    size_t count = 0;
-    const u8* p = p_;
-    // This stays non-zero if a number is not short.
-    u64 ends = 0;
-    for (const u8* window = p; ends == 0 && count < kBatch && end_ - window >= 72 && window - p < 9;
-         window += 64) {
-      for (ends = commas(window); ends != 0; ends &= ends - 1) {
-        const u8* comma = window + __builtin_ctzll(ends);
-        const u8* first = *p == ' ' ? p + 1 : p;
-        const size_t spare = static_cast<size_t>(first + 8 - comma);
-        if (spare > 7 || (*first == '0' && spare != 7)) break;
-        words[count++] = (load<u64>(first) ^ 0x3030303030303030) << 8 * spare;
-        p = comma + 1;
-      }
-    }
-    std::fill_n(words + count, 3, 0);
-    __m128i largest = _mm_set1_epi8(9);
-    for (size_t i = 0; i < count; i += 4) {
-      const __m128i a = load16(words + i), b = load16(words + i + 2);
-      largest = _mm_max_epu8(largest, _mm_max_epu8(a, b));
-      const __m128i whole =
-          _mm_madd_epi16(_mm_packs_epi32(halves(a), halves(b)), _mm_set1_epi32(10000 + (1 << 16)));
-      std::memcpy(out + n + i, &whole, sizeof whole);
-    }
-    if (_mm_movemask_epi8(_mm_cmpeq_epi8(largest, _mm_set1_epi8(9))) != 0xFFFF) return false;
-    n += count;
-    p_ = p;
-    return count != 0;
-  }
-#else
-  bool read_short_numbers(u32*, size_t&) { return false; }
-#endif
 
   T number(size_t n) {
     skip_space();

@@ -51,7 +51,7 @@ def test_json_hashes_may_be_signed(values, separator):
 @settings(max_examples=1500)
 @given(st.data(), st.lists(st.integers(0, 200_000), min_size=1, max_size=8), SEPARATOR)
 def test_damaged_json_is_refused_or_read_as_the_standard_parser_reads_it(data, values, separator):
-    text = damaged(data, json_text(values * 12, separator))
+    text = damaged(data, json_text(values * 30, separator))
     try:
         expected, _ = json.JSONDecoder().raw_decode(text.decode("latin-1").lstrip(" \t\r\n"))
         valid = isinstance(expected, list) and b"-" not in text.partition(b"]")[0]
@@ -62,6 +62,14 @@ def test_damaged_json_is_refused_or_read_as_the_standard_parser_reads_it(data, v
         assert array("I", tokens_from_json(text)[0]).tolist() == expected
     else:
         with pytest.raises(ValueError, match="integer"):
+            tokens_from_json(text)
+
+
+@pytest.mark.parametrize("odd", ["", " ", "01", " 00", "1 2", "  ", "1e3", "12345678x", "," * 500])
+def test_a_bad_token_is_named_wherever_it_lies_among_short_ones(odd):
+    for position in range(70):
+        text = json_text([7] * position + [odd] + [123456] * 30, ",")
+        with pytest.raises(ValueError, match=f"element {position} "):
             tokens_from_json(text)
 
 
