@@ -12,25 +12,16 @@ import time
 from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import aiohttp
 import uvloop
 
-from benchmarks.processes import Gateway, Process, free_port
+from benchmarks.load import prose
+from benchmarks.processes import Gateway, Process, peer_router
 
-_LINES = [line.strip() for text in topics.values() for line in text.splitlines() if line.strip()]
 _CHUNKS = 16
 _MANY_CHUNKS = 516
 _JSON = {"content-type": "application/json"}
-
-
-def _text(rng: random.Random, size: int) -> str:
-    """Return `size` characters from Python's documentation, with a unique start."""
-    text = f"{rng.random()} "
-    while len(text) < size:
-        text += " ".join(rng.choices(_LINES, k=max(size // 500, 1))) + "\n"
-    return text[:size]
 
 
 def _body(texts: list[str], chunks: int = _CHUNKS, *, stream: bool = True) -> bytes:
@@ -50,21 +41,21 @@ _Case = Callable[[random.Random], tuple[list[bytes], list[bytes]]]
 
 def _follow_ups(rng: random.Random) -> tuple[list[bytes], list[bytes]]:
     """Return 20 long chats, and ten further turns of each."""
-    chats = [[_text(rng, 2200) for _ in range(21)] for _ in range(20)]
+    chats = [[prose(rng, 2200) for _ in range(21)] for _ in range(20)]
     first = [_body(chat) for chat in chats]
     turns = []
     for chat in chats * 10:
-        chat += [_text(rng, 400), _text(rng, 300)]
+        chat += [prose(rng, 400), prose(rng, 300)]
         turns.append(_body(chat))
     return first, turns
 
 
 _CASES: dict[str, _Case] = {
-    "small": lambda rng: ([], [_body([_text(rng, 1000)]) for _ in range(200)]),
-    "long answer": lambda rng: ([], [_body([_text(rng, 1000)], _MANY_CHUNKS) for _ in range(8)]),
+    "small": lambda rng: ([], [_body([prose(rng, 1000)]) for _ in range(200)]),
+    "long answer": lambda rng: ([], [_body([prose(rng, 1000)], _MANY_CHUNKS) for _ in range(8)]),
     "follow-up": _follow_ups,
-    "new": lambda rng: ([], [_body([_text(rng, 50_000)]) for _ in range(100)]),
-    "whole": lambda rng: ([], [_body([_text(rng, 50_000)], stream=False) for _ in range(100)]),
+    "new": lambda rng: ([], [_body([prose(rng, 50_000)]) for _ in range(100)]),
+    "whole": lambda rng: ([], [_body([prose(rng, 50_000)], stream=False) for _ in range(100)]),
 }
 _ROWS = [
     ("A 1 KB chat, streamed", "small", "smg"),
@@ -109,7 +100,7 @@ async def _measure(
 
 async def _longest_pause(session: aiohttp.ClientSession, router: Process, seed: int) -> float:
     """Return the longest pause in another model's streams while a million-token prompt passes."""
-    huge = _body([_text(random.Random(seed), 4_400_000)])
+    huge = _body([prose(random.Random(seed), 4_400_000)])
     small = _body(["Hello"], 100).replace(b'"m"', b'"other"')
     task = asyncio.create_task(_send(session, router, huge))
     pauses = [0.0]
@@ -125,27 +116,8 @@ def _mock(tokenizer: str, name: str = "m") -> Process:
 
 
 def _peer(name: str, folder: Path, worker: Process, events: str) -> Process:
-    flags = {
-        "smg": [
-            "launch",
-            "--policy",
-            "cache_aware",
-            "--disable-tokenizer-autoload",
-            "--log-level=warn",
-        ],
-        "vllm-router": [
-            "--policy",
-            "kv_aware",
-            "--kv-event-model",
-            "m",
-            "--kv-event-source",
-            f"{worker.url}={events}",
-            "--log-level=warning",
-        ],
-    }
-    ports = ["--port", "{port}", "--prometheus-port", free_port()]
-    hosts = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
-    return Process([folder / name, *flags[name], *hosts, *ports, "--worker-urls", worker.url])
+    flags = [] if name == "smg" else ["--kv-event-source", f"{worker.url}={events}"]
+    return peer_router(folder / name, [worker.url], *flags)
 
 
 async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:

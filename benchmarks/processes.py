@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -36,27 +37,42 @@ class Process:
     def start(self) -> Self:
         """Start the server, and wait until it listens."""
         deadline = time.monotonic() + _START_SECONDS
-        with tempfile.TemporaryFile() as log:
-            env = {**os.environ, "OMP_NUM_THREADS": "1"}
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=env)
-            while self._process.poll() is None and time.monotonic() < deadline:
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", self.port)):
-                        return self
-                time.sleep(0.05)
-            self.kill()
-            log.seek(0)
-            sys.exit(f"{' '.join(self._command)} did not start:\n{log.read().decode()[-2000:]}")
+        env = {**os.environ, "OMP_NUM_THREADS": "1"}
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._process = subprocess.Popen(self._command, stdout=self._log, stderr=self._log, env=env)
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", self.port)):
+                    return self
+            time.sleep(0.05)
+        log = self.log()
+        self.kill()
+        sys.exit(f"{' '.join(self._command)} did not start:\n{log[-2000:]}")
 
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._log.close()
+
+    def log(self) -> str:
+        """Return all that the server has printed since it was last started."""
+        self._log.seek(0)
+        return self._log.read()
+
+    def children(self) -> list[int]:
+        threads = Path(f"/proc/{self._process.pid}/task").glob("*/children")
+        return [int(pid) for thread in threads for pid in thread.read_text().split()]
 
     def cpu_seconds(self) -> float:
         return cpu_seconds(self._process.pid)
 
+    def cpu_seconds_by_process(self) -> list[float]:
+        """Return the CPU time of the server's own process, and then that of each child."""
+        return [self.cpu_seconds(), *map(cpu_seconds, self.children())]
+
     def resident_bytes(self) -> int:
-        return resident_bytes(self._process.pid)
+        """Return the memory of the server's own process and of its children together."""
+        return sum(map(resident_bytes, [self._process.pid, *self.children()]))
 
     def __enter__(self) -> Self:
         return self.start()
@@ -78,6 +94,29 @@ class Gateway(Process):
 def kvatlas(*arguments: object) -> list[object]:
     """Return the command that runs a kvatlas server, for `Process`."""
     return [sys.executable, "-m", "kvatlas", *arguments, "--port={port}"]
+
+
+def peer_router(program: Path, worker_urls: Sequence[str], *flags: str) -> Process:
+    """Return smg or vllm-router before these workers, with its policy that is aware of caches."""
+    own_flags = {
+        "smg": [
+            "launch",
+            "--policy=cache_aware",
+            "--disable-tokenizer-autoload",
+            "--log-level=warn",
+        ],
+        "vllm-router": ["--policy=kv_aware", "--kv-event-model=m", "--log-level=warning"],
+    }
+    ports = ["--port", "{port}", "--prometheus-port", free_port()]
+    hosts = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1"]
+    command = [program, *own_flags[program.name], *flags, *hosts, *ports]
+    return Process([*command, "--worker-urls", *worker_urls])
+
+
+def raise_file_limit() -> None:
+    """Let this process, and the servers that it starts, have thousands of connections."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def valkey() -> Process:

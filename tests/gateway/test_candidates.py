@@ -67,6 +67,15 @@ async def test_a_prompt_of_unknown_length_moves_on_from_a_worker_that_is_too_sho
     assert short.received
 
 
+async def test_a_mistaken_refusal_does_not_hide_that_the_right_worker_is_full(cluster):
+    gateway, _, long = await short_and_long(cluster, max_worker_requests=1)
+    long.before_finish = asyncio.Event()
+    async with gateway.post(json={"model": "m", "prompt": [1] * 1000, "stream": True}):
+        reply = await gateway.ask(prompt=[2] * 1000, extra_key="unknown")
+        long.before_finish.set()
+    assert reply.status == 429
+
+
 @pytest.mark.parametrize("change", ["adapter", "context"])
 async def test_a_refusal_corrects_what_the_gateway_believed_of_a_worker(cluster, change):
     changed, other = [await cluster.engine(kind=Strict, adapters=["a"]) for _ in range(2)]

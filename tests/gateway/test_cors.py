@@ -29,6 +29,12 @@ async def test_a_preflight_needs_no_key_and_an_error_can_be_read(cluster, tmp_pa
             assert (answer.status, answer.headers["access-control-allow-origin"]) == (status, "*")
 
 
+async def test_a_browser_can_read_that_its_body_is_too_large(cluster):
+    gateway = await cluster.gateway(await cluster.engine(), max_body_bytes=10)
+    async with gateway.post(json={"prompt": "a" * 100}, headers=ORIGIN) as answer:
+        assert (answer.status, answer.headers.getall("access-control-allow-origin")) == (413, ["*"])
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_only_an_allowed_origin_may_read_an_answer(cluster, stream):
     engine = await cluster.engine()

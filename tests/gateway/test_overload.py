@@ -1,17 +1,22 @@
 """The gateway's own lag slows new requests down, and never counts against a worker."""
 
 import asyncio
+import io
 import itertools
+import json
 import time
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
 from kvatlas.clients import upstream
-from kvatlas.gateway import pacing, pipeline
+from kvatlas.gateway import pacing, pipeline, response_reader
 from kvatlas.gateway.pacing import Pacer
 from kvatlas.web.http import HttpError
 from kvatlas.web.loop_lag import LoopLag
+from tests.support.engine import sse
 
 
 def block_the_loop(seconds):
@@ -80,3 +85,55 @@ async def test_a_connect_timeout_counts_against_a_worker_only_without_lag(
     assert (await gateway.ask(prompt="a")).status == status
     assert await gateway.metric("worker_failures_total") == failures
     assert await gateway.metric("worker_up") == 1 - failures
+
+
+def streaming(first, then):
+    """Return an answer for a stand-in that sends `first`, and `then` again and again."""
+
+    async def answer(request, _):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(first)
+        while True:
+            await response.write(then)
+            await asyncio.sleep(0.01)
+
+    return answer
+
+
+@pytest.mark.parametrize("first", [b"", sse({"choices": [{"text": "a"}]})], ids=["first", "later"])
+async def test_an_event_that_never_ends_fails_its_request(cluster, monkeypatch, first):
+    monkeypatch.setattr(response_reader, "MAX_EVENT_BYTES", 1 << 20)
+    engine = await cluster.engine()
+    engine.answer = streaming(first, b"x" * 200_000)
+    gateway = await cluster.gateway(engine)
+    async with gateway.post(json={"prompt": "a", "stream": True}) as response:
+        assert response.status == (200 if first else 502)
+        assert b"an event in its stream has over 1 MiB" in await response.read()
+    await gateway.every_worker(lambda worker: worker["up"] and not worker["requests_in_flight"])
+
+
+async def test_a_first_event_that_drips_in_times_out(cluster):
+    engine = await cluster.engine()
+    engine.answer = streaming(b"data: ", b" ")
+    gateway = await cluster.gateway(engine, worker_timeout=0.3)
+    reply = await gateway.ask(prompt="a", stream=True)
+    assert (reply.status, reply.body["error"]["code"]) == (504, "worker_timeout")
+
+
+async def test_a_stream_keeps_only_its_tokens_once_it_cannot_be_retried(cluster):
+    engine = await cluster.engine()
+    engine.max_model_len = 1 << 20
+    engine.answer = streaming(sse({"choices": [{"text": "a"}]}), b": alive\n\n")
+    gateway = await cluster.gateway(engine)
+    tokens = 100_000
+    body = json.dumps({"prompt": [123_456] * tokens, "stream": True}).encode()
+    tracemalloc.start()
+    try:
+        async with gateway.post(data=io.BytesIO(body)) as response:
+            await response.content.readuntil(b"alive")
+            snapshot = tracemalloc.take_snapshot()
+    finally:
+        tracemalloc.stop()
+    own = snapshot.filter_traces([tracemalloc.Filter(True, "*/kvatlas/*")])
+    assert 4 * tokens <= sum(trace.size for trace in own.traces) < 6 * tokens

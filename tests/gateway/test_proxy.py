@@ -86,6 +86,13 @@ async def test_a_usage_chunk_is_withheld_however_it_is_cut(gateway, engine):
         assert await response.read() == text + b"data: [DONE]"
 
 
+@pytest.mark.parametrize("claimed", ["application/x-www-form-urlencoded", "multipart/form-data"])
+async def test_a_json_body_reaches_the_worker_as_json(gateway, engine, claimed):
+    async with gateway.post(data=b'{"prompt":"a"}', headers={"content-type": claimed}) as response:
+        assert response.status == 200
+    assert engine.received[0][1]["content-type"] == "application/json"
+
+
 async def test_headers_pass_both_ways(gateway, engine):
     async def answer(*_):
         return web.json_response({}, headers={"x-engine": "1", "x-kvatlas-worker": "forged"})

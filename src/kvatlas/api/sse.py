@@ -26,6 +26,9 @@ class EventBuffer:
         del self._rest[:end]
         return events
 
+    def __len__(self) -> int:
+        return len(self._rest)
+
     def rest(self) -> bytes:
         """Return the bytes that are being held back."""
         return bytes(self._rest)
@@ -45,6 +48,9 @@ class LineBuffer:
             self._rest.clear()
         self._rest += chunk[end:]
         return lines
+
+    def __len__(self) -> int:
+        return len(self._rest)
 
     def rest(self) -> bytes:
         return bytes(self._rest)

@@ -67,6 +67,8 @@ class UpstreamConnection(asyncio.Protocol):
         self.error: UpstreamError | None = None
         self.last_activity = time.monotonic()
         """The time of the last activity, from which the read and idle timeouts count."""
+        self.sent_at = self.last_activity
+        """The time at which the current request was sent."""
         self.paused = False
         """Reading has stopped because the sink is full, so the worker's silence means nothing."""
         self._reset()
@@ -83,6 +85,8 @@ class UpstreamConnection(asyncio.Protocol):
         self._sink: Callable[[bytes], bool] | None = None
         self._done = False
         self._reusable = False
+        self.is_starting = True
+        """The reader has not yet settled down to the body, with `read` or `stream_to`."""
 
     @property
     def is_relaying(self) -> bool:
@@ -91,7 +95,7 @@ class UpstreamConnection(asyncio.Protocol):
     async def send_request(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait until the response's body has begun or ended."""
         self._reset()
-        self.last_activity = time.monotonic()
+        self.sent_at = self.last_activity = time.monotonic()
         if self.error is None and not self._transport.is_closing():
             self._transport.writelines([head, body])
         while not self.status:
@@ -105,6 +109,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     async def read(self) -> bytes:
         """Return the whole rest of the body."""
+        self.is_starting = False
         while not self._done:
             if self.received > MAX_ANSWER_BYTES:
                 self.fail(UpstreamFault.BROKEN, f"its answer has over {MAX_ANSWER_BYTES >> 20} MiB")
@@ -116,8 +121,10 @@ class UpstreamConnection(asyncio.Protocol):
 
         If `sink` returns False, reading pauses until `stream_to` is called again. The piece that
         arrives together with the end of the body does not go to `sink`, but is left for `read`.
+        `sink` may raise UpstreamError to fail the request.
         """
         self._sink = sink
+        self.is_starting = False
         self._set_paused(False)
         self._deliver()
         while not (self._done or self.paused):
@@ -163,8 +170,11 @@ class UpstreamConnection(asyncio.Protocol):
         if self._sink is not None and self._chunks and not self._done:
             chunks = self._chunks
             self._chunks = []
-            if not self._sink(chunks[0] if len(chunks) == 1 else b"".join(chunks)):
-                self._set_paused(True)
+            try:
+                if not self._sink(chunks[0] if len(chunks) == 1 else b"".join(chunks)):
+                    self._set_paused(True)
+            except UpstreamError as error:
+                self.fail(error.fault, str(error))
 
     def _set_paused(self, paused: bool) -> None:
         if paused == self.paused:
@@ -236,8 +246,8 @@ class UpstreamConnection(asyncio.Protocol):
 class ConnectionPool:
     """The keep-alive connections to one worker.
 
-    `read_timeout` gives the seconds for which the worker may send nothing, before a
-    response or within one.
+    `read_timeout` gives the seconds for which the worker may send nothing, before a response or
+    within one. It also limits the whole wait for a response's headers and a stream's first event.
     """
 
     def __init__(self, base_url: str, credentials: Credentials, read_timeout: float) -> None:
@@ -366,5 +376,8 @@ class ConnectionPool:
         for connection in self._active:
             if not connection.paused and now - connection.last_activity > self._read_timeout:
                 why = f"it has sent nothing for {self._read_timeout:g} s"
+                connection.fail(UpstreamFault.READ_TIMEOUT, why)
+            elif connection.is_starting and now - connection.sent_at > self._read_timeout:
+                why = f"its answer has not begun after {self._read_timeout:g} s"
                 connection.fail(UpstreamFault.READ_TIMEOUT, why)
         self._schedule_timeout_check()

@@ -7,8 +7,12 @@ from typing import Protocol
 from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, split_events
 from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 from kvatlas.api.usage import TokenUsage, read_usage
+from kvatlas.clients.upstream import UpstreamError, UpstreamFault
 from kvatlas.web.http import Headers, HttpError
 from kvatlas.web.openai import error_body
+
+MAX_EVENT_BYTES = 32 << 20
+"""The limit for one event of a stream, which is held back until it is complete."""
 
 _BUSY_EVENT = re.compile(rb'"code"\s*:\s*(?:429|503)\b|"type"\s*:\s*"overloaded_error"')
 
@@ -76,9 +80,15 @@ class ResponseReader:
         self.usage = read_usage(body)
 
     def on_chunk(self, chunk: bytes) -> bytes:
-        """Read the next piece of a stream. Return the whole events that the client gets now."""
+        """Read the next piece of a stream. Return the whole events that the client gets now.
+
+        UpstreamError is raised if an event is too large.
+        """
         events = self._buffer.complete(chunk)
         if not events:
+            if len(self._buffer) > MAX_EVENT_BYTES:
+                why = f"an event in its stream has over {MAX_EVENT_BYTES >> 20} MiB"
+                raise UpstreamError(UpstreamFault.BROKEN, why)
             return events
         may_be_error = b"error" in events or b"failed" in events
         if may_be_error and self._format.error_event.search(events):

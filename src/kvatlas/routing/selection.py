@@ -21,7 +21,7 @@ from kvatlas.routing.pool_targets import PoolTargets
 from kvatlas.routing.scoreboard import Scoreboard
 from kvatlas.routing.types import Decision, Rejection, RoutingRequest, TokenizedRequest
 
-NO_WORKER = Rejection("unavailable", "no worker that serves this model is up")
+NO_WORKER = Rejection("unavailable", "no worker that serves this model is up, or all are cordoned")
 
 
 class Selection(NamedTuple):

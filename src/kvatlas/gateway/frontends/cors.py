@@ -20,7 +20,6 @@ class CorsApp:
 
     def __init__(self, app: App, settings: CorsSettings) -> None:
         self.max_body_bytes = app.max_body_bytes
-        self.refuse = app.refuse
         self._app = app
         self._allow_credentials = settings.allow_credentials
         self._origins = {origin.lower().rstrip("/") for origin in settings.origins}
@@ -31,20 +30,30 @@ class CorsApp:
     def handle(self, request: Request) -> Answer:
         origin = request.headers.get("origin")
         if origin is None:
-            return self._app.handle(request)
+            return self._answer(request)
         if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
             return self._preflight(request, origin)
         added = [("vary", "Origin")]
         if self._allows(origin):
             added += [*self._grant(origin), ("access-control-expose-headers", _EXPOSED_HEADERS)]
         request.start_stream = _adding(request.start_stream, added)
-        try:
-            answer = self._app.handle(request)
-        except HttpError as error:
-            answer = self.refuse(error)
+        answer = self._answer(request)
         if isinstance(answer, Response):
             return _with_headers(answer, added)
         return _awaited_with_headers(answer, added)
+
+    def refuse(self, error: HttpError) -> Response:
+        """Refuse a request that was not read to its end. Its origin is not known."""
+        response = self._app.refuse(error)
+        if _ANY in self._origins and not self._allow_credentials:
+            return _with_headers(response, self._grant(_ANY))
+        return response
+
+    def _answer(self, request: Request) -> Answer:
+        try:
+            return self._app.handle(request)
+        except HttpError as error:
+            return self._app.refuse(error)
 
     def _allows(self, origin: str) -> bool:
         return _ANY in self._origins or origin.lower() in self._origins
@@ -65,7 +74,7 @@ class CorsApp:
         ):
             if not is_allowed:
                 message = f"this cross-origin request is not within --allowed-{flag}"
-                return self.refuse(HttpError(400, message, "cors_not_allowed"))
+                return self._app.refuse(HttpError(400, message, "cors_not_allowed"))
         headers = [
             *self._grant(origin),
             ("access-control-allow-methods", ", ".join(self._methods)),
