@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "batch.hpp"
@@ -18,7 +19,7 @@ using namespace kvatlas;
 namespace kvatlas {
 void define_matching(nb::module_& m);  // matching_module.cpp has the definition.
 void define_routing(nb::module_& m);   // routing_module.cpp has the definition.
-}
+}  // namespace kvatlas
 
 namespace {
 
@@ -67,16 +68,17 @@ nb::object next_run(Snapshot& snapshot, size_t limit) {
   Packed<u32> copies(run.size());
   bool several = false;
   for (size_t i = 0; i < run.size(); ++i) {
-    const Block block = snapshot[run[i]];
+    const Block& block = snapshot[run[i]];
     labels.data[i] = block.label;
     hashes.data[i] = block.hash;
     several |= (copies.data[i] = block.copies) > 1;
   }
-  const Block first = snapshot[run[0]];
+  const Block& first = snapshot[run[0]];
+  const Extras extras = snapshot.extras(run[0]);
   std::optional<u64> parent;
-  if (first.parent != 0) parent = u64{snapshot[first.parent].label};
-  return nb::make_tuple(labels.object, hashes.object, parent, u64{first.key}, snapshot.seed(run[0]),
-                        snapshot.tag(run[0]), several ? copies.object : nb::bytes("", 0));
+  if (first.parent != 0) parent = snapshot[parent_of(snapshot, first)].label;
+  return nb::make_tuple(labels.object, hashes.object, parent, first.key, extras.seed, extras.tag,
+                        several ? copies.object : nb::bytes("", 0));
 }
 
 // Borrows a contiguous array of 64-bit page numbers.
@@ -152,16 +154,14 @@ NB_MODULE(_core, m) {
              return std::pair(run.last, run.count);
            });
 
-  nb::class_<Snapshot>(m, "Snapshot")
-      .def(nb::init<size_t>())
-      .def("warm", &Snapshot::warm)
-      .def("next_run", &next_run);
+  nb::class_<Snapshot>(m, "Snapshot").def("next_run", &next_run);
 
   nb::class_<Table>(m, "Table")
       .def(nb::init<>())
       .def("add_holder", &Table::add_holder)
       .def("drop_holder", &Table::drop_holder)
       .def("clear", &Table::clear)
+      .def("tidy", &Table::tidy)
       .def(
           "store",
           [](Table& table, size_t holder, const nb::bytes& labels, std::optional<u64> parent,
@@ -210,8 +210,6 @@ NB_MODULE(_core, m) {
       .def("reach", [](const Table& table, size_t holder, OwningChain& chain,
                        size_t start) { return table.reach(holder, chain, start); })
       .def("snapshot", &Table::snapshot)
-      .def("places", &Table::places)
-      .def("anticipate", &Table::anticipate)
       .def("size", &Table::size)
       .def("bytes_used", &Table::bytes);
 }

@@ -1,7 +1,8 @@
-// A snapshot is a copy of one holder's blocks, which can be read while the table goes on changing.
+// A snapshot has one holder's blocks at one moment, and can be read while the table goes on
+// changing.
 //
-// Taking the snapshot is one pass of memcpy. The slow part is to put parents before children, and
-// that is done one run at a time.
+// Taking a snapshot copies nothing, since it is a `BlockArray::View`. The slow part is to put
+// parents before children, and that is done one run at a time.
 #pragma once
 
 #include <vector>
@@ -11,65 +12,65 @@
 
 namespace kvatlas {
 
-class Snapshot {
+class Snapshot : public BlockArray::View {
  public:
-  // Reserves memory for `room` blocks. `warm` can commit that memory before the snapshot is taken.
-  explicit Snapshot(size_t room) : blocks_(room + 1) {}
-
-  bool warm() { return blocks_.warm(); }
-
-  void take(const Blocks& blocks, const WordMap& seeds, const WordMap& tags, u64 root) {
-    size_ = blocks.places();
-    if (blocks_.size() < size_) blocks_.grow(size_);
-    std::copy_n(blocks.begin(), size_, blocks_.begin());
-    seeds_ = seeds.copy();
-    tags_ = tags.copy();
-    seen_.assign(size_ + 1, false);
-    root_ = root;
-  }
-
-  const Block& operator[](Place place) const { return blocks_[place - 1]; }
-  u64 seed(Place place) const { return seeds_.get((*this)[place].label); }
-  u64 tag(Place place) const { return tags_.get((*this)[place].label); }
+  // `root` is the root of the holder's keys; see Chain.
+  Snapshot(const std::shared_ptr<Blocks>& blocks, u64 root)
+      : View({blocks, &blocks->array()}),
+        root_(root),
+        unseen_(blocks->size()),
+        seen_(extent().size() / 4 + 1) {}
 
   // Returns up to `limit` blocks, each of which is the parent of the next, or no blocks at the end.
   // If the first block's parent is held, an earlier run has included that parent.
   std::vector<Place> next_run(size_t limit) {
-    // The second pass is for labels that a faulty engine chained in a circle, which have no leaf.
-    while (path_.empty() && looked_ < 2 * size_) {
-      const bool leaves_only = looked_ < size_;
-      Place place = static_cast<Place>(looked_++ % size_ + 1);
-      if (leaves_only && (*this)[place].children != 0) continue;
-      for (; place != 0 && (*this)[place].copies != 0 && !seen_[place];
-           place = (*this)[place].parent) {
-        seen_[place] = true;
-        path_.push_back(place);
-      }
-    }
+    while (path_.empty() && unseen_ != 0) look_at_next_place();
     std::vector<Place> run;
     for (; !path_.empty() && run.size() < limit; path_.pop_back()) {
-      const Block& block = (*this)[path_.back()];
-      // A parent's label may have been reused for other content since its child was stored.
-      if (!run.empty() && !follows((*this)[run.back()], block)) break;
-      if (!run.empty() && tag(run.back()) != tag(path_.back())) break;
+      if (!run.empty() && !continues(run.back(), path_.back())) break;
       run.push_back(path_.back());
     }
     return run;
   }
 
  private:
-  bool follows(const Block& parent, const Block& child) const {
-    return (link(parent.key ^ root_, child.hash) ^ root_) == child.key;
+  // If the next place has a leaf, this puts the leaf and its unseen ancestors on the path.
+  void look_at_next_place() {
+    // The second pass is for labels that a faulty engine chained in a circle, which have no leaf.
+    const bool leaves_only = looked_ < extent().size();
+    Place place = extent()[leaves_only ? looked_ : looked_ - extent().size()];
+    ++looked_;
+    if (leaves_only && (*this)[place].children != 0) return;
+    while (place != 0 && (*this)[place].copies != 0 && see(place)) {
+      path_.push_back(place);
+      place = parent_of(*this, (*this)[place]);
+    }
   }
 
-  Zeroed<Block> blocks_;
-  WordMap seeds_, tags_;
-  std::vector<bool> seen_;
-  // This is the root of the holder's keys; see Chain.
-  u64 root_ = 0;
+  // Marks a place as seen, and returns whether it was unseen.
+  bool see(Place place) {
+    const auto bit = static_cast<u8>(1 << place % 8);
+    if (seen_[place / 8] & bit) return false;
+    seen_[place / 8] |= bit;
+    --unseen_;
+    return true;
+  }
+
+  // A parent's label may have been reused for other content since its child was stored.
+  bool continues(Place parent, Place child) const {
+    const Block& block = (*this)[child];
+    const u64 expected = link((*this)[parent].key ^ root_, block.hash) ^ root_;
+    return block.key == expected && extras(parent).tag == extras(child).tag;
+  }
+
+  const u64 root_;
+  // This counts the held blocks that have not been put on the path yet.
+  size_t unseen_;
+  // This has a bit for each place.
+  Zeroed<u8> seen_;
   // These blocks, from a leaf upwards, have yet to be returned.
   std::vector<Place> path_;
-  size_t size_ = 0, looked_ = 0;
+  size_t looked_ = 0;
 };
 
 }  // namespace kvatlas

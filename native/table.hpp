@@ -10,9 +10,17 @@
 // leave such gaps. While a holder has none, finding one key proves that it has all earlier keys, so
 // a query can skip ahead.
 //
-// Invariant: a holder's bit is set under a key exactly while it has a block with that key.
+// Clearing a holder takes no time. The holder gets a new bit and an empty set of blocks, and its
+// former contents are retired. Later calls sweep the retired bit out of the shard, and then free
+// the memory. Every store and removal does a share of that work, and of any rebuilding, in
+// proportion to its own size. `tidy` does the rest when nothing changes.
+//
+// Invariants:
+//   - A holder's bit is set under a key exactly while it has a block with that key.
+//   - A retired bit is set only under the keys of retired blocks that have not been swept yet.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,6 +28,7 @@
 
 #include "blocks.hpp"
 #include "chain.hpp"
+#include "shard.hpp"
 #include "snapshot.hpp"
 
 namespace kvatlas {
@@ -49,6 +58,9 @@ class Table {
   size_t add_holder();
   void drop_holder(size_t holder);
   void clear(size_t holder);
+  // Does as much of the pending work as a removal of `changes` blocks would. Returns false if there
+  // was nothing to do.
+  bool tidy(size_t changes);
 
   // Adds one copy of each block that has both a u64 in `labels` and a link in `chain`, and returns
   // their number. A label that had another key until now starts again from one copy.
@@ -62,13 +74,14 @@ class Table {
   // Tags the labelled blocks that are held, until they are removed. `store_from` copies the tag
   // too.
   void tag(size_t holder, Bytes labels, u64 tag);
-  // Returns the label of every block with this tag, once for each copy. This scans all blocks.
+  // Returns the label of every block with this tag, once for each copy. This scans the
+  // holder, unless it has never had tags.
   std::vector<u64> tagged(size_t holder, u64 tag) const;
   // Removes one copy of each block, and returns how many of the labels were known.
   size_t remove(size_t holder, Bytes labels);
 
   // Returns the labels of the blocks that have at least `copies` copies, and whose key is in the
-  // chain from `start` up to `end`. This scans all blocks.
+  // chain from `start` up to `end`. This scans the holder until it has found those keys.
   std::vector<u64> labels_of(size_t holder, Chain& chain, size_t start, size_t end,
                              u32 copies) const;
   std::optional<Description> describe(size_t holder, u64 label) const;
@@ -81,50 +94,57 @@ class Table {
   // byte is 1 if any of `holders` has the block.
   std::string has_keys(const std::vector<size_t>& holders, Chain& chain, size_t end) const;
   std::string has_labels(const std::vector<size_t>& holders, Bytes labels) const;
-  bool has_label(size_t holder, u64 label) const { return at(holder).blocks.find(label) != 0; }
+  bool has_label(size_t holder, u64 label) const { return at(holder).blocks->find(label) != 0; }
   // The result is valid until the table is next changed.
   ShardBit shard_bit(size_t holder) const;
   // Writes a shard's word for each of the chain's blocks from `start` up to `end`.
   void read_words(size_t shard, Chain& chain, size_t start, size_t end, u64* words) const;
 
-  void snapshot(size_t holder, u64 root, Snapshot& into) const {
-    into.take(at(holder).blocks, at(holder).seeds, at(holder).tags, root);
+  std::unique_ptr<Snapshot> snapshot(size_t holder, u64 root) const {
+    return std::make_unique<Snapshot>(at(holder).blocks, root);
   }
-  size_t places(size_t holder) const { return at(holder).blocks.places(); }
-  // See FlatTable::anticipate.
-  void anticipate(size_t holder, bool growing) {
-    at(holder).blocks.anticipate(growing);
-    at(holder).shard.anticipate(growing);
-  }
-  size_t size(size_t holder) const { return at(holder).blocks.size(); }
+  size_t size(size_t holder) const { return at(holder).blocks->size(); }
   size_t bytes() const;
 
  private:
   struct Holder {
-    Holder(WordMap& shard_of_holder, u64 bit_in_shard)
-        : shard(shard_of_holder), bit(bit_in_shard) {}
+    Holder(Shard& shard_of_holder, ShardBit shard_bit) : shard(shard_of_holder), where(shard_bit) {}
 
     Place add(u64 label, Place parent, u64 hash, Lineage lineage);
+    void set_tag(Place place, u64 tag);
     void mark(u64 key);
     void unmark(u64 key);
+    void reserve(size_t more);
+    bool tidy(size_t changes);
+    size_t bytes() const { return blocks->bytes() + twins.bytes(); }
 
-    WordMap& shard;
-    const u64 bit;
-    Blocks blocks;
+    Shard& shard;
+    const ShardBit where;
+    // Snapshots share the blocks, and may outlive the table.
+    const std::shared_ptr<Blocks> blocks = std::make_shared<Blocks>();
     // For each key, this counts the further labels that have it, as after an adapter was reloaded.
     WordMap twins;
-    // This maps a label to its inherited seed.
-    WordMap seeds;
-    // This maps a label to its tag.
-    WordMap tags;
+  };
+
+  // This is what a holder had when it was cleared or dropped.
+  struct Retired {
+    std::unique_ptr<Holder> holder;
+    // The keys of this many leading places may still have the holder's bit.
+    size_t unswept;
   };
 
   Holder& at(size_t holder) const;
+  std::unique_ptr<Holder> make_holder(size_t number);
+  bool reclaim(size_t changes);
+  static void sweep(Retired& retired, size_t count);
   void walk(size_t shard, Chain& chain, std::vector<size_t>& runs) const;
 
-  std::vector<std::unique_ptr<WordMap>> shards_;
+  std::vector<std::unique_ptr<Shard>> shards_;
+  // This has the number of the holder for each live bit of each shard.
+  std::vector<std::array<size_t, Shard::kBits>> holder_of_bit_;
   // An entry is null if its holder was dropped.
   std::vector<std::unique_ptr<Holder>> holders_;
+  std::vector<Retired> retired_;
 };
 
 }  // namespace kvatlas

@@ -1,7 +1,8 @@
 // Zeroed is an array of plain values that starts out filled with zeros.
 //
 // Large arrays are mapped directly. malloc would keep the memory of every outgrown table, and the
-// process would stay at its high-water mark after the blocks had gone.
+// process would stay at its high-water mark after the blocks had gone. A mapped array takes memory
+// only where it has been written, and can give that memory back from the front, a part at a time.
 #pragma once
 
 #include <sys/mman.h>
@@ -23,35 +24,35 @@ class Zeroed {
  public:
   Zeroed() = default;
   explicit Zeroed(size_t size) : size_(size) {
-    void* memory = mapped() ? mmap(nullptr, bytes(), PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                            : std::calloc(size, sizeof(T));
-    if (memory == nullptr || memory == MAP_FAILED) throw std::bad_alloc();
-    data_ = static_cast<T*>(memory);
+    if (mapped()) {
+      data_ = checked(
+          mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    } else {
+      data_ = new T[size]();
+    }
   }
   Zeroed(Zeroed&& other) noexcept { *this = std::move(other); }
   Zeroed& operator=(Zeroed&& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
     std::swap(committed_, other.committed_);
+    std::swap(released_, other.released_);
     return *this;
   }
   ~Zeroed() {
     if (mapped()) {
       munmap(data_, bytes());
     } else {
-      std::free(data_);
+      delete[] data_;
     }
   }
 
   // Enlarges the array and keeps its values. Where the system allows, a mapping is moved rather
   // than copied.
-  void grow(size_t size) {
+  [[gnu::noinline]] void grow(size_t size) {
 #ifdef MREMAP_MAYMOVE
     if (mapped()) {
-      void* memory = mremap(data_, bytes(), size * sizeof(T), MREMAP_MAYMOVE);
-      if (memory == MAP_FAILED) throw std::bad_alloc();
-      data_ = static_cast<T*>(memory);
+      data_ = checked(mremap(data_, bytes(), size * sizeof(T), MREMAP_MAYMOVE));
       size_ = size;
       return;
     }
@@ -61,39 +62,71 @@ class Zeroed {
     *this = std::move(larger);
   }
 
-  // Commits the memory of an array that will be touched all over. This asks for huge pages, and
-  // takes one system call instead of many page faults. Fresh memory can cost over a millisecond per
-  // megabyte, so a caller may commit it in parts.
-  void commit(size_t up_to_byte = SIZE_MAX) {
-    const size_t end = std::min(up_to_byte / kHuge * kHuge, bytes());
-    if (!mapped() || end <= committed_) return;
-#if defined(MADV_HUGEPAGE) && defined(MADV_POPULATE_WRITE)
-    if (committed_ == 0) madvise(data_, bytes(), MADV_HUGEPAGE);
-    madvise(reinterpret_cast<u8*>(data_) + committed_, end - committed_, MADV_POPULATE_WRITE);
+  // Asks for huge pages, which speed up an array that is read all over.
+  void use_huge_pages() {
+#ifdef MADV_HUGEPAGE
+    if (bytes() >= kHugePage) madvise(data_, bytes(), MADV_HUGEPAGE);
 #endif
-    committed_ = end;
   }
 
-  // Commits the next part, and returns whether there was one.
-  bool warm() {
-    const size_t before = committed_;
-    commit(committed_ + kHuge);
-    return committed_ != before;
+  // Commits the memory of the values before `end`, which are about to be written. One system call
+  // costs less than the page faults that it saves.
+  void commit_before(size_t end) {
+    if (end * sizeof(T) <= committed_ || !mapped()) return;
+    const size_t stop = std::min(end * sizeof(T) / kCommit * kCommit + kCommit, bytes());
+#ifdef MADV_POPULATE_WRITE
+    madvise(address(committed_), stop - committed_, MADV_POPULATE_WRITE);
+#endif
+    committed_ = stop / kCommit * kCommit;
+  }
+
+  // Gives back the memory of the values before `end`, as far as it fills whole huge pages. Those
+  // values must not be read again.
+  void release_before(size_t end) {
+    const size_t offset = reinterpret_cast<std::uintptr_t>(data_) % kHugePage;
+    const size_t stop = (offset + end * sizeof(T)) / kHugePage * kHugePage;
+    if (!mapped() || stop <= offset + released_) return;
+    madvise(address(released_), stop - offset - released_, MADV_DONTNEED);
+    released_ = stop - offset;
+  }
+
+  // Frees the next part of an array that is no longer needed, and returns whether more is left.
+  bool release_part() {
+    if (bytes() - released_ <= 2 * kHugePage) {
+      *this = Zeroed();
+    } else {
+      release_before((released_ + kHugePage) / sizeof(T) + 1);
+    }
+    return size_ != 0;
   }
 
   size_t size() const { return size_; }
   size_t bytes() const { return size_ * sizeof(T); }
-  T* begin() const { return data_; }
-  T* end() const { return data_ + size_; }
   T& operator[](size_t i) const { return data_[i]; }
 
  private:
-  static constexpr size_t kHuge = 2 << 20;
+  static constexpr size_t kHugePage = 2 << 20;
+  // Memory is committed in multiples of this, which is a multiple of every usual page size.
+  static constexpr size_t kCommit = 64 << 10;
 
-  bool mapped() const { return bytes() >= 64 * 1024; }
+  static T* checked(void* memory) {
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    return static_cast<T*>(memory);
+  }
+
+  bool mapped() const { return bytes() >= 64 << 10; }
+  u8* address(size_t offset) const { return reinterpret_cast<u8*>(data_) + offset; }
 
   T* data_ = nullptr;
-  size_t size_ = 0, committed_ = 0;
+  size_t size_ = 0;
+  // These count the leading bytes that have been committed, and that have been given back.
+  size_t committed_ = 0, released_ = 0;
 };
+
+// Calls `release_part` on each argument, and returns whether any of them has more left.
+template <class... Owners>
+bool release_parts(Owners&... owners) {
+  return (0 + ... + owners.release_part()) != 0;
+}
 
 }  // namespace kvatlas

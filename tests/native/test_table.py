@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from kvatlas._native import Chain, Snapshot, Table
+from kvatlas._native import Chain, Table
 
 
 def pack(values):
@@ -18,9 +18,8 @@ def chain_of(hashes, parent_key):
 
 def contents(table, holder):
     """Return each label's key and number of copies, as a snapshot reports them."""
-    snapshot = Snapshot(0)
+    snapshot = table.snapshot(holder, 0)
     found = {}
-    table.snapshot(holder, 0, snapshot)
     while run := snapshot.next_run(7):
         labels, hashes, _, key, _, _, copies = run
         run_keys = array("Q", Chain.from_hashes(hashes, key, 0, True).keys())
@@ -109,20 +108,105 @@ def test_a_dropped_holder_leaves_nothing_to_the_next():
     assert table.leading(chain) == [0]
 
 
-def test_a_large_table_that_grows_into_preallocated_memory_loses_nothing():
+def tidy_up(table):
+    """Finish the table's pending work, and return how many steps that took."""
+    return sum(iter(lambda: table.tidy(1024), False))
+
+
+def long_runs(count):
+    """Return sequences of 500 blocks, each as its packed labels and its chain."""
     rng = random.Random(0)
+    runs = [rng.randbytes(8 * 500) for _ in range(count)]
+    return [(run, Chain.from_hashes(run, 0, 0, False)) for run in runs]
+
+
+def test_a_large_holder_is_cleared_at_once_and_freed_in_steps():
     table = Table()
     small, large = table.add_holder(), table.add_holder()
-    runs = [rng.randbytes(8 * 500) for _ in range(700)]
-    chains = [Chain.from_hashes(run, 0, 0, False) for run in runs]
-    table.store(small, runs[0], None, chains[0], 0)
-    for run, chain in zip(runs, chains, strict=True):
-        table.store(large, run, None, chain, 0)
-        table.anticipate(large, True)
-    assert {table.leading(chain)[large] for chain in chains} == {500}
-    snapshot = Snapshot(table.places(large) - 9)
-    assert sum(iter(snapshot.warm, False)) > 1
-    table.snapshot(large, 0, snapshot)
+    runs = long_runs(1200)
+    table.store(small, runs[0][0], None, runs[0][1], 0)
+    for labels, chain in runs:
+        table.store(large, labels, None, chain, 0)
+    assert {table.leading(chain)[large] for _, chain in runs} == {500}
+    full = table.bytes_used()
+    assert full < 62 * 1200 * 500
+
     table.clear(large)
-    assert [table.leading(chain) for chain in chains[:2]] == [[500, 0], [0, 0]]
-    assert [run[0] for run in iter(lambda: snapshot.next_run(500), None)] == runs
+    table.store(large, runs[1][0], None, runs[1][1], 0)
+    expected = [[500, 0], [0, 500]] + [[0, 0]] * 1198
+    assert [table.leading(chain) for _, chain in runs] == expected
+    assert table.bytes_used() > full * 0.9
+    assert tidy_up(table) > 100
+    assert table.bytes_used() < full / 200
+    assert [table.leading(chain) for _, chain in runs] == expected
+
+
+def test_a_large_holder_gives_back_the_memory_between_its_remaining_blocks():
+    table = Table()
+    holder = table.add_holder()
+    runs = long_runs(1200)
+    for labels, chain in runs:
+        table.store(holder, labels, None, chain, 7)
+    full = table.bytes_used()
+    for number, (labels, _) in enumerate(runs):
+        if number % 10:
+            table.remove(holder, labels)
+    tidy_up(table)
+    assert table.bytes_used() < full / 3
+    assert [table.leading(chain)[holder] for _, chain in runs] == ([500] + [0] * 9) * 120
+    snapshot = table.snapshot(holder, 0)
+    found = [(run[0], run[4]) for run in iter(lambda: snapshot.next_run(500), None)]
+    assert sorted(found) == sorted((labels, 7) for labels, _ in runs[::10])
+
+
+def test_a_snapshot_outlives_a_clear_and_its_table():
+    table = Table()
+    holder = table.add_holder()
+    runs = long_runs(20)
+    for labels, chain in runs:
+        table.store(holder, labels, None, chain, 0)
+    snapshot = table.snapshot(holder, 0)
+    table.remove(holder, runs[3][0])
+    table.clear(holder)
+    tidy_up(table)
+    del table
+    found = [run[0] for run in iter(lambda: snapshot.next_run(500), None)]
+    assert found == [labels for labels, _ in runs]
+
+
+def test_stores_alone_free_what_repeated_clears_leave_behind():
+    table = Table()
+    holder = table.add_holder()
+    runs = long_runs(10)
+    used = []
+    for _ in range(100):
+        for labels, chain in runs:
+            table.store(holder, labels, None, chain, 0)
+        used.append(table.bytes_used())
+        table.clear(holder)
+    assert max(used) < 2 * used[0]
+
+
+def test_a_parent_is_kept_until_the_last_of_very_many_children_is_removed():
+    table = Table()
+    holder = table.add_holder()
+    table.store(holder, pack([0]), None, chain_of([0], 0), 0)
+    children = range(1, 10_000)
+    for label in children:
+        table.store(holder, pack([label]), 0, chain_of([label], keys([0])[0]), 0)
+    table.remove(holder, pack([0]))
+    for label in children:
+        assert table.describe(holder, label)[0] == 0
+        table.remove(holder, pack([label]))
+    table.store(holder, pack([0]), None, chain_of([5], 0), 0)
+    assert table.snapshot(holder, 0).next_run(9)[0] == pack([0])
+    assert table.size(holder) == 1
+
+
+def test_copies_beyond_the_limit_are_not_counted():
+    table = Table()
+    holder = table.add_holder()
+    for _ in range(2):
+        table.store(holder, pack([1]), None, chain_of([10], 0), 0)
+        table.multiply(holder, pack([1]), array("I", [2**32 - 1]).tobytes())
+    assert contents(table, holder)[1][1] == 2**20 - 1

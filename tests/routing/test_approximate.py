@@ -1,5 +1,8 @@
 """Routing to workers that publish no events."""
 
+import random
+
+import numpy as np
 from msgspec.structs import replace
 
 from kvatlas.routing import approximate
@@ -70,3 +73,25 @@ def test_only_the_newest_prompts_are_kept(monkeypatch):
     for first in range(0, 10_000, 1000):
         serve(fleet, "a", tokens(first), cached=None)
     assert [credited(fleet, tokens(n), 1) for n in (6000, 7000, 9000)] == [[0], [512], [512]]
+
+
+def test_many_expired_prompts_are_dropped_over_several_calls():
+    index = approximate.ApproximateIndex()
+    rng = random.Random(0)
+    slots = np.arange(100)
+    old = [rng.randbytes(8 * 500) for _ in slots]
+    fresh = rng.randbytes(8 * 500)
+    for slot, keys in enumerate(old):
+        index.add(slot, keys, None, 0)
+        if slot % 2:
+            index.add(slot, fresh, None, 10)
+
+    def remembered():
+        return sum(index.leading_keys(keys, slots) is not None for keys in old)
+
+    index.expire_if_due(LIFETIME_SECONDS)
+    assert 50 < remembered() < 100
+    for _ in range(10):
+        index.expire_if_due(LIFETIME_SECONDS)
+    assert remembered() == 0
+    assert index.leading_keys(fresh, slots).tolist() == [0, 500] * 50

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from kvatlas.feeds.recovery import RecoveryDriver, RecoverySources
 from kvatlas.feeds.throttled_log import ThrottledLog
+from kvatlas.feeds.tidying import keep_tidy
 from kvatlas.index import Index
 
 _log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Subscription:
         self._on_batches = on_batches
         self._recovery_driver: RecoveryDriver | None = None
         self._warnings = ThrottledLog(_log, f"worker {worker}")
+        keep_tidy(index)
 
     def describe(self) -> dict[str, object]:
         """Return the fields that every server's `/workers` gives for a stream."""

@@ -12,6 +12,9 @@ from kvatlas.index.worker_index import WorkerIndex
 from kvatlas.keys.dynamo import SaltScheme, check_block_size, hash_chain
 from kvatlas.scope import Prompt
 
+_TIDY_BLOCKS = 1024
+"""One call of `Index.tidy` does as much work as the removal of this many blocks would."""
+
 
 class _WorkersByName(dict[str, WorkerIndex]):
     """This dictionary explains the remedy when a worker is missing."""
@@ -125,6 +128,14 @@ class Index:
         """Drop an adapter's blocks, because the worker has loaded other weights under its name."""
         self._workers[worker].drop_adapter(name)
 
+    def tidy(self) -> bool:
+        """Do about a millisecond of freeing memory, and return whether there was any to do.
+
+        The blocks of a cleared or removed worker are gone at once, but their memory is freed in
+        steps. `feed` takes those steps too, so this is needed only while no events arrive.
+        """
+        return self._table.tidy(_TIDY_BLOCKS)
+
     def match(self, prompt: Prompt) -> dict[str, Match]:
         """Return how much of a prompt each worker of its model has cached. Nothing is changed."""
         if not isinstance(prompt, Prompt):
@@ -144,6 +155,9 @@ class Index:
     def worker(self, worker: str) -> WorkerIndex:
         """Return one worker's part of the index. This is not a stable interface."""
         return self._workers[worker]
+
+    def has_workers(self) -> bool:
+        return bool(self._workers)
 
     def has_worker(self, worker: str) -> bool:
         return worker in self._workers

@@ -5,7 +5,6 @@ dropping an adapter, and marking a view as partial. `event_applier.py` adds bloc
 """
 
 from collections import Counter
-from collections.abc import Generator
 
 from kvatlas._native import Chain, Table
 from kvatlas.engines import DEFAULT_ENGINE
@@ -14,7 +13,7 @@ from kvatlas.events.model import Layers, Removed, Tier, Watermark
 from kvatlas.index.answers import Counts
 from kvatlas.index.cache_layout import DEFAULT_LAYERS, UNKNOWN_KIND, CacheLayout, Report
 from kvatlas.index.journal.recorder import JournalRecorder
-from kvatlas.index.journal.snapshot import RankSnapshot, SnapshotBuffers, allocate_buffers
+from kvatlas.index.journal.snapshot import RankSnapshot
 from kvatlas.index.rank import Rank
 from kvatlas.keys.dynamo import MAX_BLOCK_SIZE, BlockSpec, adapter_id, model_root
 
@@ -181,20 +180,5 @@ class WorkerBlocks:
         warns = size != old_size and self.recorder is None
         layout.resize(block_spec, match_unit, warning if warns else None)
 
-    def anticipate_growth(self, rank: Rank, *, growing: bool) -> None:
-        """Tell the table whether a recovery is filling a rank.
-
-        Call this between the pieces of a recovery, to shorten the pauses in which the table grows.
-        """
-        for holder in rank.holders.values():
-            self.table.anticipate(holder, growing)
-
-    def allocate_snapshot_buffers(self) -> Generator[bytes, None, SnapshotBuffers]:
-        return allocate_buffers(self.table, self.ranks)
-
-    def snapshot(
-        self, rank: Rank, watermark: Watermark, buffers: SnapshotBuffers | None = None
-    ) -> RankSnapshot:
-        return RankSnapshot(
-            self.table, self.layout, self.model_root, rank, watermark, buffers or {}
-        )
+    def snapshot(self, rank: Rank, watermark: Watermark) -> RankSnapshot:
+        return RankSnapshot(self.table, self.layout, self.model_root, rank, watermark)

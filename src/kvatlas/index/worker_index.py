@@ -10,7 +10,7 @@ from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.events.model import Batch, MalformedError, Removed
 from kvatlas.index.answers import Counts, Status, View
 from kvatlas.index.event_applier import EventApplier
-from kvatlas.index.journal.snapshot import RankSnapshot, SnapshotBuffers
+from kvatlas.index.journal.snapshot import RankSnapshot
 from kvatlas.index.rank import Rank
 from kvatlas.index.rank_shape import RankShape
 from kvatlas.index.recovery.sources import RecoverySourceKind
@@ -218,10 +218,10 @@ class WorkerIndex:
             counts=copy(self.counts),
         )
 
-    def snapshots(self, buffers: SnapshotBuffers | None = None) -> list[RankSnapshot]:
-        """Copy the blocks of each rank whose stream is not blocked."""
+    def snapshots(self) -> list[RankSnapshot]:
+        """Take a snapshot of each rank whose stream is not blocked."""
         return [
-            self.blocks.snapshot(stream.rank, stream.watermark(), buffers)
+            self.blocks.snapshot(stream.rank, stream.watermark())
             for stream in self._streams
             if stream.blocked_reason is None
         ]

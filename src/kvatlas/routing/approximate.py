@@ -17,6 +17,10 @@ MAX_KEYS = 1 << 18
 """The limit for each target, counting a prefix as often as it was sent."""
 
 _FEWEST_KEYS_TO_LEARN_FROM = 16
+_KEYS_PER_EXPIRY = 1 << 13
+"""One call drops about this many expired keys, which takes a millisecond."""
+_KEYS_PER_CLEAR = 128
+"""Clearing a slot takes about as long as dropping this many keys."""
 
 
 @dataclass(slots=True)
@@ -63,13 +67,24 @@ class ApproximateIndex:
             self._slots[slot] = _SentPrompts()
 
     def expire_if_due(self, now: float) -> None:
-        """Drop the prompts that have expired. This visits every slot, so it runs once a second."""
+        """Drop the prompts that have expired. This visits every slot, so it runs once a second.
+
+        If very many have expired, as after a quiet spell, the following calls drop the rest.
+        """
         if now < self._next_expiry:
             return
-        self._next_expiry = now + 1
+        work = 0
         for slot, sent in enumerate(self._slots):
             while sent.prompts and sent.prompts[0][0] <= now:
-                self._drop_oldest(slot)
+                if work >= _KEYS_PER_EXPIRY:
+                    return
+                if sent.prompts[-1][0] <= now:
+                    work += len(sent.prompts) + _KEYS_PER_CLEAR
+                    self.forget(slot)
+                    break
+                work += self._drop_oldest(slot)
+        if not self._table.tidy(_KEYS_PER_CLEAR):
+            self._next_expiry = now + 1
 
     def _learn_from_miss(self, slot: int, chain: Chain, keys: bytes, cached_keys: int) -> None:
         """Forget older prompts too if the engine has evicted most of this one, as LRU implies."""
@@ -84,8 +99,11 @@ class ApproximateIndex:
             for _ in range(newest + 1):
                 self._drop_oldest(slot)
 
-    def _drop_oldest(self, slot: int) -> None:
+    def _drop_oldest(self, slot: int) -> int:
+        """Drop a slot's oldest prompt, and return what it counted towards the slot's limit."""
         sent = self._slots[slot]
         _, keys = sent.prompts.popleft()
         self._table.remove(slot, keys)
-        sent.key_count -= len(keys) // KEY_BYTES + 1
+        count = len(keys) // KEY_BYTES + 1
+        sent.key_count -= count
+        return count

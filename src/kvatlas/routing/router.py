@@ -206,9 +206,9 @@ class Router:
         return View.PARTIAL if worker_index is None else worker_index.view
 
     def _expire(self, now: float) -> None:
+        self._approximate.expire_if_due(now)
         if now >= self._next_expiry:
             self._next_expiry = now + _EXPIRY_INTERVAL_SECONDS
-            self._approximate.expire_if_due(now)
             self.ledger.expire_reports(now)
 
     def _end(self, request_id: int) -> _Routed:

@@ -8,7 +8,7 @@ from kvatlas.index.journal.journal import StreamJournal
 from kvatlas.web.http import JSON, Answer, HttpError, Request
 
 MAX_DUMPS = 2
-"""Only this many dumps are sent at once, because each holds a copy of a worker's blocks."""
+"""Only this many dumps are sent at once, because each may come to copy a worker's blocks."""
 
 _CHUNK_BYTES = 128 << 10
 _WRITE_SECONDS = 30
@@ -22,7 +22,7 @@ class Dumper:
         self._slots = asyncio.Semaphore(MAX_DUMPS)
 
     async def dump(self, request: Request, pieces: Iterable[bytes]) -> None:
-        """Stream a dump. `pieces` must be lazy, so that a waiting request holds no copy."""
+        """Stream a dump. `pieces` must be lazy, so that a waiting request holds no snapshot."""
         async with self._slots:
             await _send(request, pieces)
 
@@ -46,12 +46,12 @@ def _sequence_number(query: dict[str, str], name: str) -> int | None:
 
 
 async def _send(request: Request, pieces: Iterable[bytes]) -> None:
-    """Send the pieces in chunks, and let other tasks run after each chunk or empty piece."""
+    """Send the pieces in chunks, and let other tasks run after each chunk."""
     write = request.start_stream(200, JSON)
     chunk = bytearray()
     for piece in pieces:
         chunk += piece
-        if len(chunk) >= _CHUNK_BYTES or not piece:
+        if len(chunk) >= _CHUNK_BYTES:
             async with asyncio.timeout(_WRITE_SECONDS):
                 await write(bytes(chunk))
             chunk.clear()

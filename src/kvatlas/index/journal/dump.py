@@ -21,10 +21,7 @@ class DumpSection(NamedTuple):
 
 
 def dump_pieces(sections: Iterable[DumpSection]) -> Iterator[bytes]:
-    """Yield the body of a dump in pieces. An empty piece tells the caller to let other work run.
-
-    The blocks of each worker are copied in one step, when the dump reaches that worker.
-    """
+    """Yield the body of a dump in pieces, with each worker as it is when the dump reaches it."""
     yield b"{"
     for position, section in enumerate(sections):
         if position:
@@ -44,10 +41,7 @@ def _section_pieces(section: DumpSection) -> Iterator[bytes]:
         worker = get_worker()
         if worker is None:
             continue
-        buffers = yield from worker.blocks.allocate_snapshot_buffers()
-        if get_worker() is not worker:
-            continue
-        for snapshot in worker.snapshots(buffers):
+        for snapshot in worker.snapshots():
             ids = {"worker_id": worker_id, "dp_rank": snapshot.rank}
             streams.append(ids | watermark_fields(snapshot.watermark))
             for run in snapshot.runs():

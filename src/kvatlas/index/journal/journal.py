@@ -168,15 +168,12 @@ class StreamJournal(Journal):
         self.clear()
 
     def recover(self, start: int | None, end: int | None) -> Iterator[bytes]:
-        """Yield the answer to `/kv_recover`. At an empty piece, let other work run."""
+        """Yield the answer to `/kv_recover` in pieces."""
         stream = self._stream
-        buffers = None
-        if self.needs_dump(start, end):
-            buffers = yield from self._blocks.allocate_snapshot_buffers()
 
         def take_dump() -> Dump:
             watermark = stream.watermark()
-            return watermark, [self._blocks.snapshot(stream.rank, watermark, buffers)]
+            return watermark, [self._blocks.snapshot(stream.rank, watermark)]
 
         if stream.blocked_reason:
             error = f"the journal is not up to date: {stream.blocked_reason}"

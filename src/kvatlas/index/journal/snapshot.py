@@ -1,6 +1,6 @@
-"""A `RankSnapshot` copies a rank's blocks in one step, so that a dump can read them slowly."""
+"""A `RankSnapshot` keeps a rank's blocks as they were at one moment, for a dump to read slowly."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -12,36 +12,16 @@ from kvatlas.index.rank import Rank
 MAX_RUN = 1024
 """A run in a dump has at most this many blocks."""
 
-SnapshotBuffers = dict[int, Snapshot]
-"""This maps each holder to an empty native snapshot that has room for its blocks."""
-
-
-def allocate_buffers(
-    table: Table, ranks: Iterable[Rank]
-) -> Generator[bytes, None, SnapshotBuffers]:
-    """Allocate and touch the memory for snapshots in small steps, so that the copy is quick.
-
-    An empty piece is yielded after each step, at which the caller lets other work run.
-    """
-    holders = [holder for rank in ranks for _, holder in rank.all_holders()]
-    buffers = {holder: Snapshot(table.places(holder)) for holder in holders}
-    for buffer in buffers.values():
-        while buffer.warm():
-            yield b""
-    return buffers
-
 
 class RankSnapshot:
-    """This is a copy of one rank's blocks at the position `watermark` in its stream."""
+    """This has one rank's blocks at the position `watermark` in its stream.
+
+    A block is copied only if it changes while the snapshot exists. Until the snapshot has been read
+    or dropped, the memory of the rank's blocks is not given back.
+    """
 
     def __init__(
-        self,
-        table: Table,
-        layout: CacheLayout,
-        model_root: int,
-        rank: Rank,
-        watermark: Watermark,
-        buffers: SnapshotBuffers,
+        self, table: Table, layout: CacheLayout, model_root: int, rank: Rank, watermark: Watermark
     ) -> None:
         self.rank = rank.number
         self.watermark = watermark
@@ -58,11 +38,9 @@ class RankSnapshot:
         self._adapter_engine_ids = {
             adapter: sorted(engine_ids) for adapter, engine_ids in rank.adapter_engine_ids.items()
         }
-        self._copies: list[tuple[Run, Snapshot]] = []
+        self._holders: list[tuple[Run, Snapshot]] = []
         """For each holder, this has the fields that all its runs share, and its blocks."""
         for (group, tier), holder in rank.all_holders():
-            copy = buffers.pop(holder) if holder in buffers else Snapshot(0)
-            table.snapshot(holder, model_root, copy)
             default_layers = Layers(group, UNKNOWN_KIND) if group else DEFAULT_LAYERS
             layers = layout.groups.get(group, default_layers)
             template = replace(self._empty_run, tier=tier, layers=layers)
@@ -70,7 +48,7 @@ class RankSnapshot:
             if tier in rank.persistent_tiers:
                 template.lasting = rank.chunk_blocks
                 template.outlasted = rank.kept_through_clear
-            self._copies.append((template, copy))
+            self._holders.append((template, table.snapshot(holder, model_root)))
 
     def runs(self) -> Iterator[Run]:
         """Yield the blocks as runs. This consumes the snapshot, so it can be called only once.
@@ -79,9 +57,9 @@ class RankSnapshot:
         """
         for layers in self._groups:  # A reader must learn of every group, even if it is empty.
             yield replace(self._empty_run, layers=layers)
-        while self._copies:
-            template, copy = self._copies.pop(0)
-            while (found := copy.next_run(MAX_RUN)) is not None:
+        while self._holders:
+            template, blocks = self._holders.pop(0)
+            while (found := blocks.next_run(MAX_RUN)) is not None:
                 run = replace(template)
                 run.labels, run.hashes, parent, key, run.salt_seed, run.adapter, run.copies = found
                 if parent is not None and not run.loose:

@@ -291,7 +291,6 @@ class EventStream:
                 # The batch of another rank takes up its number, but changes no blocks.
                 batch = Batch(batch.seq, None, (), frames=batch.frames)
             self._apply(batch)
-            self._blocks.anticipate_growth(self.rank, growing=self.blocked_reason is not None)
 
     def on_replay_end(self, fetch: Fetch) -> None:
         """Finish a replay, which may have had no batch from the requested start on."""
@@ -330,7 +329,6 @@ class EventStream:
         if self.on_fetch_progress(fetch):
             self._progress_at = self._now
             self._applier.apply(self.rank, events)
-            self._blocks.anticipate_growth(self.rank, growing=True)
 
     def on_dump_end(self, fetch: Fetch, watermark: Watermark) -> None:
         if not self.on_fetch_progress(fetch):
@@ -697,7 +695,6 @@ class EventStream:
             self.blocked_reason = None
             self.recovering = False
             self._fetch = None
-            self._blocks.anticipate_growth(self.rank, growing=False)
             self._report(None)
 
     def _on_recovery_timeout(self) -> None:
