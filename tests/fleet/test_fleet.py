@@ -51,7 +51,7 @@ async def test_an_adapter_is_usable_as_soon_as_it_is_loaded(cluster):
 
 async def test_requests_for_unknown_models_share_their_polls(cluster):
     engine = await cluster.engine()
-    gateway = await cluster.gateway(engine, poll_seconds=60)
+    gateway = await cluster.gateway(engine, poll_seconds=0.5)
     replies = await asyncio.gather(*(gateway.ask(model=str(n), prompt="a") for n in range(50)))
     assert {reply.status for reply in replies} == {404}
     assert engine.polls < 10

@@ -10,7 +10,9 @@ from msgspec import Raw, Struct
 from kvatlas._native import tokens_from_json
 from kvatlas.api import completions, embeddings, responses
 from kvatlas.api.inputs import Rendered
-from kvatlas.clients.session import as_payload, describe_error
+from kvatlas.clients.session import CONNECT_SECONDS, as_payload, describe_error, is_out_of_resources
+from kvatlas.clients.timeouts import LagFreeTimeout
+from kvatlas.clients.upstream import ConnectionPool, UpstreamError, UpstreamFault
 from kvatlas.engines import engine_of_models
 from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
@@ -18,6 +20,7 @@ from kvatlas.scope import Media, Prompt, Scope
 
 _CALL_SECONDS = 5.0
 _RENDER_SECONDS = 20.0
+_NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 _TRY_AGAIN_STATUSES = (408, 429)
 _T = TypeVar("_T")
 
@@ -25,10 +28,19 @@ _T = TypeVar("_T")
 class EngineError(Exception):
     """A call to an engine failed. `status` is the engine's answer, if it gave one."""
 
-    def __init__(self, message: str, status: int | None = None, *, timed_out: bool = False) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        *,
+        timed_out: bool = False,
+        is_local: bool = False,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.timed_out = timed_out
+        self.is_local = is_local
+        """This process was too busy or out of sockets, so the error says nothing of the engine."""
 
     @property
     def may_pass(self) -> bool:
@@ -64,8 +76,15 @@ class _RenderAnswer(Struct):
 class EngineClient:
     """An HTTP client for one engine. A call that fails raises EngineError."""
 
-    def __init__(self, session: aiohttp.ClientSession, base_url: str) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        base_url: str,
+        poll_connections: ConnectionPool | None = None,
+    ) -> None:
+        """Plain GET requests use `poll_connections` if given, which costs far less CPU."""
         self.base_url = base_url
+        self._poll_connections = poll_connections
         self._session = session
 
     async def models(self) -> dict[ServedModel, dict[str, Any]]:
@@ -166,27 +185,45 @@ class EngineClient:
             headers["authorization"] = authorization
         if self._session.closed:
             raise EngineError("the worker has left")
-        timeout = aiohttp.ClientTimeout(total=seconds or _CALL_SECONDS)
+        seconds = seconds or _CALL_SECONDS
+        timeout = LagFreeTimeout(seconds)
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                self.base_url + path,
-                data=None if body is None else as_payload(body),
-                headers=headers,
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
-                if response.status == 200:
-                    return await response.read()
+            async with timeout:
+                status, answer = await self._send(path, headers, body)
         except TimeoutError:
-            message = f"{path} gave no answer in {timeout.total} s"
-            raise EngineError(message, timed_out=True) from None
+            raise EngineError(f"{path} gave no answer in {seconds} s", timed_out=True) from None
         except aiohttp.ClientError as error:
-            raise EngineError(describe_error(error)) from None
-        message = f"{path} answered {response.status}"
-        if response.status == 401:
+            is_local = is_out_of_resources(error) or timeout.has_lagged
+            raise EngineError(describe_error(error), is_local=is_local) from None
+        except UpstreamError as error:
+            is_local = error.fault is UpstreamFault.EXHAUSTED or timeout.has_lagged
+            # The pool has a timeout of its own for connecting.
+            timed_out = not is_local and timeout.seconds_passed >= 0.99 * CONNECT_SECONDS
+            raise EngineError(str(error), timed_out=timed_out, is_local=is_local) from None
+        if status == 200:
+            return answer
+        message = f"{path} answered {status}"
+        if status == 401:
             message += "; give kvatlas its API key with --worker-key"
-        raise EngineError(message, response.status)
+        raise EngineError(message, status)
+
+    async def _send(
+        self, path: str, headers: Mapping[str, str], body: bytes | None
+    ) -> tuple[int, bytes]:
+        """Return the status of the answer, and its body if the status is 200."""
+        if self._poll_connections is not None and body is None and not headers:
+            with await self._poll_connections.send("GET", path, headers, b"") as connection:
+                answer = await connection.read() if connection.status == 200 else b""
+                return connection.status, answer
+        async with self._session.request(
+            "GET" if body is None else "POST",
+            self.base_url + path,
+            data=None if body is None else as_payload(body),
+            headers=headers,
+            timeout=_NO_TIMEOUT,
+            allow_redirects=False,
+        ) as response:
+            return response.status, await response.read() if response.status == 200 else b""
 
 
 def _read_rendered(answer: bytes) -> Rendered:

@@ -1,5 +1,6 @@
 """Makes the aiohttp sessions for kvatlas's own calls, and puts their errors into words."""
 
+import errno
 import io
 import os
 import ssl
@@ -14,6 +15,7 @@ KEEP_ALIVE_SECONDS = 3
 
 _CONNECT_TIMEOUT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _MAX_SINGLE_WRITE_BYTES = 256 << 10
+_LOCAL_RESOURCE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 def new_session(
@@ -35,6 +37,11 @@ def new_session(
 def as_payload(body: bytes) -> bytes | io.BytesIO:
     """Wrap a large body so that aiohttp sends it in pieces, and does not block the event loop."""
     return body if len(body) <= _MAX_SINGLE_WRITE_BYTES else io.BytesIO(body)
+
+
+def is_out_of_resources(error: Exception) -> bool:
+    """Tell whether an error shows that this process has run out of file descriptors or memory."""
+    return getattr(error, "errno", None) in _LOCAL_RESOURCE_ERRORS
 
 
 def describe_error(error: Exception) -> str:

@@ -5,7 +5,6 @@ chunks on is most of a gateway's work, and a general HTTP client cannot do it th
 """
 
 import asyncio
-import errno
 import socket
 import time
 from collections import deque
@@ -17,7 +16,12 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from kvatlas.clients.credentials import Credentials
-from kvatlas.clients.session import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, cannot_connect
+from kvatlas.clients.session import (
+    CONNECT_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    cannot_connect,
+    is_out_of_resources,
+)
 
 MAX_ANSWER_BYTES = 512 << 20
 """The limit for a response that is read whole. A stream has no limit."""
@@ -25,7 +29,6 @@ MAX_ANSWER_BYTES = 512 << 20
 _MAX_HEAD_BYTES = 1 << 20
 _CLOSE_RACE_SECONDS = 0.1
 """A reused connection that fails this soon may have been closed as idle before the request came."""
-_LOCAL_RESOURCE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
 """A host that vanishes sends no FIN. With these options, TCP notices in about ten seconds."""
 
@@ -357,7 +360,7 @@ class ConnectionPool:
                     lambda: UpstreamConnection(self), self._host, self._port, ssl=self._tls
                 )
         except OSError as error:
-            is_local = error.errno in _LOCAL_RESOURCE_ERRORS
+            is_local = is_out_of_resources(error)
             fault = UpstreamFault.EXHAUSTED if is_local else UpstreamFault.CONNECT_FAILED
             raise UpstreamError(fault, cannot_connect(error)) from None
         return connection

@@ -11,6 +11,8 @@ from kvatlas.engines.adapter import MetricNames
 _START_TIME = "process_start_time_seconds"
 _MAX_VALUE = 1e30
 _MAX_REQUESTS = 10_000_000
+_CACHED_SERIES = 4096
+_MAX_CACHED_BYTES = 4096
 
 
 class MetricSample(NamedTuple):
@@ -45,18 +47,17 @@ def read_samples(text: bytes, names: tuple[str, ...]) -> list[MetricSample]:
 
     An engine's metrics have thousands of lines, so only the wanted lines reach the parser.
     """
-    # An engine that embeds the index or the cache need not install prometheus_client.
-    from prometheus_client.parser import text_string_to_metric_families
-
     samples = []
-    for line in _lines_named(names).findall(b"\n" + text):
+    for series, number in _lines_named(names).findall(b"\n" + text):
+        parse = _parse_series if len(series) <= _MAX_CACHED_BYTES else _parse_series.__wrapped__
+        parsed = parse(series)
         try:
-            [family] = text_string_to_metric_families(line.decode())
-            [sample] = family.samples
-        except (ValueError, IndexError):
+            value = float(number)
+        except ValueError:
             continue
-        if 0 <= sample.value < _MAX_VALUE:
-            samples.append(MetricSample(sample.name, sample.labels, float(sample.value)))
+        if parsed is not None and 0 <= value < _MAX_VALUE:
+            name, labels = parsed
+            samples.append(MetricSample(name, labels.copy(), value))
     return samples
 
 
@@ -107,5 +108,20 @@ def read_hit_totals(text: bytes, candidates: Iterable[MetricNames]) -> HitTotals
 
 @functools.cache
 def _lines_named(names: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Return a pattern that finds each sample's name with its labels, and then its value."""
     alternatives = b"|".join(re.escape(name.encode()) for name in names)
-    return re.compile(rb"\n((?:%b)[{ ][^\r\n]*)" % alternatives)
+    return re.compile(rb"\n((?:%b)(?: *\{[^\r\n]*\}|(?= )))[ \t]*([^\s]+)" % alternatives)
+
+
+@functools.lru_cache(maxsize=_CACHED_SERIES)
+def _parse_series(series: bytes) -> tuple[str, dict[str, str]] | None:
+    """Return a sample's name and labels, which every scrape repeats, or None if malformed."""
+    # An engine that embeds the index or the cache need not install prometheus_client.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    try:
+        [family] = text_string_to_metric_families(f"{series.decode()} 0")
+        [sample] = family.samples
+    except (ValueError, IndexError):
+        return None
+    return sample.name, sample.labels

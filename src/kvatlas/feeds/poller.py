@@ -8,11 +8,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 import aiohttp
 
 from kvatlas.clients.credentials import Credentials
-from kvatlas.clients.session import describe_error, new_session
+from kvatlas.clients.session import describe_error, is_out_of_resources, new_session
+from kvatlas.clients.timeouts import LagFreeTimeout
 from kvatlas.events.model import MalformedError
 from kvatlas.events.trtllm import split_events
 from kvatlas.feeds.recovery import RecoverySources
@@ -25,11 +27,19 @@ MAX_ANSWER_BYTES = 256 << 20
 
 _IDLE_SECONDS = 0.02
 _RETRY_SECONDS = 0.5
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2, sock_read=30)
+_LONGEST_IDLE_SECONDS = 0.5
+_POLLERS_AT_FULL_SPEED = 8
+_ANSWER_SECONDS = 30.0
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2)
 
 
 class PollingSubscription(Subscription):
-    """This subscription polls a URL, and pauses briefly after an answer without events."""
+    """This subscription polls a URL, and pauses briefly after an answer without events.
+
+    The pause is longer if there are many such subscriptions. `catch_up` ends it at once.
+    """
+
+    _running: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -60,20 +70,39 @@ class PollingSubscription(Subscription):
         super().close()
 
     async def _run(self, credentials: Credentials) -> None:
-        async with new_session(credentials, _TIMEOUT) as session:
-            while True:
-                self._poll_requested.clear()
-                this_poll_done = self._next_poll_done
-                self._next_poll_done = asyncio.Event()
-                try:
-                    messages = await self._fetch(session)
-                    await self._feed(messages)
-                    pause = 0 if messages else _IDLE_SECONDS
-                except (aiohttp.ClientError, OSError, MalformedError) as error:
-                    self._on_poll_failed(error)
-                    pause = _RETRY_SECONDS
-                this_poll_done.set()
-                await _wait_at_most(self._poll_requested, pause)
+        PollingSubscription._running += 1
+        try:
+            async with new_session(credentials, _TIMEOUT) as session:
+                while True:
+                    self._poll_requested.clear()
+                    this_poll_done = self._next_poll_done
+                    self._next_poll_done = asyncio.Event()
+                    pause = await self._poll(session)
+                    this_poll_done.set()
+                    await _wait_at_most(self._poll_requested, pause)
+        finally:
+            PollingSubscription._running -= 1
+
+    async def _poll(self, session: aiohttp.ClientSession) -> float:
+        """Fetch and apply the new events, and return how long to pause."""
+        timeout = LagFreeTimeout(_ANSWER_SECONDS)
+        try:
+            async with timeout:
+                messages = await self._fetch(session)
+            await self._feed(messages)
+        except (aiohttp.ClientError, OSError, MalformedError) as error:
+            # If this process could not connect for reasons of its own, no event has been lost.
+            was_too_busy = isinstance(error, aiohttp.ConnectionTimeoutError) and timeout.has_lagged
+            lacks_sockets = isinstance(error, aiohttp.ClientConnectorError) and is_out_of_resources(
+                error
+            )
+            if not (was_too_busy or lacks_sockets):
+                self._on_poll_failed(error)
+            return _RETRY_SECONDS
+        if messages:
+            return 0
+        slowdown = max(self._running / _POLLERS_AT_FULL_SPEED, 1)
+        return min(slowdown * _IDLE_SECONDS, _LONGEST_IDLE_SECONDS)
 
     async def _fetch(self, session: aiohttp.ClientSession) -> list[list[bytes]]:
         """Poll once, and return the events of the answer as separate messages."""

@@ -37,6 +37,8 @@ class TopicDemux(ZmqReceiver):
         """This is called with a pod and a model that have no subscription, and may create one."""
         self.publishers = 0
         """This many engines are connected."""
+        self.unconnected: set[PodSubscription] = set()
+        """A new connection on the socket may be that of any of these subscriptions."""
         self._broken_descriptors: set[int] = set()
         self._changed: set[PodSubscription] = set()
         """These subscriptions have had a message or a new connection during the current slice."""
@@ -127,7 +129,7 @@ class TopicDemux(ZmqReceiver):
     def _on_connection_event(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.publishers += 1
-            self._changed.update(self._all_subscriptions())
+            self._changed.update(self.unconnected)
         elif event == zmq.EVENT_DISCONNECTED:
             if self.publishers and not self._handshake_failed:
                 self.publishers -= 1
@@ -215,6 +217,10 @@ class PodSubscription(Subscription):
             self.worker.on_connect()
         elif not self._demux.publishers:
             self.connected.clear()
+        if self.connected.is_set():
+            self._demux.unconnected.discard(self)
+        else:
+            self._demux.unconnected.add(self)
         self._after_slice()
         if lost and self.on_break is not None:
             self.on_break()
@@ -223,6 +229,7 @@ class PodSubscription(Subscription):
         super().close()
         same_pod = self._demux.subscriptions[self.pod]
         same_pod.remove(self)
+        self._demux.unconnected.discard(self)
         if not same_pod:
             del self._demux.subscriptions[self.pod]
         self._demux.close_if_idle()

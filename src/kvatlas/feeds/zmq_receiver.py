@@ -1,19 +1,18 @@
 """`ZmqReceiver` reads a ZMQ SUB socket on the event loop, and monitors its connections.
 
-A socket is read when the loop finds it ready, for one bounded slice at a time. So a busy engine
-delays neither the other engines nor a query.
+A socket is read when the loop finds it ready, and all sockets share one budget of time. So busy
+engines, however many, delay neither the other engines nor a query for long.
 """
 
 import asyncio
 import itertools
-import time
 from abc import ABC, abstractmethod
 
 import zmq
 
 from kvatlas.feeds.endpoint import Endpoint, Side
 from kvatlas.feeds.sockets import MAX_MESSAGE_BYTES, shared_context
-from kvatlas.feeds.time_slicing import SLICE_SECONDS
+from kvatlas.feeds.time_slicing import WorkBudget
 
 # A longer backlog waits in TCP and at the engine, which keeps 100,000 batches.
 _QUEUED_MESSAGES = 100
@@ -53,7 +52,8 @@ class ZmqReceiver(ABC):
     def _start_receiving(self, endpoint: Endpoint) -> bool:
         """Open the socket, and return whether it bound the endpoint. A failure raises OSError."""
         self._loop = asyncio.get_running_loop()
-        self._next_slice: asyncio.Handle | None = None
+        self._budget = WorkBudget.of_running_loop()
+        self._is_receiving = True
         self._awaiting_handshake: set[int] = set()
         """These connections have been accepted since the last successful handshake."""
         opened: list[zmq.Socket[bytes]] = []
@@ -71,12 +71,13 @@ class ZmqReceiver(ABC):
         self._loop.add_reader(self._socket.fileno(), self._read_socket)
         self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
         # ZMQ's descriptors signal only changes, so both sockets are also read once at the start.
-        self._next_slice = self._loop.call_soon(self._first_read)
+        self._first_read = self._loop.call_soon(self._read_monitor)
         return bound
 
     def _stop_receiving(self) -> None:
-        if self._next_slice is not None:
-            self._next_slice.cancel()
+        self._is_receiving = False
+        self._first_read.cancel()
+        self._budget.cancel(self._read_slice)
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             self._loop.remove_reader(socket.fileno())
@@ -101,21 +102,13 @@ class ZmqReceiver(ABC):
         self._socket.connect(endpoint.address)
         return False
 
-    def _first_read(self) -> None:
-        self._next_slice = None
-        self._read_monitor()
-
     def _read_socket(self) -> None:
-        """Read a slice now, unless the next slice is scheduled already."""
-        if self._next_slice is None:
-            self._read_slice()
+        self._budget.run(self._read_slice)
 
-    def _read_slice(self) -> None:
-        self._next_slice = None
-        drained = self._receive_until(time.monotonic() + SLICE_SECONDS)
-        if not drained:
-            self._next_slice = self._loop.call_soon(self._read_slice)
+    def _read_slice(self, deadline: float) -> bool:
+        drained = self._receive_until(deadline)
         self._on_slice_end(drained=drained)
+        return drained or not self._is_receiving  # A callback may have closed the socket.
 
     def _read_monitor(self) -> None:
         while self._monitor.poll(0):

@@ -1,24 +1,21 @@
-"""Polling the workers, and keeping the router's targets and loads up to date."""
+"""The workers of a gateway, whose state keeps the router's targets and loads up to date."""
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from kvatlas.fleet.models import ModelCatalog
+from kvatlas.fleet.polling import Polling
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.fleet.shared_events import SharedEvents
 from kvatlas.fleet.traffic import Carrier, Traffic
 from kvatlas.fleet.worker import Worker
 from kvatlas.index import Index
 from kvatlas.routing.router import Router
 from kvatlas.routing.types import Target
 
-_log = logging.getLogger(__name__)
-_EXTRA_POLL_SPACING_SECONDS = 0.1
-_POLL_WAIT_SECONDS = 2.0
 _PREFILL_MARGIN = 4
 """A prefill may take this many times as long as the worker's measured rate suggests."""
 _SLOWEST_PREFILL_RATE = 100.0
@@ -52,17 +49,14 @@ class Fleet:
         self._settings = settings
         self._index = index
         self._router = router
-        self._targets: dict[Worker, list[Target]] = {}
-        self._polls: dict[Worker, asyncio.Task[None]] = {}
-        self._scrapes: dict[Worker, asyncio.Task[None]] = {}
-        self._cordoned: set[str] = set()
+        self._polling = Polling(self._poll, self._scrape)
+        self._shared_events = SharedEvents()
         self._closings: set[asyncio.Task[None]] = set()
-        self._poll_starts: dict[Worker, float] = {}
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """Poll every worker regularly. A slow worker does not hold up the others."""
-        poller = asyncio.create_task(self._poll_forever())
+        """Poll the workers regularly. `schedule` says how often."""
+        poller = asyncio.create_task(self._polling.run(self._settings.poll_seconds))
         try:
             yield
         finally:
@@ -72,60 +66,52 @@ class Fleet:
 
     def set_workers(self, specs: Sequence[WorkerSpec]) -> None:
         """Replace the workers. One that leaves gets no new request, and finishes those it has."""
-        before = {worker.spec: worker for worker in self.workers.values()}
-        # A worker stays cordoned when only its options change.
-        self._cordoned = {one.base_url for one in self.workers.values() if one.is_cordoned}
-        leaving = [before[spec] for spec in before.keys() - set(specs)]
+        wanted = {spec.url: spec for spec in specs}
+        staying = {url: one for url, one in self.workers.items() if wanted.get(url) == one.spec}
+        leaving = [worker for url, worker in self.workers.items() if url not in staying]
         for worker in leaving:
             self._close(worker)
-        self.workers = {spec.url: before.get(spec) or self._add(spec) for spec in specs}
-        self._publish_targets()
+        self._router.remove_workers(worker.url for worker in leaving)
+        # A worker stays cordoned when only its options change.
+        cordoned = {worker.base_url for worker in leaving if worker.is_cordoned}
+        self.workers = {
+            url: staying.get(url) or self._add(spec, is_cordoned=spec.base_url in cordoned)
+            for url, spec in wanted.items()
+        }
         for worker in leaving:
             for callback in self.on_leave:
                 callback(worker)
 
     async def wait_until_polled(self, workers: Sequence[Worker]) -> None:
         """Wait until these workers have been asked, whether or not they have answered."""
-        for tasks, timeout in (self._polls, None), (self._scrapes, _POLL_WAIT_SECONDS):
-            running = [tasks[worker] for worker in workers if worker in tasks]
-            if running:
-                await asyncio.wait(running, timeout=timeout)
+        await self._polling.wait_until_polled(workers)
 
     async def poll_now(self, workers: Sequence[Worker]) -> None:
         """Wait briefly for a poll of these workers that begins after this call.
 
-        Callers share these polls, and they are spaced out, so that callers cannot flood a worker.
+        Several workers stand for the whole fleet. However often this is called, it adds few polls.
         """
-        called_at = time.monotonic()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_WAIT_SECONDS):
-                await asyncio.gather(*(self._poll_after(one, called_at) for one in workers))
-
-    async def _poll_after(self, worker: Worker, earliest: float) -> None:
-        while worker in self._polls:
-            poll = self._polls[worker]
-            started_at = self._poll_starts[worker]
-            await asyncio.wait([poll])
-            if started_at >= earliest:
-                return
-            await asyncio.sleep(started_at + _EXTRA_POLL_SPACING_SECONDS - time.monotonic())
-            if self._polls.get(worker) is poll:
-                self._start_poll(worker)
+        if len(workers) == 1:
+            await self._polling.poll_one(workers[0])
+        else:
+            await self._polling.poll_all()
 
     def has_worker_up(self) -> bool:
         return any(worker.is_up for worker in self.workers.values())
 
     def load_of(self, worker: Worker) -> WorkerLoad:
-        loads = [self._router.ledger.load(name) for name in worker.target_names()]
-        reported_at = loads[0].reported_at
-        return WorkerLoad(
-            sum(load.requests for load in loads),
-            sum(load.external_requests for load in loads),
-            sum(load.queued_tokens for load in loads),
-            None if reported_at is None else round(time.monotonic() - reported_at, 3),
-        )
+        first, *others = map(self._router.ledger.load, worker.target_names())
+        requests = first.requests
+        external_requests = first.external_requests
+        queued_tokens = first.queued_tokens
+        for load in others:
+            requests += load.requests
+            external_requests += load.external_requests
+            queued_tokens += load.queued_tokens
+        age = None if first.reported_at is None else round(time.monotonic() - first.reported_at, 3)
+        return WorkerLoad(requests, external_requests, queued_tokens, age)
 
-    def _add(self, spec: WorkerSpec) -> Worker:
+    def _add(self, spec: WorkerSpec, *, is_cordoned: bool) -> Worker:
         worker = Worker(
             spec,
             self._settings,
@@ -134,23 +120,17 @@ class Fleet:
             on_events=self._on_events,
             prefill_seconds=self._prefill_seconds,
         )
-        worker.is_cordoned = spec.base_url in self._cordoned
+        worker.is_cordoned = is_cordoned
         worker.connections = Traffic(spec.url, self.carriers)
         self._announce(worker)
-        self._start_poll(worker)
+        self._router.set_worker_targets(worker.url, [])
+        self._polling.add(worker)
         return worker
 
     def _close(self, worker: Worker) -> None:
-        tasks = [self._polls.pop(worker)]
-        del self._poll_starts[worker]
-        if worker in self._scrapes:
-            tasks.append(self._scrapes.pop(worker))
-        for task in tasks:
-            task.cancel()
+        tasks = self._polling.remove(worker)
         worker.leave()
-        self._announce(worker)
-        self.models.update(worker)
-        self._targets.pop(worker, None)
+        self._changed(worker)
 
         async def close_session() -> None:
             await asyncio.wait(tasks)
@@ -166,11 +146,16 @@ class Fleet:
 
     def _changed(self, worker: Worker) -> None:
         self._announce(worker)
-        pools = self.models.update(worker)
+        for affected in dict.fromkeys([worker, *self._shared_events.update(worker)]):
+            pools = self.models.update(affected)
+            if not affected.has_left:
+                self._publish_targets(affected, pools)
+
+    def _publish_targets(self, worker: Worker, pools: frozenset[str]) -> None:
         # Without a rank header the engine chooses the rank, so no rank's hit can be promised.
         can_steer = worker.rank_header.offset is not None
         has_events = bool(worker.subscriptions.ranks) and can_steer and not worker.shares_events
-        self._targets[worker] = [
+        targets = [
             Target(
                 name,
                 worker.url,
@@ -183,37 +168,15 @@ class Fleet:
             )
             for name, rank in worker.target_names().items()
         ]
-        self._publish_targets()
-
-    def _publish_targets(self) -> None:
-        by_worker = (self._targets.get(worker, ()) for worker in self.workers.values())
-        self._router.set_targets([target for targets in by_worker for target in targets])
+        self._router.set_worker_targets(worker.url, targets)
 
     def _on_events(self, target: str) -> None:
         self._router.events_arrived(target, time.monotonic())
 
-    async def _poll_forever(self) -> None:
-        while True:
-            await asyncio.sleep(self._settings.poll_seconds)
-            for worker, poll in self._polls.items():
-                if poll.done():
-                    self._start_poll(worker)
-
-    def _start_poll(self, worker: Worker) -> None:
-        self._poll_starts[worker] = time.monotonic()
-        self._polls[worker] = asyncio.create_task(self._poll(worker))
-
     async def _poll(self, worker: Worker) -> None:
-        joined = await worker.refresh(lambda: self._has_backup(worker))
-        if joined:
+        if await worker.refresh(lambda: self._has_backup(worker)):
             for callback in self.on_join:
                 callback(worker)
-        if joined or worker.shares_events:
-            self._find_shared_events()
-        # The scrape is a task of its own, so that slow metrics do not hold up the next poll.
-        is_scraping = worker in self._scrapes and not self._scrapes[worker].done()
-        if worker.answers_polls and not is_scraping:
-            self._scrapes[worker] = asyncio.create_task(self._scrape(worker))
 
     async def _scrape(self, worker: Worker) -> None:
         report = await worker.scrape_load()
@@ -236,24 +199,3 @@ class Fleet:
         others = (other for other in self.workers.values() if other is not worker)
         serving = (other for other in others if other.is_up and not other.is_cordoned)
         return any(other.base_model == worker.base_model for other in serving)
-
-    def _find_shared_events(self) -> None:
-        """Find workers that name the same event endpoint, of which at most one can be right.
-
-        Containers on one host may all report `tcp://*:5557`, although only one has that port.
-        """
-        up = (worker for worker in self.workers.values() if worker.is_up)
-        users = Counter(one.address for worker in up for one in worker.subscriptions)
-        for worker in self.workers.values():
-            shares_events = any(users[one.address] > 1 for one in worker.subscriptions)
-            if shares_events == worker.shares_events:
-                continue
-            if shares_events:
-                _log.warning(
-                    "worker %s has the same event endpoint as another, so it gets no "
-                    "predictions; name its own: --worker %s,events=tcp://HOST:PORT",
-                    worker.url,
-                    worker.url,
-                )
-            worker.shares_events = shares_events
-            self._changed(worker)

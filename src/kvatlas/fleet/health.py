@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable
 
 from kvatlas.clients.engine import EngineClient, EngineError
+from kvatlas.fleet.rate_limit import RateLimit
 
 ERRORS_BEFORE_TEST = 5
 """After so many error answers in a row, the worker must pass a test request of the gateway."""
 
+_CHECKS_AT_ONCE = 8
+_SECONDS_BETWEEN_CHECKS = 1.0
 _HEALTH_PATH = "/health"
 _UNHEALTHY_STATUSES = (None, 500, 502, 503)
 
@@ -27,6 +30,12 @@ class Health:
         self._errors_in_a_row = 0
         self._last_check_failed = False
         self._shared_check: asyncio.Task[EngineError | None] | None = None
+        self._shared_checks = RateLimit(_CHECKS_AT_ONCE, _SECONDS_BETWEEN_CHECKS)
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether the next poll would do more than the routine check."""
+        return self._last_check_failed or self._errors_in_a_row >= ERRORS_BEFORE_TEST
 
     def after_success(self) -> None:
         self._errors_in_a_row = 0
@@ -34,10 +43,14 @@ class Health:
     async def after_error(self) -> str | None:
         """Check the worker after an error answer, and return the reason if it is dead.
 
-        Requests that fail together share one check.
+        Requests that fail together share one check. If the worker has been checked very often just
+        now, its last check stands, so that failing requests cannot multiply the checks.
         """
         self._errors_in_a_row += 1
         if self._shared_check is None or self._shared_check.done():
+            if not self._shared_checks.has_turn_free:
+                return None
+            self._shared_checks.take_turn()
             self._shared_check = asyncio.create_task(self._check(_HEALTH_PATH))
         error = await asyncio.shield(self._shared_check)
         return None if error is None or error.timed_out else str(error)
@@ -79,6 +92,8 @@ class Health:
         try:
             await self._client.check_health(path)
         except EngineError as error:
+            if error.is_local:
+                return None
             self._last_check_failed = error.status in _UNHEALTHY_STATUSES
             return error if self._last_check_failed else None
         self._last_check_failed = False

@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 _COMMENT = re.compile(r"(^|\s)#.*")
 _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 _ReadSource = Callable[[], Awaitable[list[WorkerSpec]]]
+_parse_spec = lru_cache(maxsize=2 * MAX_WORKERS)(WorkerSpec.parse)
+"""The file and DNS are read every second, and nearly always name the same workers."""
 
 
 class Membership:
@@ -51,6 +53,8 @@ class Membership:
             **{source: [] for source in self._watched},
             _FROM_API: [],
         }
+        self._sources: dict[str, str] = {}
+        """For each base URL, this has the first source that names it."""
 
     @property
     def problems(self) -> list[str]:
@@ -75,7 +79,7 @@ class Membership:
                 task.cancel()
 
     def source_of(self, base_url: str) -> str | None:
-        return next((source for source in self._specs if self._names(source, base_url)), None)
+        return self._sources.get(base_url)
 
     def add(self, spec: WorkerSpec) -> None:
         """Add a worker, or change its options. Raise HttpError if that is not possible."""
@@ -117,9 +121,11 @@ class Membership:
     def _set(self, source: str, specs: Sequence[WorkerSpec]) -> None:
         self._specs[source] = list(specs)
         merged: dict[str, WorkerSpec] = {}
-        for listed in self._specs.values():
+        self._sources = {}
+        for name, listed in self._specs.items():
             for spec in listed:
                 merged.setdefault(spec.base_url, spec)
+                self._sources.setdefault(spec.base_url, name)
         for worker in self._fleet.workers.values():
             if worker.base_url not in merged:
                 _log.info("worker %s has left %s", worker.url, source)
@@ -161,7 +167,7 @@ def read_workers(path: Path) -> list[WorkerSpec]:
         for number, line in enumerate(read_text(path).split("\n"), 1):
             location = f"{path}, line {number}"
             if text := _COMMENT.sub("", line).strip():
-                spec = WorkerSpec.parse(text)
+                spec = _parse_spec(text)
                 if specs.setdefault(spec.base_url, spec) != spec:
                     raise ValueError(f"{spec.url} is named twice, with other options")
     except ValueError as error:
@@ -179,11 +185,20 @@ async def resolve(text: str) -> list[WorkerSpec]:
         found = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         if isinstance(error, socket.gaierror) and error.errno in _NO_SUCH_NAME:
+            _check_that_sockets_open(name)
             return []  # A headless service without a ready pod has no name.
         raise ValueError(f"cannot resolve {name}: {error}") from None
     # A pod with both an IPv4 and an IPv6 address is still one worker.
     ipv4 = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
     hosts = ipv4 or {f"[{address[0]}]" for *_, address in found}
     host_name = re.compile(rf"(?<=://){re.escape(name)}(?![\w.-])", re.IGNORECASE)
-    specs = (WorkerSpec.parse(host_name.sub(host, text)) for host in sorted(hosts))
+    specs = (_parse_spec(host_name.sub(host, text)) for host in sorted(hosts))
     return [replace(spec, server_name=name) for spec in specs]
+
+
+def _check_that_sockets_open(name: str) -> None:
+    """Raise ValueError without file descriptors, since the resolver may then say "no such name"."""
+    try:
+        socket.socket().close()
+    except OSError as error:
+        raise ValueError(f"cannot resolve {name}: {error}") from None

@@ -62,22 +62,27 @@ class ModelCatalog:
         self._by_name: dict[str, list[ModelPool]] = {}
         self._memberships: dict[ModelServer, dict[ModelPool, dict[str, Any]]] = {}
         """For each worker, its pools, each with the worker's entry in `/v1/models`."""
+        self._pools_while_up: dict[ModelServer, set[ModelPool]] = {}
 
     def update(self, worker: ModelServer) -> frozenset[str]:
         """Take in a worker's models and state. Return the ids of the pools that it serves now."""
         before = self._memberships.pop(worker, {})
-        for pool in before:
-            pool.workers = [other for other in pool.workers if other is not worker]
-            pool.workers_up = [other for other in pool.workers_up if other is not worker]
         pools = {}
         if not worker.has_left:
             pools = {self._pool_of(worker, model): entry for model, entry in worker.models.items()}
             self._memberships[worker] = pools
-        for pool in pools:
+        were_up = self._pools_while_up.pop(worker, set())
+        are_up = set(pools) if worker.is_up else set()
+        if are_up:
+            self._pools_while_up[worker] = are_up
+        for pool in pools.keys() - before:
             pool.workers.append(worker)
-            if worker.is_up:
-                pool.workers_up.append(worker)
-        for pool in before:
+        for pool in are_up - were_up:
+            pool.workers_up.append(worker)
+        for pool in were_up - are_up:
+            pool.workers_up = _without(pool.workers_up, worker)
+        for pool in before.keys() - pools:
+            pool.workers = _without(pool.workers, worker)
             if not pool.workers:
                 self._remove(pool)
         return frozenset(pool.id for pool in pools if worker.is_up)
@@ -145,6 +150,13 @@ class ModelCatalog:
         self._by_name[pool.name].remove(pool)
         if not self._by_name[pool.name]:
             del self._by_name[pool.name]
+
+
+def _without(workers: list[ModelServer], worker: ModelServer) -> list[ModelServer]:
+    """Return a copy without one worker, since a request may still be using the old list."""
+    rest = workers.copy()
+    rest.remove(worker)
+    return rest
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -93,19 +93,18 @@ class ProgressWatch:
     def request_failed(self) -> None:
         self._has_bad_outcome = True
 
+    def needs_attention(self, *, has_open_requests: bool) -> bool:
+        """Tell whether the worker has shown no progress lately, although it has had work."""
+        if self._note_progress(has_open_requests):
+            return False
+        has_failed_probe = self.failed_probes > 0 or self.refuses_work
+        return has_open_requests or self._has_bad_outcome or has_failed_probe
+
     def at_poll(self, *, has_open_requests: bool) -> None:
         """Start a probe if there is reason to, without waiting for it."""
-        now = time.monotonic()
-        signs = self._current_signs()
-        if signs != self._signs:
-            self._signs = signs
-            self._quiet_since = now
-            self._has_bad_outcome = self._has_lost_client = False
-            self.failed_probes = 0
-            self.refuses_work = False
+        if self._note_progress(has_open_requests):
             return
-        if not has_open_requests:
-            self._quiet_since = now
+        now = time.monotonic()
         if self.failed_probes:  # Requests that have left no longer excuse anything.
             self._excused_seconds = min(self._excused_seconds, self._prefill_seconds())
         is_silent = self._quiet_seconds() >= SUSPICIOUS_SILENCE_SECONDS
@@ -119,6 +118,19 @@ class ProgressWatch:
     def close(self) -> None:
         if self._task is not None:
             self._task.cancel()
+
+    def _note_progress(self, has_open_requests: bool) -> bool:
+        """Tell whether the worker has shown progress since the last call, which ends all doubt."""
+        signs = self._current_signs()
+        has_progressed = signs != self._signs
+        if has_progressed:
+            self._signs = signs
+            self._has_bad_outcome = self._has_lost_client = False
+            self.failed_probes = 0
+            self.refuses_work = False
+        if has_progressed or not has_open_requests:
+            self._quiet_since = time.monotonic()
+        return has_progressed
 
     def _quiet_seconds(self) -> float:
         return time.monotonic() - self._quiet_since
@@ -134,6 +146,8 @@ class ProgressWatch:
         try:
             await self._probe(PROBE_SECONDS)
         except EngineError as error:
+            if error.is_local:
+                return
             # Any other failure is left to the health check.
             if self._current_signs() == before:
                 is_stalled = error.timed_out

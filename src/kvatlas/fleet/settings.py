@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from kvatlas.clients.credentials import Credentials
@@ -51,7 +52,7 @@ class WorkerSpec:
             key=options.get("key"),
         )
 
-    @property
+    @cached_property
     def base_url(self) -> str:
         return base_url(self.url)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from kvatlas.clients.timeouts import LagFreeTimeout
 from kvatlas.engines.adapter import EngineAdapter
 from kvatlas.engines.models import ServedModel
-from kvatlas.feeds.poller import PollingSubscription
 from kvatlas.feeds.subscribe import subscribe
 from kvatlas.feeds.subscription import Subscription
 from kvatlas.fleet.discovery import DiscoveredRanks
@@ -56,6 +56,11 @@ class WorkerSubscriptions:
         return bool(self.ranks) and self.ranks[0].subscription.is_polled
 
     @property
+    def breaks(self) -> int:
+        """How often the connections to the publishers have been lost."""
+        return sum(one.breaks for one in self)
+
+    @property
     def needs_discovery(self) -> bool:
         """Whether the last discovery was incomplete, or a publisher may have moved since."""
         return not (self._is_settled and all(one.connected.is_set() for one in self))
@@ -95,11 +100,11 @@ class WorkerSubscriptions:
         this.
         """
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            async with LagFreeTimeout(_HANDSHAKE_SECONDS):
                 for subscription in self:
                     await subscription.connected.wait()
                 while any(one.worker.view is View.RECOVERING for one in self):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+                    await asyncio.sleep(0.02)
 
     def note_lora_paths(self, models: Iterable[ServedModel]) -> None:
         """Tell the index where each LoRA adapter came from, so that it notices a replacement."""
@@ -124,7 +129,7 @@ class WorkerSubscriptions:
         for name, _, subscription in self.ranks:
             if subscription.connected.is_set():
                 continue
-            if isinstance(subscription, PollingSubscription):
+            if subscription.is_polled:
                 remedy = f"check that URL, and start the engine with {events_flag}"
             else:
                 remedy = f"if it is reached at another address, name that: {option}"

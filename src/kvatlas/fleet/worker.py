@@ -1,6 +1,7 @@
 """One worker: its connections, what it serves, and whether it is up."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from kvatlas.clients.credentials import Credentials
 from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.clients.session import new_session
+from kvatlas.clients.upstream import ConnectionPool
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES, engine_of_models
 from kvatlas.engines.adapter import EngineInfo
 from kvatlas.engines.models import ServedModel
@@ -55,7 +57,8 @@ class Worker:
         key = spec.key or settings.worker_key
         self._credentials = Credentials(key, settings.ca_file, spec.server_name)
         self.session = new_session(self._credentials)
-        self.client = EngineClient(self.session, spec.base_url)
+        self._poll_connections = ConnectionPool(spec.base_url, self._credentials, math.inf)
+        self.client = EngineClient(self.session, spec.base_url, self._poll_connections)
         self.connections = Traffic(spec.url, ())
         """The clients' requests on the worker. A fleet replaces it with that of its carriers."""
         self.health = Health(self.client, partial(prefill_seconds, self))
@@ -91,10 +94,22 @@ class Worker:
         self._has_only_stalled = False
         """The worker is down, but nothing suggests that it has lost its cache."""
         self._silent_polls = 0
+        self._breaks_at_poll = 0
 
     @property
     def answers_polls(self) -> bool:
         return self.is_up or self._is_idled
+
+    def needs_attention(self) -> bool:
+        """Tell whether a worker that gets requests has given a reason to poll it soon."""
+        if not self.is_up:
+            return False
+        return (
+            self.progress.needs_attention(has_open_requests=self.connections.has_open_requests)
+            or self.health.needs_attention
+            or self._silent_polls > 0
+            or self.subscriptions.breaks != self._breaks_at_poll
+        )
 
     async def refresh(self, has_backup: Callable[[], bool] = lambda: False) -> bool:
         """Poll the worker. Tell whether it has just come up, perhaps with other flags than before.
@@ -102,6 +117,7 @@ class Worker:
         `has_backup` tells whether another worker that is up serves the same model.
         """
         asked_at = time.monotonic()
+        self._breaks_at_poll = self.subscriptions.breaks
         try:
             models = await self.client.models()
             base_model = next((model for model in models if model.parent is None), None)
@@ -199,6 +215,7 @@ class Worker:
         self.has_left = True
         self.progress.close()
         self.subscriptions.close()
+        self._poll_connections.close()
 
     async def _discover(
         self, base_model: ServedModel, models: dict[ServedModel, dict[str, Any]]
@@ -286,7 +303,9 @@ class Worker:
         self._on_change(self)
 
     def _poll_failed(self, error: EngineError, asked_at: float) -> None:
-        """Eject the worker, unless it is merely busy."""
+        """Eject the worker, unless it is merely busy, or the fault is the gateway's own."""
+        if error.is_local and self.answers_polls:
+            return
         # A worker that is slow to answer the poll, but does answer requests, is not dead.
         is_silent = error.timed_out and self.connections.last_activity < asked_at
         self._silent_polls = self._silent_polls + 1 if is_silent else 0

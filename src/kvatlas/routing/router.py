@@ -76,6 +76,7 @@ class Router:
             self._max_requests,
         )
         self._targets: dict[str, Target] = {}
+        self._by_worker: dict[str, list[Target]] = {}
         self._by_slot: dict[int, Target] = {}
         self._pools: dict[str, PoolTargets] = {}
         self._routed: dict[int, _Routed] = {}
@@ -83,18 +84,28 @@ class Router:
         self._next_expiry = float("-inf")
 
     def set_targets(self, targets: Sequence[Target]) -> None:
-        """Replace the targets. The ranks of a worker must be next to each other."""
-        before = self._targets
-        self._targets = {target.name: target for target in targets}
-        for name, old in before.items():
-            new = self._targets.get(name)
-            if new is None or new.epoch != old.epoch:
-                slot = self.ledger.load(name).slot
-                self._approximate.forget(slot)
-                self._conversations.forget(slot)
-        self.ledger.keep_only(self._targets)
-        self._by_slot = {self.ledger.load(target.name).slot: target for target in targets}
+        """Replace the targets of all workers."""
+        by_worker: dict[str, list[Target]] = {}
+        for target in targets:
+            by_worker.setdefault(target.worker, []).append(target)
+        self.remove_workers([worker for worker in self._by_worker if worker not in by_worker])
+        for worker, of_worker in by_worker.items():
+            self.set_worker_targets(worker, of_worker)
+        self._by_worker = by_worker
         self._pools = {}
+
+    def set_worker_targets(self, worker: str, targets: list[Target]) -> None:
+        """Replace one worker's targets. Ties go to the worker that was first named here."""
+        if self._replace_targets(worker, targets):
+            self.ledger.keep_only(self._targets)
+
+    def remove_workers(self, workers: Iterable[str]) -> None:
+        has_lost_targets = False
+        for worker in workers:
+            has_lost_targets |= self._replace_targets(worker, [])
+            del self._by_worker[worker]
+        if has_lost_targets:
+            self.ledger.keep_only(self._targets)
 
     def report_load(self, target: str, requests: int, now: float) -> None:
         """Take in the requests that a target says it has. A failed scrape reports nothing."""
@@ -192,9 +203,33 @@ class Router:
 
     def _pool(self, pool: str) -> PoolTargets:
         if pool not in self._pools:
-            members = {slot: one for slot, one in self._by_slot.items() if pool in one.pools}
-            self._pools[pool] = PoolTargets([*members.values()], [*members], self._index)
+            targets = itertools.chain.from_iterable(self._by_worker.values())
+            members = [target for target in targets if pool in target.pools]
+            slots = [self.ledger.load(target.name).slot for target in members]
+            self._pools[pool] = PoolTargets(members, slots, self._index)
         return self._pools[pool]
+
+    def _replace_targets(self, worker: str, targets: list[Target]) -> bool:
+        """Replace a worker's targets, and tell whether any of their names has gone.
+
+        The worker's pools are rebuilt only when a request next needs them.
+        """
+        before = self._by_worker.get(worker, [])
+        self._by_worker[worker] = targets
+        if targets == before:
+            return False
+        epochs = {target.name: target.epoch for target in targets}
+        for old in before:
+            slot = self.ledger.load(old.name).slot
+            del self._targets[old.name], self._by_slot[slot]
+            if epochs.get(old.name) != old.epoch:
+                self._approximate.forget(slot)
+                self._conversations.forget(slot)
+        for target in targets:
+            self._targets[target.name] = self._by_slot[self.ledger.load(target.name).slot] = target
+        for pool in {pool for target in (*before, *targets) for pool in target.pools}:
+            self._pools.pop(pool, None)
+        return any(old.name not in epochs for old in before)
 
     def _index_of(self, target: Target) -> WorkerIndex | None:
         if target.has_events and self._index.has_worker(target.name):

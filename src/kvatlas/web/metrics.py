@@ -1,14 +1,17 @@
 """The `/metrics` response, and the index metrics that several programs export."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from kvatlas.index import Status, View
 from kvatlas.web.http import Response
 
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _INDEX_COUNTERS = {
     "batches": "Event batches applied",
     "stored_blocks": "Block references added to the index",
@@ -23,6 +26,36 @@ _INDEX_COUNTERS = {
     "failed_fetches": "Requests for a replay or a dump that failed or timed out",
     "corrected_blocks": "Blocks removed because the engine reported a miss",
 }
+
+
+class LargeFamily(Metric):
+    """A gauge or counter with many series of whole numbers, such as one for each worker.
+
+    `metrics_response` writes it many times faster than prometheus_client writes its own families.
+    """
+
+    def __init__(
+        self, name: str, meaning: str, kind: str, labels: Sequence[str], values: Sequence[int]
+    ) -> None:
+        """`labels` has the result of `label_text` for each value."""
+        super().__init__(name, meaning, kind)
+        self._labels = labels
+        self._values = values
+
+    def text(self) -> bytes:
+        name = f"{self.name}_total" if self.type == "counter" else self.name
+        head = f"# HELP {name} {self.documentation}\n# TYPE {name} {self.type}\n"
+        series = zip(self._labels, self._values, strict=True)
+        lines = [f"{name}{labels} {int(value)}.0\n" for labels, value in series]
+        return (head + "".join(lines)).encode()
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def label_text(names: tuple[str, ...], values: tuple[str, ...]) -> str:
+    """Return a series' labels as Prometheus's text format has them."""
+    pairs = sorted(zip(names, values, strict=True))
+    text = ",".join(f'{name}="{value.translate(_LABEL_ESCAPES)}"' for name, value in pairs)
+    return f"{{{text}}}" if text else ""
 
 
 class _CallbackCollector(Collector):
@@ -43,7 +76,14 @@ def new_registry(compute: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
 
 def metrics_response(registry: CollectorRegistry) -> Response:
     content_type = "text/plain; version=0.0.4; charset=utf-8"
-    return Response(200, generate_latest(registry), [("content-type", content_type)])
+    body = b"".join(map(_family_text, registry.collect()))
+    return Response(200, body, [("content-type", content_type)])
+
+
+def _family_text(family: Metric) -> bytes:
+    if isinstance(family, LargeFamily):
+        return family.text()
+    return generate_latest(_CallbackCollector(lambda: [family]))
 
 
 def index_metrics(
@@ -54,15 +94,12 @@ def index_metrics(
     `names` are the names of the Prometheus labels. Each entry of `streams` has a stream's values
     for those labels, and its status.
     """
-    blocks = GaugeMetricFamily("kvatlas_index_blocks", "Blocks in the index", labels=names)
-    exact = GaugeMetricFamily("kvatlas_index_exact", "1 if the view is exact", labels=names)
-    for labels, status in streams:
-        blocks.add_metric(labels, status.blocks)
-        exact.add_metric(labels, status.view is View.EXACT)
-    yield blocks
-    yield exact
-    for name, description in _INDEX_COUNTERS.items():
-        counter = CounterMetricFamily(f"kvatlas_index_{name}", description, labels=names)
-        for labels, status in streams:
-            counter.add_metric(labels, getattr(status.counts, name))
-        yield counter
+    labels = [label_text(tuple(names), tuple(values)) for values, _ in streams]
+    blocks = [status.blocks for _, status in streams]
+    exact = [status.view is View.EXACT for _, status in streams]
+    counts = [status.counts for _, status in streams]
+    yield LargeFamily("kvatlas_index_blocks", "Blocks in the index", "gauge", labels, blocks)
+    yield LargeFamily("kvatlas_index_exact", "1 if the view is exact", "gauge", labels, exact)
+    for name, meaning in _INDEX_COUNTERS.items():
+        values = list(map(operator.attrgetter(name), counts))
+        yield LargeFamily(f"kvatlas_index_{name}", meaning, "counter", labels, values)

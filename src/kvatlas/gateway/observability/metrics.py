@@ -16,7 +16,7 @@ from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.routing.admission import Admission
 from kvatlas.routing.types import MissCause
 from kvatlas.tenants.file import TenantFile
-from kvatlas.web.metrics import index_metrics, new_registry
+from kvatlas.web.metrics import LargeFamily, index_metrics, label_text, new_registry
 
 if TYPE_CHECKING:  # The Redis client is slow to load.
     from kvatlas.gateway.replicas.sync import ReplicaSync
@@ -57,6 +57,7 @@ class GatewayMetrics:
         for name in "misses", "missed_tokens":  # Starting at 0 makes a first miss show as a rise.
             self._counts[name].update({(cause,): 0 for cause in MissCause})
         self._served = Batcher(self._sum_served)
+        self._workers_at_last_drop: object = None
         # The registry calls `_collect`, which flushes the batch, before it reads the histogram.
         self.registry = new_registry(self._collect)
         self._first_token = Histogram(
@@ -103,6 +104,12 @@ class GatewayMetrics:
 
     def drop_departed_workers(self) -> None:
         """Drop the series of workers that have left, since pods come under ever new addresses."""
+        # The fleet replaces its dictionary once for each change, however many workers leave.
+        if self.fleet.workers is not self._workers_at_last_drop:
+            self._drop_unknown_workers()
+
+    def _drop_unknown_workers(self) -> None:
+        self._workers_at_last_drop = self.fleet.workers
         self._served.flush()
         for name, counts in self._counts.items():
             if _COUNTERS[name][1] == "worker":
@@ -117,32 +124,31 @@ class GatewayMetrics:
         yield from self._tenant_gauges()
 
     def _worker_gauges(self) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"kvatlas_{name}", meaning, labels=["worker"])
+        workers = self.fleet.workers.values()
+        labels = [label_text(("worker",), (worker.url,)) for worker in workers]
+        loads = [self.fleet.load_of(worker) for worker in workers]
 
-        up = gauge("worker_up", "1 if the worker is up")
-        cordoned = gauge("worker_cordoned", "1 if the worker is cordoned")
-        requests = gauge("requests_in_flight", "Requests from this gateway and its replicas")
-        queued = gauge("queued_tokens", "Prompt tokens that the worker has yet to compute")
-        statuses = []
-        for url, worker in self.fleet.workers.items():
-            load = self.fleet.load_of(worker)
-            up.add_metric([url], worker.is_up)
-            cordoned.add_metric([url], worker.is_cordoned)
-            requests.add_metric([url], load.requests)
-            queued.add_metric([url], load.queued_tokens)
-            for name, _, subscription in worker.subscriptions.ranks:
-                statuses.append(([name], subscription.worker.status()))
-        yield from (up, cordoned, requests, queued)
-        yield from index_metrics(["worker"], statuses)
+        def gauge(name: str, meaning: str, values: list[int]) -> Metric:
+            return LargeFamily(f"kvatlas_{name}", meaning, "gauge", labels, values)
+
+        yield gauge("worker_up", "1 if the worker is up", [one.is_up for one in workers])
+        cordoned: list[int] = [worker.is_cordoned for worker in workers]
+        yield gauge("worker_cordoned", "1 if the worker is cordoned", cordoned)
+        requests = [load.requests for load in loads]
+        yield gauge("requests_in_flight", "Requests from this gateway and its replicas", requests)
+        queued = [load.queued_tokens for load in loads]
+        yield gauge("queued_tokens", "Prompt tokens that the worker has yet to compute", queued)
+        statuses = [
+            ((name,), subscription.worker.status())
+            for worker in workers
+            for name, _, subscription in worker.subscriptions.ranks
+        ]
+        yield from index_metrics(("worker",), statuses)
 
     def _request_counters(self) -> Iterator[Metric]:
-        self.drop_departed_workers()
-        for name, (meaning, *label_names) in _COUNTERS.items():
-            family = CounterMetricFamily(f"kvatlas_{name}", meaning, labels=label_names)
-            for labels, count in self._counts[name].items():
-                family.add_metric(labels, count)
-            yield family
+        self._drop_unknown_workers()  # A request may have ended after its worker had left.
+        for name, counts in self._counts.items():
+            yield _large_family(name, _COUNTERS[name][0], "counter", _COUNTERS[name][1:], counts)
 
     def _tokenizer_counter(self) -> Metric:
         family = CounterMetricFamily(
@@ -176,14 +182,22 @@ class GatewayMetrics:
         )
         for name in self.tenants.config.tenants:
             in_flight.add_metric([name], self.admission.in_flight(name))
-        verdicts = GaugeMetricFamily(
-            "kvatlas_canaries", "Canaries, by their verdict", labels=["worker", "verdict"]
+        yield in_flight
+        verdicts = Counter[tuple[str, ...]](
+            (url, canary["verdict"])
+            for url, worker in self.fleet.workers.items()
+            for canary in self.canaries.describe(worker)
         )
-        for url, worker in self.fleet.workers.items():
-            counts = Counter(canary["verdict"] for canary in self.canaries.describe(worker))
-            for verdict, count in counts.items():
-                verdicts.add_metric([url, verdict], count)
-        yield from (in_flight, verdicts)
+        meaning = "Canaries, by their verdict"
+        yield _large_family("canaries", meaning, "gauge", ("worker", "verdict"), verdicts)
+
+
+def _large_family(
+    name: str, meaning: str, kind: str, names: tuple[str, ...], counts: Counter[tuple[str, ...]]
+) -> Metric:
+    """Return a family with a series for each key of `counts`, whose labels have these names."""
+    labels = [label_text(names, values) for values in counts]
+    return LargeFamily(f"kvatlas_{name}", meaning, kind, labels, list(counts.values()))
 
 
 def _prediction_outcome(record: RequestRecord) -> str:
