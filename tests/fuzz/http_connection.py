@@ -10,6 +10,7 @@ import itertools
 import random
 
 from kvatlas.web.connection import Connection
+from kvatlas.web.descriptors import DescriptorCheck
 from kvatlas.web.http import HttpError, Response
 from kvatlas.web.reader import MAX_HEAD_BYTES, UploadBudget
 
@@ -89,7 +90,7 @@ async def _serve(reads):
     transport = _MemoryTransport()
     budget = UploadBudget(app.max_body_bytes)
     whole_budget = budget.free_bytes
-    connection = Connection(app, set(), budget)
+    connection = Connection(app, set(), budget, DescriptorCheck())
     connection.connection_made(transport)
     for data in reads:
         if transport.is_closing():

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from kvatlas.web import connection, server
+from kvatlas.web import descriptors, server
 from kvatlas.web.http import HttpError, Response
 from kvatlas.web.reader import RequestReader, UploadBudget
 from tests.support.net import until
@@ -271,7 +271,20 @@ async def test_a_lack_of_memory_is_logged_and_not_blamed_on_the_client(app, capl
 
 async def test_a_client_is_told_when_file_descriptors_run_out(app, caplog, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(connection.resource, "getrlimit", lambda _: (3, 3))
+        patched.setattr(descriptors.resource, "getrlimit", lambda _: (3, 3))
         assert (await exchange(app, LAST)).startswith(b"HTTP/1.1 429")
     assert "ulimit -n" in caplog.text
     assert (await exchange(app, LAST)).endswith(b"echo:last")
+
+
+async def test_a_sudden_lack_of_descriptors_is_noticed_within_16_connections(app, monkeypatch):
+    limit = 10_000
+    monkeypatch.setattr(descriptors.resource, "getrlimit", lambda _: (limit, limit))
+    statuses = []
+    async with server.listening(app, "127.0.0.1", 0) as url:
+        for _ in range(18):
+            async with connect(url) as (reader, writer):
+                writer.write(LAST)
+                statuses.append((await reader.read())[9:12])
+            limit = 3
+    assert (statuses[0], statuses[16:]) == (b"200", [b"429"] * 2)

@@ -6,12 +6,11 @@ Granian take to deliver it. A handler that does not have to wait is answered wit
 
 import asyncio
 import logging
-import resource
 from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any, cast
 
-from kvatlas.warn_once import WarnOnce
+from kvatlas.web.descriptors import DescriptorCheck
 from kvatlas.web.http import (
     App,
     Headers,
@@ -26,9 +25,6 @@ from kvatlas.web.reader import RequestReader, UploadBudget, out_of_memory
 
 _log = logging.getLogger(__name__)
 _REASON_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_USABLE_DESCRIPTORS = 0.95
-"""Clients get only this share of the file descriptors, so that the rest can still be told why."""
-_DESCRIPTOR_WARNING = WarnOnce(_log)
 _LINGER_SECONDS = 10.0
 """After a final error, the client has this long to stop sending and to read the response."""
 
@@ -43,13 +39,18 @@ class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, app: App, open_connections: set["Connection"], upload_budget: UploadBudget
+        self,
+        app: App,
+        open_connections: set["Connection"],
+        upload_budget: UploadBudget,
+        descriptor_check: DescriptorCheck,
     ) -> None:
         self.task: asyncio.Task[None] | None = None
         """The task of the current request, if its handler has to wait."""
         self._app = app
         self._open_connections = open_connections
         self._reader = RequestReader(app.max_body_bytes, upload_budget, self._start_stream)
+        self._descriptor_check = descriptor_check
         self._writable = asyncio.Event()
         self._writable.set()
         self._reading_paused = False
@@ -67,17 +68,16 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._open_connections.add(self)
-        if _lacks_descriptors(transport):
+        if self._descriptor_check.lacks_descriptors(transport):
             self._reader.refuse(too_busy("kvatlas has too many open connections"))
             self._serve_ready_requests()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
-        self._reader.close()
+        self._reader.detach()
         if self.task is not None:
             self.task.cancel()
-            # A cancelled task keeps its traceback, and with it the request's body. This connection
-            # is in a reference cycle, so it may itself outlive the client for a long time.
+            # A cancelled task keeps its traceback, and with it this connection and the body.
             self.task.add_done_callback(self._forget_task)
 
     def data_received(self, data: bytes) -> None:
@@ -230,22 +230,6 @@ class Connection(asyncio.Protocol):
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
-
-
-def _lacks_descriptors(transport: asyncio.BaseTransport) -> bool:
-    """Tell whether a new connection has taken one of the last file descriptors, and log that.
-
-    The system gives out the lowest free descriptor, so its number shows how many are in use.
-    """
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    sock = transport.get_extra_info("socket")
-    if sock is None or limit < 0 or sock.fileno() < limit * _USABLE_DESCRIPTORS:
-        return False
-    _DESCRIPTOR_WARNING.warn(
-        f"clients are refused, because nearly all {limit} file descriptors are in use; "
-        "raise the limit with ulimit -n"
-    )
-    return True
 
 
 class _BodyWriter:

@@ -39,6 +39,9 @@ class RequestReader:
     The parser calls the methods whose names begin with `on_`.
     """
 
+    # The parser looks these up for each connection, and a missing one would cost an exception.
+    on_status = on_chunk_header = on_chunk_complete = None
+
     def __init__(
         self,
         max_body_bytes: int,
@@ -94,6 +97,11 @@ class RequestReader:
         self.awaits_continue = False
         self.ready.clear()
         self._reset()
+
+    def detach(self) -> None:
+        """Close the reader, and break its reference cycles so that its memory is reused at once."""
+        self.close()
+        del self._parser, self._start_stream
 
     def refuse(self, error: HttpError) -> None:
         """Answer with this error after the requests that are ready, and drop all further input."""

@@ -13,6 +13,7 @@ from functools import partial
 import uvloop
 
 from kvatlas.web.connection import Connection
+from kvatlas.web.descriptors import DescriptorCheck
 from kvatlas.web.garbage import short_collections
 from kvatlas.web.http import App, shutting_down
 from kvatlas.web.reader import UploadBudget
@@ -86,7 +87,8 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve `app` on listening sockets. On exit, close those, and drain as `listening` does."""
     connections: set[Connection] = set()
-    new_connection = partial(Connection, app, connections, UploadBudget(app.max_body_bytes))
+    upload_budget = UploadBudget(app.max_body_bytes)
+    new_connection = partial(Connection, app, connections, upload_budget, DescriptorCheck())
     loop = asyncio.get_running_loop()
     servers = [
         await loop.create_server(new_connection, sock=one, backlog=_BACKLOG) for one in sockets
