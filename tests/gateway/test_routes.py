@@ -23,9 +23,10 @@ async def test_a_follow_up_finds_its_response_from_any_replica(cluster, fields):
     for _ in range(3):
         reply = await other.ask("responses", input="go on", previous_response_id=identity)
         assert (reply.status, reply.worker) == (200, f"{first.worker}/v1")
-    for method, path in [("GET", identity), ("POST", f"{identity}/cancel")]:
+    for method, path in [("GET", identity), ("POST", f"{identity}/cancel"), ("DELETE", identity)]:
         async with other.session.request(method, f"{other.url}/v1/responses/{path}") as response:
             assert await response.json() == {"id": identity}
+    assert not any(identity in engine.responses for engine in engines)
 
 
 async def test_a_response_that_is_unknown_or_out_of_reach_says_so(cluster):

@@ -136,6 +136,7 @@ class Engine:
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/v1/{route:.*}/render", self._render)
         app.router.add_get("/v1/responses/{id}", self._stored)
+        app.router.add_delete("/v1/responses/{id}", self._delete)
         app.router.add_post("/v1/responses/{id}/cancel", self._stored)
         app.router.add_post("/v1/{route:.*}", self._infer)
         self.add_routes(app.router)
@@ -244,6 +245,11 @@ class Engine:
     async def _stored(self, request):
         known = request.match_info["id"] in self.responses
         return web.json_response({"id": request.match_info["id"]}, status=200 if known else 404)
+
+    async def _delete(self, request):
+        answer = await self._stored(request)
+        self.responses.pop(request.match_info["id"], None)
+        return answer
 
     def _prompts(self, body):
         """Return the tokens of each prompt in a request."""

@@ -86,5 +86,11 @@ ROUTE = Route(
         SampleRequest("responses follow-up", _sample, "follow_up"),
     ),
 )
-RETRIEVE_ROUTE = Route(path=_PATH + "/{id}", method="GET", kind="stored", stream=_EVENTS)
+RETRIEVE_ROUTE = Route(
+    path=_PATH + "/{id}",
+    method="GET",
+    other_methods=("DELETE",),  # Only TensorRT-LLM can delete a stored response.
+    kind="stored",
+    stream=_EVENTS,
+)
 CANCEL_ROUTE = Route(path=_PATH + "/{id}/cancel", kind="stored")
