@@ -126,7 +126,7 @@ FAULTS = {
         salt_cells(lambda variant: variant.is_follow_up),
     ),
     "dropped when split": (
-        drop_salt(lambda path, body: "embed" in path and len(body["input"]) > 1024),
+        drop_salt(lambda path, body: "embed" in path and len(body.get("input", "")) > 1024),
         salt_cells(lambda variant: variant.has_long_input),
     ),
     "dropped with an image": (

@@ -209,14 +209,14 @@ async def test_a_response_is_its_tenants_alone(gateway, engine):
     assert own != identity
     assert engine.responses[identity] == kept
     for name, wanted, status in [
-        ("alice", identity, 200),
         ("bob", identity, 404),
         ("bob", "resp_other", 404),
+        ("alice", identity, 200),
     ]:
         for odd in {}, {"user": "\ud83d", "top_logprobs": "x"}:
             reply = await ask(gateway, name, "/v1/responses", previous_response_id=wanted, **odd)
             assert reply.status == status
-        for method, path in ("GET", wanted), ("POST", f"{wanted}/cancel"):
+        for method, path in ("GET", wanted), ("POST", f"{wanted}/cancel"), ("DELETE", wanted):
             url = f"{gateway.url}/v1/responses/{path}"
             async with gateway.session.request(method, url, headers=bearer(name)) as response:
                 assert response.status == status
@@ -320,9 +320,9 @@ async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, s
             "/v1/chat/completions",
             {"messages": [{"content": [{"image_url": {}}]}]},
         ),
-        (lambda _, body: len(body["input"]) > 1024, "/v1/embeddings", {"input": TEXT * 11}),
+        (lambda _, body: len(body.get("input", "")) > 1024, "/v1/embeddings", {"input": TEXT * 11}),
         (
-            lambda _, body: len(body["input"]) > 1024,
+            lambda _, body: len(body.get("input", "")) > 1024,
             "/v1/embeddings",
             {"input": TEXT * 11, "echo": "x"},
         ),
@@ -335,6 +335,14 @@ async def test_only_the_variant_that_leaks_is_refused(cluster, engine, file, whe
         403,
         200,
     ]
+
+
+async def test_embeddings_are_refused_if_only_those_of_a_chat_leak(cluster, engine, file):
+    proxy = await cluster.proxy(engine, fault=drop_salt(lambda _, body: "messages" in body))
+    gateway = await cluster.gateway(proxy.url, tenants=TenantFile(file))
+    reply = await ask(gateway, "alice", "/v1/embeddings")
+    assert reply.status == 403
+    assert "embeddings of a chat, where it shares" in reply.body["error"]["message"]
 
 
 async def test_a_worker_that_takes_no_salt_or_cuts_it_is_refused(cluster, silent, file):
@@ -397,4 +405,4 @@ async def test_the_gateway_passes_the_audit(cluster, engine, file, own_worker):
     report = await audit(AuditSettings(gateway.url, list(KEYS.values())))
     isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
     assert report.exit_code == 0, report.as_text()
-    assert isolated.count("key") == isolated.count("key+salt") == (6 if own_worker else 18)
+    assert isolated.count("key") == isolated.count("key+salt") == (6 if own_worker else 19)

@@ -27,6 +27,11 @@ def _sample(text: str, image: str | None) -> dict[str, Any]:
     return {"input": text}
 
 
+def as_chat(text: str) -> dict[str, Any]:
+    """Return a sample's fields as a chat, for which vLLM's pooling routes have other code."""
+    return {"messages": [{"role": "user", "content": text}]}
+
+
 ROUTE = Route(
     path="/v1/embeddings",
     kind="pool",
@@ -34,5 +39,6 @@ ROUTE = Route(
     samples=(
         SampleRequest("embeddings", _sample),
         SampleRequest("long embeddings", _sample, "long_input"),
+        SampleRequest("embeddings of a chat", lambda text, image: as_chat(text)),
     ),
 )

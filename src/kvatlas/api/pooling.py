@@ -7,6 +7,7 @@ nothing is predicted, and they are routed on their fingerprints and by load.
 from collections.abc import Callable
 from typing import Any
 
+from kvatlas.api.embeddings import as_chat
 from kvatlas.api.request import parse_without_prompts
 from kvatlas.api.route import Route, SampleRequest
 
@@ -51,7 +52,7 @@ ROUTES = (
     *map(_rerank, ("/rerank", "/v1/rerank", "/v2/rerank")),
     *map(_score, ("/score", "/v1/score")),
     *(
-        _route(path, input=lambda text: {"input": text})
+        _route(path, input=lambda text: {"input": text}, messages=as_chat)
         for path in ("/classify", "/v1/classify", "/pooling")
     ),
     _route("/v2/embed", input=lambda text: {"texts": [text]}),

@@ -43,8 +43,12 @@ class _NativeBody(RequestBody):
             request.max_output_tokens = limit or 0
 
 
-def _generate_sample(text: str, image: str | None) -> dict[str, Any]:
-    return {"text": text, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+def _samples(path: str, **fields: Any) -> tuple[SampleRequest, ...]:
+    """SGLang copies a request for each prompt in a list, and the copy could lose the salt."""
+    return (
+        SampleRequest(path, lambda text, image: {"text": text, **fields}),
+        SampleRequest(f"{path}, list", lambda text, image: {"text": [text], **fields}),
+    )
 
 
 _PARSER = body_parser(_NativeBody)
@@ -65,7 +69,7 @@ ROUTES = (
             usage_event=re.compile(rb'"finish_reason"\s*:\s*\{'),
             names_events=False,
         ),
-        samples=(SampleRequest("/generate", _generate_sample),),
+        samples=_samples("/generate", sampling_params={"max_new_tokens": 1, "temperature": 0}),
     ),
     Route(
         path="/encode",
@@ -73,6 +77,6 @@ ROUTES = (
         kind="pool",
         parser=_PARSER,
         lora_field="lora_path",
-        samples=(SampleRequest("/encode", lambda text, image: {"text": text}),),
+        samples=_samples("/encode"),
     ),
 )

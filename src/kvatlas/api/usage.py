@@ -49,7 +49,9 @@ class _ResponseFields(Struct):
     message: _NestedUsage | str | None = None
 
 
-_DECODER = msgspec.json.Decoder(_ResponseFields)
+# SGLang's own routes answer a list of prompts with a list. Only a list of one is read, since the
+# elements of a longer one may also be the samples of a single prompt.
+_DECODER = msgspec.json.Decoder(_ResponseFields | tuple[_ResponseFields])
 
 
 def read_usage(answer: bytes) -> TokenUsage | None:
@@ -58,6 +60,8 @@ def read_usage(answer: bytes) -> TokenUsage | None:
         parsed = _DECODER.decode(answer)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+    if isinstance(parsed, tuple):
+        parsed = parsed[0]
     usage = parsed.usage or parsed.meta_info
     if usage is None:
         nested = parsed.response or parsed.message
