@@ -22,10 +22,12 @@ class PartHasher {
   // A member's value is one part, or a part for each element, or for each piece of a string.
   enum Split : int { kWhole, kElements, kPieces };
   static constexpr size_t kPieceBytes = 512;
+  // An image takes about as many tokens as this much text, however large its encoding is.
+  static constexpr size_t kMediaBytes = 4096;
 
   struct Parts {
     std::vector<u64> keys;  // Each key covers its part and all parts before it.
-    std::vector<u64> ends;  // These are the bytes that have been hashed up to each part's end.
+    std::vector<u64> ends;  // These are the bytes of text up to each part's end.
   };
 
   PartHasher(std::vector<std::pair<std::string, int>> members, std::vector<std::string> ignored,
@@ -121,6 +123,23 @@ class PartHasher {
     parts.ends.push_back((parts.ends.empty() ? 0 : parts.ends.back()) + bytes);
   }
 
+  // The backslash is there because JSON may escape a slash or a line break.
+  static bool is_base64(char c) {
+    const bool is_letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+    return is_letter || (c >= '0' && c <= '9') || c == '+' || c == '/' || c == '\\';
+  }
+
+  // Returns a token's size, or kMediaBytes if it is a long data URL or starts like base64.
+  static size_t text_bytes(std::string_view token) {
+    if (token.size() <= kMediaBytes) return token.size();
+    const std::string_view start = token.substr(0, kPieceBytes);
+    const bool is_data_url = start.substr(0, 5) == "data:" && start.find(";base64,") != start.npos;
+    // Text without spaces, such as Chinese, looks like base64 if its characters are escaped.
+    const bool is_encoded =
+        std::all_of(start.begin(), start.end(), is_base64) && start.find("\\u") == start.npos;
+    return is_data_url || is_encoded ? kMediaBytes : token.size();
+  }
+
   // Adds a value as one part, unless it holds nothing.
   void add_part(std::string_view value, u64 seed, Parts& parts) const {
     u64 key = last_key(parts, seed);
@@ -136,7 +155,7 @@ class PartHasher {
         at = skip_gap(value, value_end(value, at));
       } else if (!is_name && !is_empty && token.substr(0, ignored_prefix_.size()) != ignored_prefix_) {
         key = mix(key, token);
-        bytes += token.size();
+        bytes += text_bytes(token);
       }
     }
     if (bytes != 0) push(key, bytes, parts);

@@ -71,6 +71,21 @@ def test_the_parts_beyond_the_limit_count_as_one():
     assert memoryview(conversation(many).ends).cast("Q").tolist() == [*range(1, MAX_PARTS), 100_000]
 
 
+@pytest.mark.parametrize(
+    ("content", "size"),
+    [
+        ("data:image/png;base64," + "iVBORw0K+/" * 10_000, 4096),
+        ({"source": {"data": "iVBORw0K+/" * 10_000}}, 4096),
+        ("some words " * 10_000, 110_000),
+        ("data: " * 10_000, 60_000),
+        ("灯台" * 10_000, len(r"\u706f\u53f0") * 10_000),
+    ],
+    ids=range(5),
+)
+def test_inline_media_count_as_a_short_text(content, size):
+    assert conversation({"messages": [{"content": content}]}).text_bytes == size
+
+
 def test_a_longer_text_prompt_continues_a_shorter_one():
     assert keys({"prompt": "a" * 3000})[:3] == keys({"prompt": "a" * 2000})[:3] != []
 

@@ -113,6 +113,7 @@ EXAMPLES = {
             block_size=1,
             ranks=1,
             tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
+            template_file="/path/chatml_tools.jinja",
             omits_zero_hits=True,
         ),
         hit_totals=(2354 + 16695, 314),

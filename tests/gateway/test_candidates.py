@@ -247,6 +247,31 @@ async def test_conversations_with_invented_shapes_stay_on_their_workers(cluster,
     assert len(set.union(*workers)) == 2
 
 
+async def test_a_long_shared_prefix_does_not_hide_a_conversations_own_turns(cluster):
+    engines = [cluster.stopped_engine(kind=Lenient) for _ in range(2)]
+    for engine in engines:
+        engine.renders = engine.has_tokenize = False
+        engine.max_model_len = 1 << 17
+        await engine.start()
+    gateway = await cluster.gateway(*engines)
+    image = {"type": "vision", "data": "iVBORw0K" * 20_000}
+    shared = [{"role": "oracle", "content": ["a shared prefix " * 4096, image]}]
+
+    def ask(*turns):
+        return gateway.ask("chat/completions", messages=[*shared, *turns])
+
+    turn = {"role": "oracle", "content": "one's own words " * 25}
+    own = (await ask(turn)).worker
+    await cordon(gateway, url=own)
+    await ask()
+    await cordon(gateway, url=own, cordoned=False)
+    assert (await ask(turn, {"role": "oracle", "content": "more"})).worker == own
+    scores = (await gateway.last_record())["scores"]
+    likely = sorted(score["likely_tokens"] for score in scores)
+    assert likely[0] == pytest.approx((65536 + 4096) / 4, rel=0.001)
+    assert likely[1] - likely[0] == pytest.approx(400 / 4, abs=1)
+
+
 async def test_a_session_header_keeps_requests_that_share_no_text_together(cluster):
     engines = [await cluster.engine() for _ in range(2)]
     gateway = await cluster.gateway(*engines)

@@ -136,6 +136,34 @@ async def test_without_a_local_tokenizer_they_are_predicted_by_tokenize(cluster,
     assert await outcomes(gateway, 4, route, **CASES[f"/v1/{route}"][name]) == "0==="
 
 
+async def sglang_with_template(cluster, path):
+    engine = cluster.stopped_engine(kind=RecordedSglang)
+    engine.chat_template = str(path)
+    engine.replay("chatml")
+    return await with_local_tokenizer(cluster, await engine.start())
+
+
+async def test_the_template_that_sglang_names_is_read_as_sglang_reads_it(cluster, tmp_path):
+    source = prompts.TEMPLATES["chatml"].read_text()
+    escaped = source.replace("assistant\n", "assistant\\n")
+    assert escaped != source
+    (tmp_path / "own.jinja").write_text(escaped)
+    gateway = await sglang_with_template(cluster, tmp_path / "own.jinja")
+    assert await outcomes(gateway, 6, "responses", **CASES["/v1/responses"]["codex"]) == "0====="
+    assert await gateway.metric("tokenized_total", source="local") >= 6 - CONFIRMATIONS
+
+
+@pytest.mark.parametrize("content", [None, b"{% if", b"\xff", b" " * (2 << 20)], ids=range(4))
+async def test_a_named_template_that_is_unusable_is_left_to_the_workers(
+    cluster, tmp_path, caplog, content
+):
+    if content is not None:
+        (tmp_path / "own.jinja").write_bytes(content)
+    gateway = await sglang_with_template(cluster, tmp_path / "own.jinja")
+    assert "cannot use the workers' chat template" in caplog.text
+    assert await outcomes(gateway, 3, "responses", **CASES["/v1/responses"]["codex"]) == "0=="
+
+
 @pytest.mark.parametrize("kind", [RecordedVllm, RecordedSglang])
 async def test_an_unknown_template_that_refuses_a_late_system_message_is_found_out(cluster, kind):
     engine = await cluster.engine(kind=kind, root="/nowhere")

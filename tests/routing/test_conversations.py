@@ -61,6 +61,13 @@ def test_a_session_counts_for_half_and_yields_to_a_longer_match():
     assert credited(fleet, request(SECOND_TURN, session="s")) == [800, 500]
 
 
+def test_a_session_wins_over_a_worker_that_has_only_the_same_prefix():
+    fleet = RoutedFleet("ab")
+    serve(fleet, "a", request([SYSTEM, "another conversation"]))
+    serve(fleet, "b", request(FIRST_TURN, session="s"))
+    assert credited(fleet, request([SYSTEM, "c" * 100], session="s")) == [750, 875]
+
+
 def test_hints_end_with_a_restart_or_with_time():
     fleet = RoutedFleet("ab")
     serve(fleet, "a", request(FIRST_TURN, session="one"))

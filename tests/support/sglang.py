@@ -18,6 +18,8 @@ class Sglang(Engine):
     """The number of waiting requests that the metrics state, once for each of two TP ranks."""
     omits_misses = False
     """Whether no route reports a miss, as in SGLang 0.5. In 1.0, only /v1/messages omits it."""
+    chat_template = None
+    """The value of its `--chat-template`, which the stand-in only reports."""
 
     def add_routes(self, router):
         router.add_get("/server_info", self._info)
@@ -32,7 +34,7 @@ class Sglang(Engine):
             "dp_size": 1,
         }
         info = {"tokenizer_path": self.root, "enable_cache_report": True, "page_size": 1}
-        return web.json_response({**info, "kv_events": events})
+        return web.json_response({**info, "chat_template": self.chat_template, "kv_events": events})
 
     async def _sources(self, _):
         raise web.HTTPNotFound

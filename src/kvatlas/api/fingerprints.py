@@ -52,9 +52,13 @@ class Conversation(NamedTuple):
     keys: bytes
     """A u64 for each part, which covers that part and all parts before it."""
     ends: bytes
-    """A u64 for each part, with the bytes of text up to the end of that part."""
+    """A u64 for each part, with the bytes of text up to its end. Inline media count as 4 KiB."""
     session: int | None
     """The hash of the session that the client has named, if it has."""
+
+    @property
+    def text_bytes(self) -> int:
+        return int.from_bytes(self.ends[-_KEY_BYTES:], "little")
 
 
 def fingerprint(

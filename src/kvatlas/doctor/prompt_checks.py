@@ -21,6 +21,7 @@ from kvatlas.fleet.worker import Worker
 from kvatlas.probing.prober import ProbeError, Prober, ProbeResult
 from kvatlas.probing.variants import Body, ProbeIdentity, ProbeVariant, variants_of
 from kvatlas.tokenization.problems import TokenizerError
+from kvatlas.tokenization.server_template import read_server_template
 from kvatlas.tokenization.settings import TokenizerSettings
 from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 
@@ -127,7 +128,9 @@ class PromptChecks:
         source = self._settings.source_of(self._model, stated)
         if source is None:
             return
-        template = self._settings.template_of(self._model)
+        template = self._settings.template_of(self._model) or await asyncio.to_thread(
+            read_server_template, self._worker.info.template_file, self._rules
+        )
         try:
             self._local = await asyncio.to_thread(load_tokenizer, source, template)
         except TokenizerError as error:

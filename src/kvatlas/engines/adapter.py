@@ -113,6 +113,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The number of data-parallel ranks, or None if the server has not stated it."""
     tokenizer: str | None = None
     """The name or folder of the tokenizer, if the server states it apart from the model's."""
+    template_file: str | None = None
+    """The path of the Jinja template that replaces the model's own, if the server states one."""
     omits_zero_hits: bool = False
     """Answers carry `cached_tokens` unless it is 0, so a missing count means a miss."""
 

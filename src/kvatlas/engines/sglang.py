@@ -39,6 +39,7 @@ class _SglangInfo(Struct):
     page_size: BlockSize | None = None
     dp_size: RankCount | None = None
     tokenizer_path: str | None = None
+    chat_template: str | None = None
     enable_cache_report: bool = False
     frontend: str = "python"
 
@@ -56,11 +57,14 @@ def _describe(pages: ServerPages) -> EngineInfo:
         block_size = info.kv_events.block_size or block_size
         if info.kv_events.publisher == "zmq":
             sources = _event_sources(info.kv_events, pages.host)
+    # Any other value is a built-in name or a JSON file, which SGLang renders in its own code.
+    is_jinja = (info.chat_template or "").endswith(".jinja")
     return EngineInfo(
         sources=sources,
         block_size=block_size or GUESSED_BLOCK_SIZE,
         ranks=len(sources) or info.dp_size,
         tokenizer=info.tokenizer_path,
+        template_file=info.chat_template if is_jinja else None,
         # The Rust front end leaves out the hits of some routes altogether.
         omits_zero_hits=info.enable_cache_report and info.frontend == "python",
     )

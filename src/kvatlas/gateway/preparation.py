@@ -224,7 +224,7 @@ def _add_routing_facts(
     pool = pool_request.pool
     tokenized = pool_request.tokenized
     if parsed.reads_cache and not route.takes_form:
-        tokenized.conversation = fingerprint(body, parsed, headers, pool.scope(parsed.salt))
+        pool_request.set_conversation(fingerprint(body, parsed, headers, pool.scope(parsed.salt)))
     if parsed.samples > 1:
         # The samples reuse each other's blocks, in an order that only the engine knows.
         tokenized.reported_hit = "unknown"

@@ -19,7 +19,9 @@ MAX_SESSIONS = 100_000
 SESSION_CREDIT = 0.5
 """The share of a prompt that is taken to be cached on the target that last served its session.
 
-Fingerprints that match more than this win, since many conversations may share one session key.
+If no other target has seen more of the request's parts, the share is one of the parts that are
+left, so that a long common prefix does not hide the session. Otherwise it is a share of the whole,
+and fingerprints that match more win, since many conversations may share one session key.
 """
 
 _BATCH = 256
@@ -61,7 +63,9 @@ class ConversationIndex:
             tokens = np.floor(ends[parts] / ends[-1] * max(request.tokens - 1, 0))
         position = self._position_of_session(conversation.session, pool, now)
         if position is not None:
-            tokens[position] = max(tokens[position], int(SESSION_CREDIT * request.tokens))
+            seen = tokens[position]
+            common = seen if seen == tokens.max() else 0
+            tokens[position] = max(seen, common + int(SESSION_CREDIT * (request.tokens - common)))
         return tokens
 
     def forget(self, slot: int) -> None:

@@ -112,6 +112,8 @@ class PromptRules(Struct, frozen=True, kw_only=True, eq=False):
     has_render_routes: bool = False
     reads_tokenizer_fields: bool = True
     """The engine obeys `add_special_tokens` and `truncate_prompt_tokens` in a request."""
+    read_template: Callable[[str], str] = str
+    """Makes the source of a chat template from the text of the file that a server names."""
     model_id_names_tokenizer: bool = False
     """The engine states no model root, but a model's id is often its Hugging Face name."""
 

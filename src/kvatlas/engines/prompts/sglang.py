@@ -36,6 +36,10 @@ def _tokenize_body(prompt: TextInput | ChatInput, model: str) -> dict[str, Any] 
     return without_nulls(body)
 
 
+def _read_template(text: str) -> str:
+    return text.strip("\n").replace("\\n", "\n")
+
+
 PROMPT_RULES = PromptRules(
     convert_chat=convert_chat,
     convert_messages=convert_messages,
@@ -48,5 +52,6 @@ PROMPT_RULES = PromptRules(
         "takes_images",
     ),
     tokenize_body=_tokenize_body,
+    read_template=_read_template,
     reads_tokenizer_fields=False,
 )

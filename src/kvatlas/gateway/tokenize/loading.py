@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from kvatlas.engines.prompts.rules import TemplateTraits
+from kvatlas.engines.prompts.rules import PromptRules, TemplateTraits
+from kvatlas.tokenization.server_template import read_server_template
 from kvatlas.tokenization.template import ChatTemplate
-from kvatlas.tokenization.template_lookup import template_traits
 from kvatlas.tokenization.tokenizer import LocalTokenizer, load_tokenizer
 
 FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 300.0
+_WITHOUT_TEMPLATE = TemplateTraits(accepts_late_system=False)
+"""vLLM merges the system messages of a model whose chats are not rendered with a template."""
 
 
 class TokenizerLoader:
@@ -20,21 +22,28 @@ class TokenizerLoader:
     def __init__(
         self,
         template: ChatTemplate | None,
+        rules: PromptRules,
         on_loaded: Callable[[TemplateTraits], None],
         warn: Callable[[str], None],
     ) -> None:
         """The two callbacks are called in the loading thread."""
         self.tokenizer: LocalTokenizer | None = None
         self._template = template
+        self._rules = rules
         self._on_loaded = on_loaded
         self._warn = warn
         self._source: str | None = None
+        self._template_file: str | None = None
         self._is_loading = False
         self._next_attempt = math.inf
         self._delay = FIRST_RETRY_SECONDS
 
-    def offer(self, source: str | None) -> None:
-        """Name a folder or model to load from. A new one is tried at once, if none has loaded."""
+    def offer(self, source: str | None, template_file: str | None) -> None:
+        """Name a folder or model to load from. A new one is tried at once, if none has loaded.
+
+        `template_file` is the workers' own chat template, which is used unless one was given.
+        """
+        self._template_file = template_file
         if source and source != self._source:
             self._source = source
             self._next_attempt = -math.inf
@@ -49,7 +58,8 @@ class TokenizerLoader:
 
     def _load(self, source: str) -> None:
         try:
-            tokenizer = load_tokenizer(source, self._template)
+            template = self._template or read_server_template(self._template_file, self._rules)
+            tokenizer = load_tokenizer(source, template)
         except ValueError as error:
             self._warn(
                 f"{error}. Its workers will tokenize until a later attempt succeeds; "
@@ -59,7 +69,8 @@ class TokenizerLoader:
                 self._next_attempt = time.monotonic() + self._delay
                 self._delay = min(2 * self._delay, _LONGEST_RETRY_SECONDS)
         else:
-            self._on_loaded(template_traits(source, self._template))
+            template = template or tokenizer.template
+            self._on_loaded(_WITHOUT_TEMPLATE if template is None else template.traits)
             self.tokenizer = tokenizer
         finally:
             self._is_loading = False

@@ -83,7 +83,7 @@ class ModelTokenizer:
         traits = TemplateTraits() if template is None else template.traits
         self._agreements = AgreementTable(self._warn, self._rules.likely_options(traits))
         self._images = new_image_cache()
-        self._loader = TokenizerLoader(template, self._assume_template, self._warn)
+        self._loader = TokenizerLoader(template, self._rules, self._assume_template, self._warn)
 
     def is_local(self) -> bool:
         """Tell whether the local tokenizer is in use, or before any request, whether it can be."""
@@ -93,9 +93,9 @@ class ModelTokenizer:
         in_use = self._agreements.uses_local_tokens()
         return self._loader.tokenizer.encodes_chats if in_use is None else in_use
 
-    def worker_joined(self, tokenizer_source: str | None) -> None:
+    def worker_joined(self, tokenizer_source: str | None, template_file: str | None) -> None:
         """Check every shape anew, because the worker may have other flags."""
-        self._loader.offer(tokenizer_source)
+        self._loader.offer(tokenizer_source, template_file)
         self._agreements.clear()
         self._images.clear()
         self._remote.forget_refusals()

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from kvatlas.api.fingerprints import Conversation
 from kvatlas.api.inputs import Input, RenderInput
 from kvatlas.api.request import ParsedRequest
 from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
-from kvatlas.engines.adapter import EngineAdapter
+from kvatlas.engines.adapter import EngineAdapter, EngineInfo
 from kvatlas.engines.models import ServedModel
 from kvatlas.fleet.models import ModelPool, ModelServer
 from kvatlas.gateway.tokenize.model_tokenizer import ModelTokenizer, TokenizedInput
@@ -21,8 +22,9 @@ from kvatlas.tokenization.settings import TokenizerSettings
 _BYTES_PER_TOKEN = 4
 _MOST_BYTES_PER_TOKEN = 64
 _BYTES_PER_TOKEN_ID = 4
-_MAX_GUESSED_TOKENS = 8192
-"""An image is large in bytes and small in tokens, so a guess from the size is capped."""
+_MAX_TOKENS_GUESSED_FROM_BODY = 8192
+"""An image is large in bytes and small in tokens, so a guess from the body's size is capped."""
+_LONGEST_LIKELY_CONTEXT = 1 << 20
 _MAX_PIECES = 1024
 """An input to a pooling route may be split into at most so many pieces."""
 
@@ -42,6 +44,14 @@ class PoolRequest:
         """Whether the engine may embed some input in several pieces."""
         prompts = self.tokenized.prompts
         return self.tokenized.pooled and (not prompts or len(prompts) > len(self.inputs))
+
+    def set_conversation(self, conversation: Conversation) -> None:
+        """Add the fingerprints. If the tokens are unknown, they tell how much text there is."""
+        tokenized = self.tokenized
+        tokenized.conversation = conversation
+        if not tokenized.prompts:
+            guess = _guess_tokens(conversation.text_bytes, self.pool, _LONGEST_LIKELY_CONTEXT)
+            tokenized.tokens = max(tokenized.tokens, guess)
 
     def check_against(self, usage: TokenUsage) -> None:
         """Learn from an answer's usage whether the tokens were right."""
@@ -63,7 +73,7 @@ class RequestTokenizer:
     def worker_joined(self, worker: ModelServer) -> None:
         """Start loading the worker's tokenizer, and check it anew, since flags may have changed."""
         if worker.base_model is not None:
-            self._start(worker.base_model, worker.engine, worker.info.tokenizer)
+            self._start(worker.base_model, worker.engine, worker.info)
 
     def counts(self) -> Counter[tuple[str, str]]:
         """Return the number of prompts by their model and by who tokenized them."""
@@ -106,7 +116,7 @@ class RequestTokenizer:
                 )
             if tokenized is not None:
                 return PoolRequest(pool, tokenized, known, longest)
-        guess = min(body_size // _BYTES_PER_TOKEN, max_length or body_size, _MAX_GUESSED_TOKENS)
+        guess = _guess_tokens(body_size, pool, _MAX_TOKENS_GUESSED_FROM_BODY)
         return PoolRequest(pool, TokenizedRequest(pool.id, guess, pooled=pooled), [], longest)
 
     async def _tokenize_inputs(
@@ -119,22 +129,20 @@ class RequestTokenizer:
     ) -> list[TokenizedInput | None]:
         tokenizer = self._models.get((pool.base_model, pool.engine))
         if tokenizer is None:  # The model is not the first that its workers list.
-            tokenizer = self._start(pool.base_model, pool.engine, None)
+            tokenizer = self._start(pool.base_model, pool.engine, EngineInfo())
         calls = [
             tokenizer.tokenize(item, scope, body_size, pool.workers_up, authorization)
             for item in request.inputs
         ]
         return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
 
-    def _start(
-        self, model: ServedModel, engine: EngineAdapter, stated_source: str | None
-    ) -> ModelTokenizer:
+    def _start(self, model: ServedModel, engine: EngineAdapter, info: EngineInfo) -> ModelTokenizer:
         tokenizer = self._models.get((model, engine))
         if tokenizer is None:
             tokenizer = ModelTokenizer(model, engine, self._settings.template_of(model))
             self._models[model, engine] = tokenizer
-        own_source = engine.prompt_rules.tokenizer_name(model, stated_source)
-        tokenizer.worker_joined(self._settings.source_of(model, own_source))
+        own_source = engine.prompt_rules.tokenizer_name(model, info.tokenizer)
+        tokenizer.worker_joined(self._settings.source_of(model, own_source), info.template_file)
         return tokenizer
 
 
@@ -167,6 +175,10 @@ def _to_prompts(
             result.predictable = False
             result.tokens_in_doubt = True
     return result
+
+
+def _guess_tokens(size: int, pool: ModelPool, limit: int) -> int:
+    return min(size // _BYTES_PER_TOKEN, pool.base_model.max_model_len or limit, limit)
 
 
 def _is_far_too_long(item: Input, body_size: int, max_length: int | None) -> bool:
