@@ -68,7 +68,7 @@ def pytest_addoption(parser):
         "--gateway-arg",
         action="append",
         default=[],
-        help="a further argument for the gateway in tests/live, such as --chat-template=FILE",
+        help="a further argument for the gateways in tests/live, such as --chat-template=FILE",
     )
 
 

@@ -10,6 +10,10 @@ from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.web.http import HttpError
 from tests.support import recorded
 
+ENGINES = ("vllm", "sglang")
+PARTS = ("streams", "other_streams")
+WITHOUT_USAGE = ("/api/chat", "/api/generate", "/cohere/v2/chat")
+"""Ollama's streams have no counts, and Cohere's have them in a form that is not read."""
 STREAMING_ROUTES = [path for path, route in ROUTES.items() if route.stream is not None]
 
 
@@ -17,8 +21,9 @@ def recorded_streams(*endings):
     """Return a test case for each recorded stream with one of these endings."""
     return [
         pytest.param(path, stream["events"], id=f"{engine} {path} {name}")
-        for engine in ("vllm", "sglang")
-        for path, streams in recorded.load(engine)["streams"].items()
+        for engine in ENGINES
+        for part in PARTS
+        for path, streams in recorded.load(engine)[part].items()
         for name, stream in streams.items()
         if "events" in stream and name.removesuffix("_with_usage") in endings
     ]
@@ -32,11 +37,13 @@ class ReadStream:
         self.ended_at = None
         self.output = b""
         self._number = 0
+        stream = ROUTES[path].stream
+        content_type = "application/x-ndjson" if stream.is_json_lines else "text/event-stream"
         self.reader = ResponseReader(
             200,
-            [("content-type", "text/event-stream")],
+            [("content-type", content_type)],
             [],
-            ROUTES[path].stream,
+            stream,
             withhold_usage=False,
             on_first_token=lambda: self.first_tokens.append(self._number),
         )
@@ -60,7 +67,11 @@ def has_output(event):
     """Tell whether an event carries generated output, by decoding it as a client would."""
     fields = payload(event)
     if "type" in fields:
-        return fields["type"].endswith((".delta", "content_block_delta"))
+        return fields["type"].endswith((".delta", "content_block_delta", "content-delta"))
+    if "done" in fields:  # This is a line of Ollama's API.
+        return bool(fields.get("response") or fields.get("message", {}).get("content"))
+    if "output_ids" in fields:
+        return bool(fields["output_ids"])
     for choice in fields.get("choices", ()):
         delta = choice.get("delta", {})
         if choice.get("text") or delta.get("content") or delta.get("tool_calls"):
@@ -70,12 +81,10 @@ def has_output(event):
 
 @pytest.mark.parametrize("path", STREAMING_ROUTES)
 def test_every_stream_format_has_recordings(path):
-    if path in ("/generate", "/cohere/v2/chat", "/api/chat", "/api/generate"):
-        pytest.skip("this format is written from the engine's source, and has no recording")
-    covered = [ROUTES[one].stream for one in recorded.GENERATING_ROUTES]
+    paths = [one for engine in ENGINES for part in PARTS for one in recorded.load(engine)[part]]
+    covered = [ROUTES[one].stream for one in paths]
     assert ROUTES[path].stream in covered, (
-        f"record the streams of {path} with tests/live/record_answers.py, "
-        "and add the route to GENERATING_ROUTES in tests/support/recorded.py"
+        f"add {path} to OTHER_STREAMING_ROUTES in tests/live/record_answers.py, and record it"
     )
 
 
@@ -110,7 +119,9 @@ def test_a_stream_reads_the_same_however_it_is_cut(path, events, size):
 @pytest.mark.parametrize(("path", "events"), recorded_streams("completed", "incomplete"))
 def test_the_usage_counts_the_whole_prompt_and_the_output(path, events):
     usage = ReadStream(path, texts(events)).reader.usage
-    if any('"usage":{' in event["text"] for event in events):
+    if path in WITHOUT_USAGE:
+        assert usage is None
+    elif any('"usage":{' in event["text"] or "meta_info" in event["text"] for event in events):
         assert usage.prompt_tokens > 700
         assert usage.output_tokens > 0
     else:
@@ -137,8 +148,8 @@ def test_an_error_event_ends_a_stream_as_a_failure(path, events):
 def test_generated_text_is_not_mistaken_for_an_event(path, events):
     imitation = 'event: error\ndata: {"error": 1}\n\ndata: [DONE]\n\nevent: message_stop\n\n'
     chunk = next(chunk for chunk in texts(events) if has_output(chunk))
-    inserted = b'data: {"note":%b,' % json.dumps(imitation).encode()
-    read = ReadStream(path, [chunk.replace(b"data: {", inserted)])
+    inserted = b'{"note":%b,' % json.dumps(imitation + '{"done": true}').encode()
+    read = ReadStream(path, [chunk.replace(b"{", inserted, 1)])
     assert (read.first_tokens, read.ended_at, read.reader.failure) == ([0], None, None)
 
 

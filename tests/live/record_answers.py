@@ -5,7 +5,8 @@
 The server must serve SmolLM2-135M-Instruct as "m", with the chat template chatml_tools.jinja and
 a parser for its tool calls. The answers go to tests/data/answers/ENGINE.json.gz. If parts are
 named, only those are recorded again. The part "embeddings" needs an embedding server instead, so
-it is recorded only when it is named.
+it is recorded only when it is named. For "other_streams", vLLM needs the package `cohere` and the
+variable VLLM_ENABLE_COHERE_API=1.
 """
 
 import argparse
@@ -28,6 +29,8 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 GENERATING_ROUTES = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
+OTHER_STREAMING_ROUTES = ("/generate", "/api/chat", "/api/generate", "/cohere/v2/chat")
+"""Only one of the engines offers each of these."""
 DISCOVERY_PATHS = (
     "/v1/models",
     "/metrics",
@@ -35,6 +38,8 @@ DISCOVERY_PATHS = (
     "/server_info",
     "/get_server_info",
 )
+
+EVENT_SEPARATORS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}
 
 FILLER = "It rained all day. "
 FILLER_REPEATS = 120
@@ -132,6 +137,21 @@ def stream_requests(route: str) -> dict[str, Json]:
     return requests
 
 
+def other_stream_request(route: str, *, limit: int = 48, repeats: int = FILLER_REPEATS) -> Json:
+    """Return a streamed request like those above, for one of OTHER_STREAMING_ROUTES."""
+    chat = request_body(CHAT, limit=limit, repeats=repeats)
+    prompt = request_body(COMPLETIONS, repeats=repeats)["prompt"]
+    sampling = {"temperature": 0, "stop": ["."]}
+    ollama = {"model": "m", "options": {**sampling, "num_predict": limit}}
+    bodies = {
+        "/generate": {"text": prompt, "sampling_params": {**sampling, "max_new_tokens": limit}},
+        "/api/chat": {**ollama, "messages": chat["messages"]},
+        "/api/generate": {**ollama, "prompt": prompt},
+        "/cohere/v2/chat": chat,
+    }
+    return {**bodies[route], "stream": True}
+
+
 class Server:
     def __init__(self, url: str) -> None:
         self._address = urlsplit(url).netloc
@@ -168,14 +188,16 @@ class Server:
 
         with self.send(route, body) as response:
             record = {**describe(body, response), "headers": arrival()}
-            if "text/event-stream" not in record["content_type"]:
+            separator = EVENT_SEPARATORS.get(record["content_type"].partition(";")[0])
+            if separator is None:
                 return {**record, "body": response.read().decode()}
             events = []
             pending = b""
             try:
                 while chunk := response.read1():
-                    *complete, pending = (pending + chunk).split(b"\n\n")
-                    events += [{**arrival(), "text": text.decode() + "\n\n"} for text in complete]
+                    *complete, pending = (pending + chunk).split(separator)
+                    texts = [(text + separator).decode() for text in complete]
+                    events += [{**arrival(), "text": text} for text in texts]
             except (http.client.IncompleteRead, ConnectionError):
                 record["connection_broken"] = True
             if pending:
@@ -202,6 +224,23 @@ def record_streams(server: Server) -> Json:
         }
         for route in GENERATING_ROUTES
     }
+
+
+def record_other_streams(server: Server) -> Json:
+    prefill_seconds = server.prefill_seconds()
+    endings: dict[str, Json] = {
+        "completed": {},
+        "incomplete": {"limit": 2},
+        "too_long": {"repeats": 10 * FILLER_REPEATS},
+    }
+    streams = {
+        route: {
+            name: server.stream(route, other_stream_request(route, **sizes), prefill_seconds)
+            for name, sizes in endings.items()
+        }
+        for route in OTHER_STREAMING_ROUTES
+    }
+    return {route: one for route, one in streams.items() if one["completed"]["status"] != 404}
 
 
 def record_unstreamed(server: Server) -> Json:
@@ -253,6 +292,7 @@ def record_loose_fields(server: Server) -> Json:
 
 PARTS: dict[str, Callable[[Server], Json]] = {
     "streams": record_streams,
+    "other_streams": record_other_streams,
     "unstreamed": record_unstreamed,
     "loose_fields": record_loose_fields,
     "discovery": record_discovery,

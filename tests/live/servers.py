@@ -143,8 +143,10 @@ class RunningGateway(NamedTuple):
 
 
 @contextlib.contextmanager
-def running_gateway(workers, *options):
+def running_gateway(request, workers, *options):
+    """Run a gateway with these options, and with those that pytest got as `--gateway-arg`."""
     arguments = [f"--worker={worker}" for worker in workers]
+    arguments += request.config.getoption("--gateway-arg")
     with kvatlas_process("serve", "--admin-port=0", *arguments, *options) as (_, urls, log):
         yield RunningGateway(*urls, log)
 
@@ -169,6 +171,11 @@ def audit(url, *flags):
         if cell["verdict"] != "unsupported"
     }
     return result.returncode, verdicts
+
+
+def failed_entries(cells):
+    """Return each entry of an audit that has a cell that is not isolated, with that verdict."""
+    return {entry: verdict for (entry, _, _), verdict in cells.items() if verdict != "isolated"}
 
 
 def new_text(words=80):

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.live.prompt_cases import OUTPUT_LIMITS
+from tests.live.servers import running_gateway
 from tests.support import prompts
-from tests.support.net import kvatlas_process
 
 TURNS = 5
 SESSIONS_AT_ONCE = 8
@@ -63,9 +63,8 @@ def gateway(request):
     workers = request.config.getoption("--worker")
     if len(workers) < 2:
         pytest.skip("needs two real servers of one engine: --worker=URL --worker=URL")
-    options = [f"--worker={url}" for url in workers] + request.config.getoption("--gateway-arg")
-    with kvatlas_process("serve", "--admin-port=0", *options) as (_, urls, _):
-        yield urls
+    with running_gateway(request, workers) as gateway:
+        yield gateway
 
 
 def all_sessions():
@@ -99,7 +98,7 @@ def get(url):
 
 
 def test_sessions_of_every_shape_stay_on_their_worker_and_are_predicted(gateway):
-    public, admin = gateway
+    public, admin, _ = gateway
     model = json.loads(get(f"{public}/v1/models"))["data"][0]["id"]
     common = {"model": model, "cache_salt": secrets.token_hex()}  # The servers may be warm.
     rng = random.Random(0)

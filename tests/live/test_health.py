@@ -97,9 +97,9 @@ class ImpatientClients:
 
 
 @contextlib.contextmanager
-def traffic(workers):
+def traffic(request, workers):
     with (
-        running_gateway([worker.url for worker in workers]) as gateway,
+        running_gateway(request, [worker.url for worker in workers]) as gateway,
         contextlib.closing(ImpatientClients(gateway)) as clients,
     ):
         clients.seconds_until_used(workers[0])
@@ -124,9 +124,9 @@ def stopped(pid):
         os.kill(pid, signal.SIGCONT)
 
 
-def check_avoided_and_used_again(workers, fault, seconds):
+def check_avoided_and_used_again(request, workers, fault, seconds):
     """Run traffic while the context manager `fault` holds up the first worker, and afterwards."""
-    with traffic(workers) as clients:
+    with traffic(request, workers) as clients:
         with fault:
             assert clients.seconds_until_avoided(workers[0]) <= seconds
         print(f"used again after {clients.seconds_until_used(workers[0]):.1f} s")
@@ -142,16 +142,20 @@ class TestVllm:
     def test_the_probes_embedding_is_refused_and_does_no_harm(self, workers):
         check_embedding_is_refused(workers[0])
 
-    def test_a_sleeping_worker_is_avoided(self, workers):
+    def test_a_sleeping_worker_is_avoided(self, request, workers):
         fault = switched_off(workers[0], "/sleep?level=0", "/wake_up")
-        check_avoided_and_used_again(workers, fault, 10)
+        check_avoided_and_used_again(request, workers, fault, 10)
 
     @pytest.mark.parametrize("path", ["/pause", "/pause?mode=keep"])
-    def test_a_paused_worker_is_avoided(self, workers, path):
-        check_avoided_and_used_again(workers, switched_off(workers[0], path, "/resume"), 30)
+    def test_a_paused_worker_is_avoided(self, request, workers, path):
+        check_avoided_and_used_again(
+            request, workers, switched_off(workers[0], path, "/resume"), 30
+        )
 
-    def test_a_worker_with_a_stopped_engine_core_is_avoided(self, workers):
-        check_avoided_and_used_again(workers, stopped(workers[0].child("VLLM::EngineCore")), 30)
+    def test_a_worker_with_a_stopped_engine_core_is_avoided(self, request, workers):
+        check_avoided_and_used_again(
+            request, workers, stopped(workers[0].child("VLLM::EngineCore")), 30
+        )
 
 
 class TestSglang:
@@ -164,18 +168,20 @@ class TestSglang:
     def test_the_probes_embedding_is_refused_and_does_no_harm(self, workers):
         check_embedding_is_refused(workers[0])
 
-    def test_a_worker_with_a_stopped_scheduler_is_avoided(self, workers):
-        check_avoided_and_used_again(workers, stopped(workers[0].child("sglang::scheduler")), 30)
+    def test_a_worker_with_a_stopped_scheduler_is_avoided(self, request, workers):
+        check_avoided_and_used_again(
+            request, workers, stopped(workers[0].child("sglang::scheduler")), 30
+        )
 
-    def test_a_worker_with_a_stopped_http_server_is_avoided(self, workers):
-        check_avoided_and_used_again(workers, stopped(workers[0].process.pid), 30)
+    def test_a_worker_with_a_stopped_http_server_is_avoided(self, request, workers):
+        check_avoided_and_used_again(request, workers, stopped(workers[0].process.pid), 30)
 
-    def test_a_draining_worker_is_avoided(self, workers):
+    def test_a_draining_worker_is_avoided(self, request, workers):
         """This test comes last, since the worker does not come back."""
         draining = workers[0]
         # SGLang exits once it has no request, so a long answer keeps it draining.
         body = {"text": "Hi", "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
-        with traffic(workers) as clients, ThreadPoolExecutor(1) as pool:
+        with traffic(request, workers) as clients, ThreadPoolExecutor(1) as pool:
             long_answer = pool.submit(call, f"{draining.url}/generate", body, seconds=600)
             clients.seconds_until_used(draining)
             assert not long_answer.done()

@@ -6,22 +6,20 @@ import urllib.request
 import pytest
 from openai import APIStatusError, NotFoundError, OpenAI
 
-from tests.live.servers import add_tenants, audit, given_server
-from tests.support.net import kvatlas_process
+from tests.live.servers import add_tenants, audit, failed_entries, given_server, running_gateway
 
 
-@pytest.mark.parametrize("option", ["--worker", "--hybrid", "--embed"])
+@pytest.mark.parametrize("option", ["--worker", "--hybrid"])
 def test_a_sound_engine_is_isolated(request, option):
     code, cells = audit(given_server(request, option))
     assert (code, set(cells.values())) == (0, {"isolated"})
 
 
-def test_only_long_embeddings_leak_where_their_pieces_lose_the_salt(request):
+def test_long_embeddings_leak_where_their_pieces_lose_the_salt(request):
     code, cells = audit(given_server(request, "--embed-leaky"))
-    assert {(entry, verdict) for (entry, _, _), verdict in cells.items()} == {
-        ("embeddings", "isolated"),
-        ("long embeddings", "leak"),
-    }
+    assert cells["embeddings", False, "salt"] == "isolated"
+    # vLLM takes no salt at all on /v2/embed.
+    assert failed_entries(cells) == {"long embeddings": "leak", "/v2/embed": "leak"}
     assert code == 1
 
 
@@ -35,13 +33,13 @@ def tenants(tmp_path):
     return add_tenants(tmp_path)
 
 
-def gateway(worker, file):
-    return kvatlas_process("serve", "--admin-port=0", f"--worker={worker}", f"--tenants={file}")
+def gateway(request, option, file):
+    return running_gateway(request, [given_server(request, option)], f"--tenants={file}")
 
 
 def test_the_gateway_passes_the_audit(request, tenants):
     file, keys = tenants
-    with gateway(given_server(request, "--worker"), file) as (_, (public, _), log):
+    with gateway(request, "--worker", file) as (public, _, log):
         code, cells = audit(public, *[f"--key={key}" for key in keys])
         assert (code, set(cells.values())) == (0, {"isolated"}), log.read_text()
         assert cells["messages", True, "key+salt"] == "isolated"
@@ -50,9 +48,9 @@ def test_the_gateway_passes_the_audit(request, tenants):
 
 
 def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
-    (file, keys), worker = tenants, given_server(request, "--worker")
-    with gateway(worker, file) as (_, one, _), gateway(worker, file) as (_, other, _):
-        with OpenAI(base_url=f"{one[0]}/v1", api_key=keys[0]) as owner:
+    file, keys = tenants
+    with gateway(request, "--worker", file) as one, gateway(request, "--worker", file) as other:
+        with OpenAI(base_url=f"{one.public}/v1", api_key=keys[0]) as owner:
             first = owner.responses.create(
                 model="m", input="a long story " * 40, max_output_tokens=2
             )
@@ -62,11 +60,11 @@ def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
             "previous_response_id": first.id,
             "max_output_tokens": 2,
         }
-        with OpenAI(base_url=f"{other[0]}/v1", api_key=keys[0]) as owner:
+        with OpenAI(base_url=f"{other.public}/v1", api_key=keys[0]) as owner:
             assert owner.responses.create(**turn).usage.input_tokens_details.cached_tokens > 100
             assert owner.responses.retrieve(first.id).id == first.id
         with (
-            OpenAI(base_url=f"{other[0]}/v1", api_key=keys[1]) as stranger,
+            OpenAI(base_url=f"{other.public}/v1", api_key=keys[1]) as stranger,
             pytest.raises(NotFoundError),
         ):
             stranger.responses.create(**turn)
@@ -75,7 +73,7 @@ def test_a_follow_up_is_its_tenants_alone_on_any_replica(request, tenants):
 def test_the_gateway_refuses_the_embeddings_that_would_leak(request, tenants):
     file, keys = tenants
     with (
-        gateway(given_server(request, "--embed-leaky"), file) as (_, (public, admin), _),
+        gateway(request, "--embed-leaky", file) as (public, admin, _),
         OpenAI(base_url=f"{public}/v1", api_key=keys[0], max_retries=0) as client,
     ):
         assert client.embeddings.create(model="m", input="harbour " * 100).data
@@ -85,4 +83,5 @@ def test_the_gateway_refuses_the_embeddings_that_would_leak(request, tenants):
             assert [one["verdict"] for one in json.load(response)[0]["isolation"]] == [
                 "isolated",
                 "leak",
+                "isolated",
             ]

@@ -13,6 +13,7 @@ import pytest
 from anthropic import Anthropic
 from openai import OpenAI
 
+from tests.live.servers import running_gateway
 from tests.support.net import kvatlas_process
 
 WORDS = "harbour boat rope tide gull crate lantern map storm anchor net dock sail".split()  # noqa: SIM905
@@ -26,9 +27,7 @@ def gateway_before(request, kind):
             url = stack.enter_context(kvatlas_process("worker", *flags))[1][0]
         elif not (url := request.config.getoption(f"--{kind}")):
             pytest.skip(f"needs a real vLLM server: --{kind}=URL")
-        _, (public, admin), _ = stack.enter_context(
-            kvatlas_process("serve", "--admin-port=0", f"--worker={url}")
-        )
+        public, admin, _ = stack.enter_context(running_gateway(request, [url]))
         client = stack.enter_context(OpenAI(base_url=f"{public}/v1", api_key="-", max_retries=0))
         yield client, admin
 
@@ -143,8 +142,7 @@ def test_a_mixed_fleet(request):
         for flags in ([], ["--trtllm-events=v1_block_key"]):
             ours = kvatlas_process("worker", "--model=tiny", "--served-model-name=m", *flags)
             urls = [*urls, stack.enter_context(ours)[1][0]]
-        serve = kvatlas_process("serve", "--admin-port=0", *[f"--worker={url}" for url in urls])
-        public, admin = stack.enter_context(serve)[1]
+        public, admin, _ = stack.enter_context(running_gateway(request, urls))
         prompt, lengths = [rng.randrange(200) for _ in range(900)], dict.fromkeys(range(6), 100)
         for _ in range(120):
             tenant = rng.randrange(6)

@@ -10,5 +10,5 @@ def test_predictions_equal_cached_tokens_and_follow_ups_stay_warm(request):
     workers = request.config.getoption("--worker")
     if len(workers) < 2:
         pytest.skip("needs two real vLLM servers: --worker=URL --worker=URL")
-    with running_gateway(workers, *request.config.getoption("--gateway-arg")) as gateway:
+    with running_gateway(request, workers) as gateway:
         check_conversations(gateway)
