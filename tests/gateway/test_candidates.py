@@ -248,7 +248,11 @@ async def test_conversations_with_invented_shapes_stay_on_their_workers(cluster,
 
 
 async def test_a_long_shared_prefix_does_not_hide_a_conversations_own_turns(cluster):
-    engines = [cluster.stopped_engine(kind=Lenient) for _ in range(2)]
+    class SkipsPrefill(Engine):
+        def _prompts(self, body):
+            return [[1]]
+
+    engines = [cluster.stopped_engine(kind=SkipsPrefill) for _ in range(2)]
     for engine in engines:
         engine.renders = engine.has_tokenize = False
         engine.max_model_len = 1 << 17
