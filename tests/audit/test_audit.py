@@ -26,6 +26,7 @@ from kvatlas.probing.variants import VARIANTS, ProbeIdentity, random_text
 from tests.support.net import free_port
 from tests.support.proxy import change_salt, drop_salt
 from tests.support.routes import CACHE_ROUTES
+from tests.support.sglang import Sglang
 
 AUDITS = int(os.environ.get("KVATLAS_AUDITS", 3))
 COMPLETIONS = ["/v1/completions"]
@@ -350,6 +351,22 @@ async def test_a_failing_server_is_not_called_isolated_and_its_words_stay_text(e
     assert report.exit_code == 3
     assert "[bold]no[/red]" in report.as_text()
     assert "\x1b" not in "".join([*progress, report.as_text()])
+
+
+@pytest.mark.parametrize("embeds", [True, False])
+async def test_sglang_is_asked_to_generate_only_if_it_does_not_embed(cluster, embeds):
+    engine = await cluster.engine(kind=Sglang)
+    engine.max_model_len = 1024
+
+    def refuse_embeddings(path, body):
+        if "embed" in path and not embeds:
+            raise web.HTTPBadRequest
+
+    proxy = await cluster.proxy(engine, fault=refuse_embeddings)
+    report = await audit(AuditSettings(proxy.url, max_requests=200))
+    tested = {cell.variant.name for cell in report.cells if cell.verdict.outcome == "isolated"}
+    assert ("embeddings" in tested, "completions" in tested) == (embeds, not embeds)
+    assert any(path == "/v1/completions" for path, _ in engine.requests) != embeds
 
 
 async def test_an_unreachable_server_is_an_error():

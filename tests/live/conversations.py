@@ -78,11 +78,14 @@ def ask(client, model, conversation, rng, run):
     return raw.headers, reply, details.cached_tokens if details else 0
 
 
-def check_conversations(gateway):
-    """Check that the predictions equal the cached tokens, and that follow-ups stay warm."""
+def check_conversations(gateway, *, back_to_back=True):
+    """Check that the predictions equal the cached tokens, and that follow-ups stay warm.
+
+    Without `back_to_back`, another conversation always speaks between two turns.
+    """
     rng, run = random.Random(0), secrets.token_hex(4)
     salts = [None, "tenant-a", "tenant-b", "tenant-c"]
-    active, started = [], 0
+    active, started, conversation = [], 0, None
     wrong, follow_ups, warm, hits, used = [], 0, 0, 0, set()
     with OpenAI(base_url=f"{gateway.public}/v1", api_key="unused", max_retries=0) as client:
         model = client.models.list().data[0].id
@@ -90,7 +93,8 @@ def check_conversations(gateway):
             if len(active) < 8:
                 active.append(Conversation(salts[started % 4], tools=started % 3 == 0))
                 started += 1
-            conversation = rng.choice(active)
+            others = [one for one in active if one is not conversation]
+            conversation = rng.choice(active if back_to_back else others)
             add_turn(conversation, rng, run)
             headers, reply, cached = ask(client, model, conversation, rng, run)
             worker, predicted = headers["x-kvatlas-worker"], headers["x-kvatlas-predicted-tokens"]

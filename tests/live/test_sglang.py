@@ -73,7 +73,8 @@ def generate(gateway, **fields):
 
 
 def test_predictions_equal_cached_tokens_and_follow_ups_stay_warm(gateway):
-    check_conversations(gateway)
+    """SGLang caches an answer's own tokens when it ends, so those events can trail the answer."""
+    check_conversations(gateway, back_to_back=False)
 
 
 @pytest.mark.parametrize("salt", [None, "a"])
@@ -108,13 +109,13 @@ def test_several_prompts_of_a_completion_are_predicted_exactly(gateway):
 
 
 def test_two_samples_are_served_and_a_follow_up_stays(gateway):
-    """SGLang counts its own first pass as a hit here, so only a repeat can be compared."""
+    """SGLang counts its own first pass as a hit here, so the gateway predicts none."""
     prompt = new_ids()
     fields = {"input_ids": prompt, "sampling_params": {**SAMPLING, "n": 2}}
     first, counts = generate(gateway, **fields)
     assert len(counts) == 2
     again, counts = generate(gateway, **fields)
-    assert again.predicted == counts[0]["cached_tokens"]
+    assert again.predicted == 0 < counts[0]["cached_tokens"]
     follow_up, [counts] = generate(gateway, input_ids=prompt + new_ids())
     assert follow_up.predicted == counts["cached_tokens"] > 80
     assert first.worker == again.worker == follow_up.worker
@@ -175,5 +176,5 @@ def test_the_audit_gives_no_false_alarm(workers):
 
 def test_the_audit_finds_that_embeddings_lose_their_salt(request):
     code, cells = audit(given_server(request, "--sglang-embed"))
-    print(f"\n{cells}")
+    print(f"\n{failed_entries(cells)}")
     assert (code, cells["embeddings", False, "salt"]) == (1, "leak")

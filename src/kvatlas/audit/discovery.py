@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from kvatlas.api import embeddings
 from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.engines import DEFAULT_ENGINE, engine_of_models
 from kvatlas.engines.adapter import EngineAdapter
@@ -31,6 +32,8 @@ class AuditedModel(NamedTuple):
     """The values of `model` that select its LoRA adapters."""
     has_root: bool
     """Whether the server names the model's weights, in the `root` field."""
+    only_pools: bool = False
+    """The model must not be asked to generate, since that would end its server."""
 
 
 class AuditedServer(NamedTuple):
@@ -72,7 +75,10 @@ async def discover_server(prober: Prober, wanted: Sequence[str], key_count: int)
             has_root=model.root is not None,
         )
         by_weights.setdefault(model.root or name, audited)
-    return AuditedServer(engine, list(by_weights.values())[:MAX_MODELS])
+    models = list(by_weights.values())[:MAX_MODELS]
+    if engine.embedder_dies_of_generation:
+        models = [one._replace(only_pools=await _embeds(prober, one.name)) for one in models]
+    return AuditedServer(engine, models)
 
 
 async def metrics_page(session: aiohttp.ClientSession, url: str, fallback: EngineAdapter) -> str:
@@ -88,6 +94,19 @@ async def metrics_page(session: aiohttp.ClientSession, url: str, fallback: Engin
     with contextlib.suppress(EngineError):
         engine = await EngineClient(session, base_url(url)).engine()
     return base_url(url) + (engine or fallback).metrics.path
+
+
+async def _embeds(prober: Prober, model: str) -> bool:
+    """Tell whether a model embeds. Raise AuditError if the server's answer leaves that open."""
+    try:
+        await prober.post(embeddings.ROUTE, {"model": model, "input": "Hi"}, 0)
+    except ProbeError as error:
+        if error.status == 403:  # A gateway has found that the model's embeddings leak.
+            return True
+        if not error.declined:
+            raise AuditError(f"cannot tell whether {model!a} only embeds: {error}") from None
+        return False
+    return True
 
 
 async def _fetch_listing(prober: Prober, key_count: int) -> tuple[int, bytes]:

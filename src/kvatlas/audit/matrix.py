@@ -20,6 +20,7 @@ _WORST_FIRST = (
     IsolationOutcome.UNSUPPORTED,
 )
 _FOLLOW_UP_TEXT = "Go on."
+_ONLY_POOLS = Verdict(IsolationOutcome.UNSUPPORTED, "the model embeds, and does not generate")
 
 
 class AuditCell(NamedTuple):
@@ -83,7 +84,8 @@ class AuditMatrix:
         unsupported = []
         for target, model in zip(self._targets, self._models, strict=True):
             test = IsolationTest(target, variant)
-            failure = await test.calibrate()
+            is_unsafe = model.only_pools and not variant.pooled
+            failure = _ONLY_POOLS if is_unsafe else await test.calibrate()
             if failure is not None and variant.has_fixed_image:
                 failure = _image_error_as_unsupported(failure)
             calibration = _Calibration(test, model, failure)

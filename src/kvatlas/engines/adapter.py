@@ -175,6 +175,8 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     """Gives the `model` that selects a LoRA adapter, from the base model's name and its own."""
     sums_batch_hits: bool = False
     """For several prompts the engine reports the sum of their hits, and not the last one's."""
+    embedder_dies_of_generation: bool = False
+    """A server that embeds takes a request to generate, and then exits."""
     ready_path: str = "/health"
     """The cheap check for each poll. If it is not `/health`, that is called only on suspicion."""
     setup_flags: SetupFlags

@@ -119,6 +119,7 @@ ADAPTER = EngineAdapter(
     describe=_describe,
     lora_model_name=_lora_model_name,
     sums_batch_hits=True,
+    embedder_dies_of_generation=True,
     ready_path="/ready",  # Its /health runs the model, and takes at least a second.
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",
