@@ -356,6 +356,7 @@ async def test_a_failing_server_is_not_called_isolated_and_its_words_stay_text(e
 @pytest.mark.parametrize("embeds", [True, False])
 async def test_sglang_is_asked_to_generate_only_if_it_does_not_embed(cluster, embeds):
     engine = await cluster.engine(kind=Sglang)
+    engine.owned_by = "sglang"
     engine.max_model_len = 1024
 
     def refuse_embeddings(path, body):
