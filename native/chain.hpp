@@ -82,6 +82,20 @@ class Chain {
   u64 hash(size_t i) const { return links_[i].hash; }
   u64 key(size_t i) const { return links_[i].key ^ root_; }
 
+  // Returns the key that the first block would have if it ended after each of its tokens. The chain
+  // must be made from tokens, and nothing of it may have been computed yet.
+  std::vector<u64> short_block_keys() const {
+    if (size_ == 0 || ready_ != 0) throw std::invalid_argument("the chain is empty or was used");
+    std::vector<u64> keys;
+    for (size_t length = 1; length <= stride_ / sizeof(u32); ++length) {
+      Chain one({tokens_, length * sizeof(u32)}, length, false, seed_, extras_, parent_key_ ^ root_,
+                root_);
+      one.compute(1);
+      keys.push_back(one.key(0));
+    }
+    return keys;
+  }
+
  private:
   struct Link {
     u64 hash, key;

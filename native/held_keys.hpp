@@ -20,22 +20,21 @@ class HeldKeys {
   size_t size() const { return chain_.size(); }
 
   // Makes `mask` say which of the chain's first `count` keys the holder has.
-  void read(size_t holder, size_t count, Mask& mask) {
-    const ShardBit where = table_.shard_bit(holder);
-    mask.assign(std::min(count, size()), [&](size_t number) { return word(where, number); });
+  void read(ShardBit holder, size_t count, Mask& mask) {
+    mask.assign(std::min(count, size()), [&](size_t number) { return word(holder, number); });
   }
 
   // Returns the position of the first key from `start` on that the holder lacks.
-  size_t reach(size_t holder, size_t start) {
-    const ShardBit where = table_.shard_bit(holder);
+  size_t reach(ShardBit holder, size_t start) {
     for (; start < size(); start += kBits - start % kBits) {
-      const u64 lacking = ~word(where, start / kBits) >> start % kBits;
+      const u64 lacking = ~word(holder, start / kBits) >> start % kBits;
       if (lacking != 0) return start + static_cast<size_t>(__builtin_ctzll(lacking));
     }
     return size();
   }
 
-  // Returns `reach(holder, 0)`. The first call answers for all holders, and skips most probes.
+  // Returns how many leading keys a holder has. The first call answers for all holders, and skips
+  // most probes.
   size_t leading(size_t holder) {
     if (leading_.empty()) leading_ = table_.leading(chain_);
     return leading_.at(holder);
@@ -45,11 +44,17 @@ class HeldKeys {
   static constexpr size_t kBits = Mask::kWordBits;
   using Square = std::array<u64, kBits>;
 
-  u64 word(ShardBit where, size_t number) {
-    if (where.shard >= shards_.size()) shards_.resize(where.shard + 1);
-    std::vector<Square>& squares = shards_[where.shard];
-    while (squares.size() <= number) squares.push_back(probe(where.shard, squares.size() * kBits));
-    return squares[number][where.bit];
+  u64 word(ShardBit holder, size_t number) {
+    if (holder.shard >= shards_.size() || number >= shards_[holder.shard].size()) {
+      probe_up_to(holder.shard, number);
+    }
+    return shards_[holder.shard][number][holder.bit];
+  }
+
+  [[gnu::noinline]] void probe_up_to(size_t shard, size_t number) {
+    if (shard >= shards_.size()) shards_.resize(shard + 1);
+    std::vector<Square>& squares = shards_[shard];
+    while (squares.size() <= number) squares.push_back(probe(shard, squares.size() * kBits));
   }
 
   // Returns each holder's bits for the 64 keys from `start` on. Holders have long runs of keys, so

@@ -65,8 +65,28 @@ class HitRule {
                           : step_),
         groups_(shape.groups.size()) {}
 
-  // `held` has a mask of `size` bits for each role that has a group.
-  TierHits hits(const std::vector<Mask>& held, size_t size) {
+  // `held` has a mask of `size` bits for each role that has a group. Ranks with the same holdings
+  // usually share one result.
+  const TierHits& hits(const std::vector<Mask>& held, size_t size) {
+    Result& recent = recent_[size % recent_.size()];
+    if (recent.size != size || recent.held != held) {
+      recent.size = size;
+      recent.held = held;
+      recent.hits = hits_by_tier(held, size);
+    }
+    return recent.hits;
+  }
+
+  static size_t round_down(size_t length, size_t step) { return length - length % step; }
+
+ private:
+  struct Result {
+    std::optional<size_t> size;
+    std::vector<Mask> held;
+    TierHits hits;
+  };
+
+  TierHits hits_by_tier(const std::vector<Mask>& held, size_t size) {
     TierHits hits{};
     merge_tiers(held, size, kDevice, kDevice);
     hits[kDevice] = longest_hit(limit_, step_);
@@ -87,9 +107,6 @@ class HitRule {
     return hits;
   }
 
-  static size_t round_down(size_t length, size_t step) { return length - length % step; }
-
- private:
   // Events may state any sizes, so the result stops at a length that no prompt reaches.
   static size_t common_multiple(size_t a, size_t b) {
     return static_cast<size_t>(std::min<u128>(u128{a / std::gcd(a, b)} * b, SIZE_MAX));
@@ -158,6 +175,8 @@ class HitRule {
 
   const RankShape& shape_;
   const size_t grid_, limit_, limit_of_load_, step_, step_of_load_;
+  // Lengths are often multiples of a power of two, so the number of entries is a prime.
+  std::array<Result, 7> recent_;
   // These masks are kept so that their memory serves one rank after another.
   std::vector<Mask> groups_;
   Mask blocks_;

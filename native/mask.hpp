@@ -75,7 +75,8 @@ class Mask {
     return bytes;
   }
 
-  // This order lets masks of one size be the keys of a map.
+  // These two compare masks of one size.
+  bool operator==(const Mask& other) const { return words_ == other.words_; }
   bool operator<(const Mask& other) const { return words_ < other.words_; }
 
  private:

@@ -8,7 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <map>
+#include <unordered_map>
 
 #include "owning_chain.hpp"
 #include "query_answer.hpp"
@@ -21,8 +21,10 @@ using namespace nb::literals;
 
 using HitFields = std::tuple<size_t, size_t, size_t, size_t, std::array<size_t, 3>>;
 
-nb::tuple loaded_of(const Hit& hit) {
-  return nb::make_tuple(hit.loaded[0], hit.loaded[1], hit.loaded[2]);
+nb::object as_object(const Hit& hit, nb::handle hit_type) {
+  if (!hit.needs_load()) return hit_type(hit.cached_tokens, hit.device, hit.host, hit.disk);
+  return hit_type(hit.cached_tokens, hit.device, hit.host, hit.disk,
+                  nb::make_tuple(hit.loaded[0], hit.loaded[1], hit.loaded[2]));
 }
 
 void init_rank_set(RankSet* self, std::shared_ptr<const Table> table,
@@ -59,6 +61,12 @@ void init_rank_set(RankSet* self, std::shared_ptr<const Table> table,
   new (self) RankSet(std::move(table), std::move(fleet), std::make_shared<RankShape>(shape));
 }
 
+struct FiguresHash {
+  size_t operator()(const std::vector<size_t>& figures) const {
+    return xxh3(reinterpret_cast<const u8*>(figures.data()), figures.size() * sizeof(size_t), 0);
+  }
+};
+
 // MatchMaker turns hits into Python's `Match` objects. Workers with equal hits share one object.
 class MatchMaker {
  public:
@@ -74,8 +82,8 @@ class MatchMaker {
       figures_.insert(figures_.end(), {static_cast<size_t>(rank.number), cached, device, host, disk,
                                        loaded[0], loaded[1], loaded[2]});
     }
-    if (made_.empty() || latest_->first != figures_) {
-      latest_ = made_.try_emplace(figures_).first;
+    if (latest_ == nullptr || latest_->first != figures_) {
+      latest_ = &*made_.try_emplace(figures_).first;
       if (!latest_->second.is_valid()) latest_->second = make(worker, view);
     }
     return latest_->second;
@@ -88,8 +96,7 @@ class MatchMaker {
     for (const FleetHits::Rank& rank : worker.ranks) {
       const Hit hit = fleet_.hit(rank);
       if (hit.is_miss()) continue;
-      hits[nb::int_(rank.number)] =
-          hit_type_(hit.cached_tokens, hit.device, hit.host, hit.disk, loaded_of(hit));
+      hits[nb::int_(rank.number)] = as_object(hit, hit_type_);
       cached = std::max(cached, hit.cached_tokens);
       longest = std::max(longest, hit.disk);
     }
@@ -100,8 +107,8 @@ class MatchMaker {
   nb::handle match_type_, hit_type_;
   nb::tuple views_;
   std::vector<size_t> figures_;
-  std::map<std::vector<size_t>, nb::object> made_;
-  std::map<std::vector<size_t>, nb::object>::iterator latest_;
+  std::unordered_map<std::vector<size_t>, nb::object, FiguresHash> made_;
+  decltype(made_)::value_type* latest_ = nullptr;
 };
 
 void fill_matches(const FleetHits& fleet, const nb::dict& workers, const nb::dict& matches,
@@ -240,10 +247,8 @@ void define_rank_set(nb::module_& m) {
            [](const RankSet& ranks, nb::handle hit_type) {
              nb::list parts;
              for (auto& [prediction, part] : ranks.split_by_prediction()) {
-               const Hit& hit = prediction.hit;
-               parts.append(nb::make_tuple(
-                   hit_type(hit.cached_tokens, hit.device, hit.host, hit.disk, loaded_of(hit)),
-                   prediction.max_blocks, std::move(part)));
+               parts.append(nb::make_tuple(as_object(prediction.hit, hit_type),
+                                           prediction.max_blocks, std::move(part)));
              }
              return parts;
            })
@@ -269,6 +274,10 @@ void define_rank_set(nb::module_& m) {
 }  // namespace
 
 void define_matching(nb::module_& m) {
+  m.def("short_block_keys", [](const OwningChain& chain) {
+    const std::vector<u64> keys = chain.short_block_keys();
+    return nb::bytes(keys.data(), keys.size() * sizeof(u64));
+  });
   define_fleet_hits(m);
   define_rank_set(m);
 }

@@ -50,19 +50,22 @@ void RankSet::predict(Query& query, std::optional<Bytes> labels) const {
 
   HitRule rule(shape, shape.block_size, query.limit, query.knows_length);
   std::vector<Mask> held(width());
+  std::vector<ShardBit> bits(width());
   for (size_t position = 0; position < ids_.size(); ++position) {
     const size_t* holders = holders_of(position);
     Prediction& prediction = fleet_->of_rank(ids_[position]);
-    prediction = leading_tokens(holders, query.keys);
-    if (labels)
+    for (size_t role = 0; role < width(); ++role) bits[role] = table_->shard_bit(holders[role]);
+    prediction = leading_tokens(bits, query.keys);
+    if (labels) {
       prediction.max_blocks = std::min(bound_by_labels(holders, *labels), query.keys.size());
+    }
     if (!shape.is_predictable || (prediction.max_blocks == 0 && !labels && !shape.has_label_only)) {
       continue;
     }
     for (size_t role = 0; role < width(); ++role) {
       if (!shape.roles[role].group) continue;
       if (!labels) {
-        query.keys.read(holders[role], prediction.max_blocks, held[role]);
+        query.keys.read(bits[role], prediction.max_blocks, held[role]);
         continue;
       }
       held[role].clear(prediction.max_blocks);
@@ -79,14 +82,15 @@ void RankSet::predict_plain(Query& query) const {
   const size_t size = shape_->block_size, limit = HitRule::round_down(query.limit, size);
   for (const size_t id : ids_) {
     // `leading` walks every shard, which does not pay for a single rank.
-    const size_t blocks = ids_.size() == 1 ? query.keys.reach(id, 0) : query.keys.leading(id);
+    const size_t blocks =
+        ids_.size() == 1 ? query.keys.reach(table_->shard_bit(id), 0) : query.keys.leading(id);
     const size_t tokens = blocks * size;
     fleet_->of_rank(id) = {{std::min(tokens, limit), tokens, tokens, tokens, {}}, blocks, true};
   }
 }
 
 // Returns a prediction without cached tokens, which has the key group's prefix on each tier.
-Prediction RankSet::leading_tokens(const size_t* holders, HeldKeys& keys) const {
+Prediction RankSet::leading_tokens(const std::vector<ShardBit>& holders, HeldKeys& keys) const {
   const RankShape& shape = *shape_;
   if (!shape.has_key_group) return {{}, keys.size(), true};
   size_t device = 0, host = 0, disk = 0, tiers = 0;
@@ -157,7 +161,7 @@ void RankSet::add_label_only_blocks(Query& query, Bytes labels, size_t unit,
     const size_t size = std::max(prediction.max_blocks * stride, first + labels.count<u64>());
     for (size_t role = 0; role < width(); ++role) {
       if (!shape.roles[role].group) continue;
-      query.keys.read(holders[role], prediction.max_blocks, blocks);
+      query.keys.read(table_->shard_bit(holders[role]), prediction.max_blocks, blocks);
       held[role].clear(size);
       for (size_t i = 0; i < blocks.size(); ++i) held[role].set((i + 1) * stride - 1, blocks[i]);
       const size_t count = table_->size(holders[role]) == 0 ? 0 : labels.count<u64>();
@@ -213,7 +217,7 @@ RankSet::Parts<std::vector<std::string>> RankSet::split_by_keys(
     for (size_t i = 0; i < selections.size(); ++i) {
       masks[i].clear(keys.size());
       for (const size_t role : selections[i]) {
-        keys.read(holders_of(position)[role], keys.size(), of_holder);
+        keys.read(table_->shard_bit(holders_of(position)[role]), keys.size(), of_holder);
         masks[i].merge(of_holder);
       }
     }

@@ -69,7 +69,7 @@ class RankSet {
   void check(const Roles& roles) const;
 
   void predict_plain(Query& query) const;
-  Prediction leading_tokens(const size_t* holders, HeldKeys& keys) const;
+  Prediction leading_tokens(const std::vector<ShardBit>& holders, HeldKeys& keys) const;
   size_t bound_by_labels(const size_t* holders, Bytes labels) const;
   void conclude(const TierHits& hits, Prediction& prediction) const;
 

@@ -96,6 +96,15 @@ def test_a_short_last_block_counts_if_the_prompt_has_all_of_it(owner):
     assert [engine.cached(candidate, owner) for candidate in prompts] == [8, 8, 12, 8]
 
 
+def test_a_short_block_has_only_the_images_that_begin_before_its_end():
+    image = [Media("c" * 64, 9, 2)]
+    before, with_image = TrtllmWorker(), TrtllmWorker()
+    before.send(CREATED, stored(T[:9], PLAIN))
+    with_image.send(CREATED, stored(T[:11], PLAIN, media=image))
+    assert [before.cached(media=media) for media in (image, ())] == [9, 9]
+    assert [with_image.cached(media=media) for media in (image, ())] == [11, 8]
+
+
 def test_the_block_size_is_learned_from_the_events():
     engine = TrtllmWorker(FedWorker(engine="trtllm", block_size=32))
     engine.send(CREATED, stored(T[:2], PLAIN), stored(T, PLAIN))

@@ -162,6 +162,9 @@ class Table:
     def size(self, holder: int, /) -> int: ...
     def bytes_used(self) -> int: ...
 
+def short_block_keys(chain: Chain, /) -> bytes:
+    """Return the key that a new chain's first block would have at each length from 1 on."""
+
 class Query:
     """A query finds a chain's keys in a table, and is valid until that table changes."""
 

@@ -46,8 +46,6 @@ class Lookup(Struct, gc=False):
     prompt: Prompt | None
     """This is None for a query by hash."""
     scheme: SaltScheme
-    memo: dict[Any, Any]
-    """Callers keep results here that they reuse for several ranks."""
     vllm_digests: VllmDigestCache
     _labels: dict[Any, bytes] | None = None
 
@@ -127,4 +125,4 @@ def look_up(
         limit = (len(query) - 1) * size
     limit = max(limit, 0)
     native = Query(table, chain, limit, prompt is not None)
-    return Lookup(table, chain, native, size, limit, prompt, scheme, {}, vllm_digests)
+    return Lookup(table, chain, native, size, limit, prompt, scheme, vllm_digests)

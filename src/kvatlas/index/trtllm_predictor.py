@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 
 from msgspec.structs import astuple, replace
 
-from kvatlas._native import Chain, RankSet
+from kvatlas._native import Chain, RankSet, short_block_keys
 from kvatlas.events.model import Tier
 from kvatlas.index.answers import Hit
 from kvatlas.index.lookup import Lookup
@@ -90,7 +90,7 @@ class TrtllmPredictor(Predictor):
             if prompt is None or longest <= 0 or not self._short_block_roles:
                 yield alike, hit
                 continue
-            keys = Chain.from_keys(self._short_block_keys(lookup, prompt, start, longest))
+            keys = Chain.from_keys(_short_block_keys(lookup, prompt, start, longest))
             for masks, part in alike.split_by_keys(self._short_block_roles, keys):
                 yield part, self._with_short_block(hit, masks)
 
@@ -127,29 +127,25 @@ class TrtllmPredictor(Predictor):
                 hit = _lengthened(hit, cached, tier)
         return hit
 
-    def _short_block_keys(self, lookup: Lookup, prompt: Prompt, start: int, longest: int) -> bytes:
-        """Return the key of the block at the token `start`, for each length from 1 to `longest`."""
-        memo_key = ("short", prompt.scope, prompt.media, start)
-        keys: bytes | None = lookup.memo.get(memo_key)
-        if keys is not None:
-            return keys
-        scope = prompt.scope
-        scheme = lookup.scheme
-        lineage = None
-        if start:
-            _, seed = block_chain(b"", scope, (), self.shape.block_spec, scheme, None)
-            parent_key = array("Q", lookup.chain.keys())[start // lookup.block_size - 1]
-            lineage = (parent_key, seed)
-        keys = b""
-        for end in range(start + 1, start + longest + 1):
-            media = [
-                (0, item.id) for item in prompt.media if start - item.length < item.offset < end
-            ]
-            tokens = bytes(prompt)[4 * start : 4 * end]
-            chain, _ = block_chain(tokens, scope, media, BlockSpec(end - start), scheme, lineage)
-            keys += chain.keys()
-        lookup.memo[memo_key] = keys
-        return keys
+
+def _short_block_keys(lookup: Lookup, prompt: Prompt, start: int, longest: int) -> bytes:
+    """Return the key of the block at the token `start`, for each length from 1 to `longest`."""
+    scope = prompt.scope
+    scheme = lookup.scheme
+    lineage = None
+    if start:
+        _, seed = block_chain(b"", scope, (), BlockSpec(lookup.block_size), scheme, None)
+        parent_key = memoryview(lookup.chain.keys()).cast("Q")[start // lookup.block_size - 1]
+        lineage = (parent_key, seed)
+    items = [item for item in prompt.media if start - item.length < item.offset < start + longest]
+    keys = b""
+    # The blocks that end before the same item of media have the same media.
+    for end in sorted({start + longest, *(item.offset for item in items if item.offset > start)}):
+        media = [(0, item.id) for item in items if item.offset < end]
+        tokens = bytes(prompt)[4 * start : 4 * end]
+        chain, _ = block_chain(tokens, scope, media, BlockSpec(end - start), scheme, lineage)
+        keys += short_block_keys(chain)[len(keys) :]
+    return keys
 
 
 def _lengthened(hit: Hit, cached_tokens: int, tier: Tier) -> Hit:

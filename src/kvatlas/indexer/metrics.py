@@ -4,7 +4,7 @@ Dynamo's metrics keep their names, so that its dashboards work. The stream metri
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -27,7 +27,7 @@ class IndexerMetrics:
 
     def __init__(self, workers: WorkerRegistry) -> None:
         self._workers = workers
-        self._request_counts: Counter[tuple[str, str, int, int]] = Counter()
+        self._request_counts: defaultdict[tuple[str, str, int, int], int] = defaultdict(int)
         """Each key is a path, a method, a status and the number of a duration bucket."""
         self._seconds: dict[str, float] = {}
         self.registry = new_registry(
