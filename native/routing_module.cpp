@@ -9,6 +9,7 @@
 #include "parts.hpp"
 #include "python.hpp"
 #include "scoreboard.hpp"
+#include "table.hpp"
 
 namespace kvatlas {
 namespace {
@@ -34,7 +35,25 @@ class Array {
 using Floats = Array<double>;
 using Integers = Array<std::int64_t>;
 
-nb::tuple rank_targets(nb::handle cells, nb::handle costs, size_t count) {
+bool count_leading_keys(const Table& table, const nb::bytes& keys, nb::handle slots,
+                        nb::handle counts) {
+  const Integers borrowed_slots(slots);
+  const Floats borrowed_counts(counts, PyBUF_WRITABLE);
+  const Span<std::int64_t> slot = borrowed_slots;
+  const Span<double> count = borrowed_counts;
+  Chain chain(contents(keys));
+  const std::vector<size_t> leading = table.leading(chain);
+  bool any = false;
+  for (size_t i = 0; i < slot.size; ++i) {
+    const auto holder = static_cast<size_t>(slot[i]);
+    count[i] = holder < leading.size() ? static_cast<double>(leading[holder]) : 0;
+    any |= count[i] != 0;
+  }
+  return any;
+}
+
+nb::tuple rank_targets(nb::handle cells, nb::handle costs, size_t count, const nb::list& names,
+                       const nb::tuple& views, nb::handle new_score) {
   const Floats borrowed_cells(cells), borrowed_costs(costs);
   const Scoreboard board(borrowed_cells);
   const Span<double> cost = borrowed_costs;
@@ -47,9 +66,11 @@ nb::tuple rank_targets(nb::handle cells, nb::handle costs, size_t count) {
   nb::list scores;
   for (const size_t i : columns) {
     const nb::object shown = board.at(Scoreboard::kClosed, i) != 0 ? nb::none() : nb::cast(cost[i]);
-    scores.append(nb::make_tuple(i, shown, whole(Scoreboard::kPredicted, i),
-                                 whole(Scoreboard::kEffective, i), whole(Scoreboard::kRequests, i),
-                                 whole(Scoreboard::kQueuedTokens, i), whole(Scoreboard::kView, i)));
+    const auto view = static_cast<size_t>(whole(Scoreboard::kView, i));
+    if (i >= names.size() || view >= views.size()) throw nb::index_error("a name is missing");
+    scores.append(new_score(names[i], shown, whole(Scoreboard::kPredicted, i),
+                            whole(Scoreboard::kEffective, i), whole(Scoreboard::kRequests, i),
+                            whole(Scoreboard::kQueuedTokens, i), views[view]));
   }
   return nb::make_tuple(
       winner, whole(Scoreboard::kPredicted, winner), whole(Scoreboard::kEffective, winner),
@@ -77,6 +98,7 @@ void define_routing(nb::module_& m) {
     const Floats borrowed(cells);
     return Scoreboard(borrowed).summarize();
   });
+  m.def("count_leading_keys", &count_leading_keys);
   m.def("rank_targets", &rank_targets);
 
   nb::class_<SampledPrefixes>(m, "SampledPrefixes")

@@ -32,6 +32,7 @@ def json_shape(text: bytes, /) -> tuple[int, int, int]:
 
 _Floats = NDArray[np.float64]
 _Hit = TypeVar("_Hit")
+_Score = TypeVar("_Score")
 
 def fill_scoreboard(
     cells: _Floats,
@@ -50,9 +51,20 @@ def summarize_scoreboard(cells: _Floats, /) -> tuple[int, float, float, float]:
     """Return the closed targets' count, and the open ones' least and most tokens and requests."""
 
 def rank_targets(
-    cells: _Floats, costs: _Floats, count: int, /
-) -> tuple[int, int, int, bool, int, int, list[tuple[int, float | None, int, int, int, int, int]]]:
+    cells: _Floats,
+    costs: _Floats,
+    count: int,
+    names: list[str],
+    views: tuple[str, ...],
+    new_score: Callable[[str, float | None, int, int, int, int, str], _Score],
+    /,
+) -> tuple[int, int, int, bool, int, int, list[_Score]]:
     """Return the fields of `kvatlas.routing.scoreboard.Ranking`."""
+
+def count_leading_keys(
+    table: Table, keys: bytes, slots: NDArray[np.int64], counts: _Floats, /
+) -> bool:
+    """Write how many leading keys the holder in each slot has. Tell whether any has some."""
 
 class SampledPrefixes:
     """The keys of some of a prompt's prefixes. `media` has each item's offset and hash."""

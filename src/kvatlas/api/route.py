@@ -1,5 +1,6 @@
 """The description of one API route."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -33,7 +34,7 @@ class SampleRequest(Struct, frozen=True, eq=False):
     """The audit may pass different images to `build`, to see that they do not share cache."""
 
 
-class Route(Struct, frozen=True, kw_only=True, eq=False):
+class Route(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """Everything that kvatlas knows about one route of the inference API.
 
     Other packages read these fields, and never compare a route's path.
@@ -78,6 +79,6 @@ class Route(Struct, frozen=True, kw_only=True, eq=False):
     def is_open_to_tenants(self) -> bool:
         return self.for_tenants and (bool(self.samples) or not self.uses_cache)
 
-    @property
+    @functools.cached_property
     def uses_cache(self) -> bool:
         return self.kind in ("generate", "pool")

@@ -62,6 +62,17 @@ def split_events(events: bytes) -> list[bytes]:
     return [events[start:end] for start, end in itertools.pairwise(ends) if end > start]
 
 
+def event_span(events: bytes, position: int) -> tuple[int, int]:
+    """Return the start and the end of the event at a position, with the blank line that ends it."""
+    after_plain_line = events.rfind(b"\n\n", 0, position)
+    start = 0 if after_plain_line < 0 else after_plain_line + 2
+    after_crlf_line = events.rfind(b"\n\r\n", start, position)
+    if after_crlf_line >= 0:
+        start = after_crlf_line + 3
+    blank_line = _EVENT_END.search(events, position)
+    return start, len(events) if blank_line is None else blank_line.end()
+
+
 def event_data(event: bytes) -> bytes:
     """Return the joined contents of an event's `data:` lines."""
-    return b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
+    return b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")])

@@ -65,6 +65,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def __init__(self, pool: "ConnectionPool") -> None:
         self._pool = pool
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # The parser calls this for each chunk.
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self.error: UpstreamError | None = None
@@ -84,7 +86,7 @@ class UpstreamConnection(asyncio.Protocol):
         """The bytes received since the request was sent."""
         self.headers: list[tuple[str, str]] = []
         """The response's headers, with their names in lower case."""
-        self._chunks: list[bytes] = []
+        self._chunks.clear()
         self._sink: Callable[[bytes], bool] | None = None
         self._done = False
         self._reusable = False
@@ -94,6 +96,10 @@ class UpstreamConnection(asyncio.Protocol):
     @property
     def is_relaying(self) -> bool:
         return self._sink is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._done
 
     async def send_request(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait until the response's body has begun or ended."""
@@ -128,7 +134,8 @@ class UpstreamConnection(asyncio.Protocol):
         """
         self._sink = sink
         self.is_starting = False
-        self._set_paused(False)
+        if self.paused:
+            self._set_paused(False)
         self._deliver()
         while not (self._done or self.paused):
             await self._wait()
@@ -146,11 +153,12 @@ class UpstreamConnection(asyncio.Protocol):
 
     def __exit__(self, *_: object) -> None:
         self._sink = None
-        self._chunks = []
+        self._chunks.clear()
         # Closing the connection makes an engine stop its work on an unfinished request.
         if not self._reusable or self._transport.get_write_buffer_size():
             self.fail(UpstreamFault.BROKEN, "the request was abandoned")
-        self._set_paused(False)
+        if self.paused:
+            self._set_paused(False)
         self._pool.release(self)
 
     async def _wait(self) -> None:
@@ -166,22 +174,20 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _take_chunks(self) -> bytes:
         data = b"".join(self._chunks)
-        self._chunks = []
+        self._chunks.clear()
         return data
 
     def _deliver(self) -> None:
         if self._sink is not None and self._chunks and not self._done:
-            chunks = self._chunks
-            self._chunks = []
+            data = b"".join(self._chunks)
+            self._chunks.clear()
             try:
-                if not self._sink(chunks[0] if len(chunks) == 1 else b"".join(chunks)):
+                if not self._sink(data):
                     self._set_paused(True)
             except UpstreamError as error:
                 self.fail(error.fault, str(error))
 
     def _set_paused(self, paused: bool) -> None:
-        if paused == self.paused:
-            return
         self.paused = paused
         self.last_activity = time.monotonic()
         if self._transport.is_closing():
@@ -236,9 +242,6 @@ class UpstreamConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         self.status = status if status >= 200 else 0  # The real response follows a 1xx.
-
-    def on_body(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         if self.status:
@@ -338,7 +341,8 @@ class ConnectionPool:
         self, connection: UpstreamConnection, head: bytes, body: bytes
     ) -> UpstreamConnection:
         self._active.add(connection)
-        self._schedule_timeout_check()
+        if self._timer is None:
+            self._schedule_timeout_check()
         try:
             await connection.send_request(head, body)
         except BaseException:

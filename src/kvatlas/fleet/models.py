@@ -1,6 +1,7 @@
 """Which workers serve each model name that a client may ask for."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -46,7 +47,13 @@ class ModelPool:
         return self.base_model.id if self.adapter is None else self.adapter.name
 
     def scope(self, salt: str | None) -> Scope:
+        if salt is None:
+            return self._unsalted_scope
         return Scope(self.base_model.id, self.adapter, salt)
+
+    @functools.cached_property
+    def _unsalted_scope(self) -> Scope:
+        return Scope(self.base_model.id, self.adapter, None)
 
 
 MayUse = Callable[[str, ModelPool], bool]

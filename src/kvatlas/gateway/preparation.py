@@ -28,7 +28,6 @@ from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody, Request
 from kvatlas.web.http import BOM, HttpError, Request
 
 _MAX_INLINE_PARSE_BYTES = 128 << 10
-_LEAST_BYTES_WORTH_FREEING = 4 << 10
 
 _Parsed = tuple[IsolatedBody, ParsedRequest]
 
@@ -92,12 +91,11 @@ class PreparedRequest:
 
     def drop_body(self) -> None:
         """Free the body, and all copies of its text and tokens that only an attempt needs."""
-        if len(self.isolated.body) < _LEAST_BYTES_WORTH_FREEING:
-            return
-        self.isolated = self.isolated._replace(body=b"")
+        self.isolated.body = b""
         self.parsed.inputs = []
         for pool_request in self.by_pool:
-            pool_request.inputs = [item._replace(tokens=b"") for item in pool_request.inputs]
+            for item in pool_request.inputs:
+                item.tokens = b""
 
     def body_for(self, pool: ModelPool, worker: ModelServer, rank: int | None) -> bytes:
         """Return the body to send to this target.
@@ -179,7 +177,7 @@ class RequestPreparer:
         if model is None:
             return isolated, parsed
         body = with_members(isolated.body, {"model": model})
-        return isolated._replace(body=body), route.parse_body(body.removeprefix(BOM))
+        return IsolatedBody(body, isolated.features), route.parse_body(body.removeprefix(BOM))
 
     def _parse_form(self, content_type: str, body: bytes) -> _Parsed:
         name = multipart.model_of(body, content_type)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Protocol
 
-from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, split_events
+from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, event_span
 from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 from kvatlas.api.usage import TokenUsage, read_usage
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
@@ -41,7 +41,7 @@ class ResponseReader:
         """
         self.status = status
         self.client_headers = client_headers
-        content_type = next((value for name, value in worker_headers if name == "content-type"), "")
+        content_type = dict(worker_headers).get("content-type", "")
         self._format = stream_format or CHOICE_CHUNKS
         stream_type = "application/x-ndjson" if self._format.is_json_lines else "text/event-stream"
         self.is_stream = status == 200 and content_type.lower().startswith(stream_type)
@@ -103,13 +103,14 @@ class ResponseReader:
             self._awaits_token = False
             self._on_first_token()
         self._latest_events = events
-        if self._format.usage_hint in events and self._format.usage_event.search(events):
+        if self._format.usage_hint in events:
             return self._take_usage(events)
         return events
 
     def on_last_chunk(self, chunk: bytes) -> bytes:
         """Like `on_chunk`, but also return the bytes of an event that was never completed."""
-        return self.on_chunk(chunk) + self._buffer.rest()
+        events = self.on_chunk(chunk) if chunk else b""
+        return events + self._buffer.rest()
 
     def interrupt(self, error: HttpError) -> bytes:
         """Note that the stream cannot go on. Return the event that tells the client."""
@@ -117,15 +118,18 @@ class ResponseReader:
         return self._format.encode_error(error_body(error))
 
     def _take_usage(self, events: bytes) -> bytes:
-        kept = []
-        for event in split_events(events):
-            has_usage = self._format.usage_event.search(event)
-            usage = read_usage(event_data(event)) if has_usage else None
-            if usage is not None:
-                self._merge_usage(usage)
-            if not (self._withhold_usage and usage is not None and usage.without_choices):
-                kept.append(event)
-        return b"".join(kept)
+        """Read the usage in these events, and return them without any that is withheld."""
+        position = 0
+        while found := self._format.usage_event.search(events, position):
+            start, position = event_span(events, found.start())
+            usage = read_usage(event_data(events[start:position]))
+            if usage is None:
+                continue
+            self._merge_usage(usage)
+            if self._withhold_usage and usage.without_choices:
+                events = events[:start] + events[position:]
+                position = start
+        return events
 
     def _merge_usage(self, usage: TokenUsage) -> None:
         """Keep the latest usage. On the Messages API, the last one may count only the output."""

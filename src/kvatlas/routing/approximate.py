@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from kvatlas._native import Chain, Table
+from kvatlas._native import Chain, Table, count_leading_keys
 from kvatlas.routing.in_flight import KEY_BYTES
 
 LIFETIME_SECONDS = 900.0
@@ -40,11 +40,9 @@ class ApproximateIndex:
 
     def leading_keys(self, keys: bytes, slots: NDArray[np.int64]) -> NDArray[np.intp] | None:
         """Return how many leading keys each slot was sent, or None if no slot was sent any."""
-        leading = self._table.leading(Chain.from_keys(keys))
-        if not any(leading):
-            return None
-        # A slot beyond the table has never been sent anything, and is clipped to the final 0.
-        return np.array([*leading, 0]).take(slots, mode="clip")
+        counts = np.empty(len(slots))
+        was_sent = count_leading_keys(self._table, keys, slots, counts)
+        return counts.astype(np.intp) if was_sent else None
 
     def add(self, slot: int, keys: bytes, cached_keys: int | None, now: float) -> None:
         """Remember a served prompt. `cached_keys` is the hit that the engine reported, if any."""

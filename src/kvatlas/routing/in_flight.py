@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from kvatlas._native import Chain, Table
+from kvatlas._native import Chain, Table, count_leading_keys
 from kvatlas.keys.dynamo import BlockSpec, SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
@@ -89,13 +89,12 @@ class InFlightPrefixes:
 
     def tokens(self, sampled: bytes, slots: NDArray[np.int64]) -> NDArray[np.float64] | None:
         """Return how many of a prompt's tokens are in flight in each slot, or None if none are."""
-        leading = self._table.leading(Chain.from_keys(sampled))
-        if not any(leading):
+        blocks = np.empty(len(slots))
+        if not count_leading_keys(self._table, sampled, slots, blocks):
             return None
-        blocks = np.array(leading, np.float64)[slots]
         if len(sampled) > KEY_BYTES * _DENSE_KEYS:
             blocks += np.maximum(blocks - _DENSE_KEYS, 0.0) * (_SPARSE_STRIDE - 1)
-        return blocks * ROUTING_BLOCK_SIZE
+        return blocks * float(ROUTING_BLOCK_SIZE)
 
     def sharers(self, keys: bytes, cached_tokens: int) -> int:
         """Return how many requests in flight have reused exactly these leading tokens.

@@ -53,7 +53,8 @@ class LoadArrays(NamedTuple):
         return self.queued_cost - np.minimum(done, self.oldest_prefill_cost)
 
 
-_SLOT = struct.Struct(f"{len(LoadArrays._fields)}d")
+_FIELDS = len(LoadArrays._fields)
+_SLOT = struct.Struct(f"{_FIELDS}d")
 
 
 class Work(NamedTuple):
@@ -121,14 +122,14 @@ class Ledger:
         """Return a target's load, giving the target a slot if it has none."""
         if target not in self._loads:
             load = self._loads[target] = TargetLoad(self.in_flight.add_slot())
-            if load.slot * len(LoadArrays._fields) == len(self.fields):
+            if load.slot * _FIELDS == len(self.fields):
                 self.fields.frombytes(bytes(_SLOT.size))
             self._publish(load)
         return self._loads[target]
 
     def requests(self, slots: NDArray[np.int64]) -> Floats:
         """Return the requests in flight in these slots, whoever sent them."""
-        return np.array(self.fields)[slots * len(LoadArrays._fields)]
+        return np.array(self.fields)[slots * _FIELDS]
 
     def keep_only(self, targets: Container[str]) -> None:
         """Free the slots of all other targets, unless they still have requests."""
@@ -209,14 +210,18 @@ class Ledger:
 
     def _changed(self, reservation: Reservation) -> None:
         self._publish(reservation.load)
-        if reservation.is_local and self.on_change is not None:
+        if self.on_change is not None and reservation.is_local:
             self.on_change(reservation)
 
     def _publish(self, load: TargetLoad) -> None:
         """Copy a target's load into its slot of `fields`."""
-        oldest = next(iter(load.prefilling), None)
+        oldest_start = oldest_cost = 0.0
+        if load.prefilling:
+            oldest = next(iter(load.prefilling))
+            oldest_start = load.rate.start_of(oldest.reserved_at)
+            oldest_cost = oldest.cost
         requests = load.requests + load.external_requests
-        self.total_requests += requests - int(self.fields[load.slot * len(LoadArrays._fields)])
+        self.total_requests += requests - int(self.fields[load.slot * _FIELDS])
         _SLOT.pack_into(
             self.fields,
             load.slot * _SLOT.size,
@@ -227,6 +232,6 @@ class Ledger:
             len(load.prefilling),
             load.active_tokens,
             load.rate.per_second,
-            0.0 if oldest is None else load.rate.start_of(oldest.reserved_at),
-            0.0 if oldest is None else oldest.cost,
+            oldest_start,
+            oldest_cost,
         )

@@ -4,7 +4,8 @@ The account starts at the hit that the engine reported, and moves towards the en
 Each cause in turn takes the tokens that it explains and that no earlier cause has taken.
 """
 
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvatlas._native import SampledPrefixes
 from kvatlas.api.usage import TokenUsage
@@ -26,7 +27,7 @@ MEANINGS = {
 }
 
 
-class PriorSend(NamedTuple):
+class PriorSend(Struct):
     """What had been sent of a prompt before its request was routed."""
 
     prefixes: SampledPrefixes
@@ -41,7 +42,7 @@ class PriorSend(NamedTuple):
         return 0 < self.tokens == self.prefixes.longest
 
 
-class MissEvidence(NamedTuple):
+class MissEvidence(Struct):
     """What the router knew about a request, apart from its decision."""
 
     prior: PriorSend | None
@@ -69,7 +70,8 @@ def explain(
 
     # A prompt that is too short to be cached still counts as new the first time.
     was_sent_before = reported > 0 or (prior is not None and prior.is_whole_prompt)
-    if reported >= usable(tokens) and was_sent_before:
+    cacheable = usable(tokens)
+    if reported >= cacheable and was_sent_before:
         return Explanation()
     if request.prompts and (tokens != request.tokens or request.tokens_in_doubt):
         return _single_cause(MissCause.TOKENIZER_MISMATCH, tokens - reported)
@@ -77,21 +79,26 @@ def explain(
         return _single_cause(MissCause.UNPREDICTABLE, tokens - reported)
 
     chosen = decision.target.name
-    elsewhere = max((s.likely_tokens for s in decision.scores if s.worker != chosen), default=0)
+    elsewhere = max([0] + [one.likely_tokens for one in decision.scores if one.worker != chosen])
     wrong_prediction = MissCause.EVICTED if evidence.evicted_meanwhile else MissCause.STALE_VIEW
     missed: dict[MissCause, int] = {}
     explained = reported
-    for cause, reach in (
-        (wrong_prediction, decision.predicted_tokens),
-        (MissCause.TRADED_FOR_LOAD, max(decision.best_tokens, usable(elsewhere))),
-        (MissCause.LOST_STATE, usable(evidence.longest_matched)),
-        (prior.miss_cause, usable(prior.tokens)),
-        (MissCause.OTHER_SCOPE, usable(prior.tokens_in_any_scope)),
+    # A prediction is a hit that an engine could report. The other lengths must be rounded to one.
+    for cause, length, is_prediction in (
+        (wrong_prediction, decision.predicted_tokens, True),
+        (MissCause.TRADED_FOR_LOAD, decision.best_tokens, True),
+        (MissCause.TRADED_FOR_LOAD, elsewhere, False),
+        (MissCause.LOST_STATE, evidence.longest_matched, False),
+        (prior.miss_cause, prior.tokens, False),
+        (MissCause.OTHER_SCOPE, prior.tokens_in_any_scope, False),
     ):
+        if length <= explained:
+            continue
+        reach = length if is_prediction else usable(length)
         if reach > explained:
             missed[cause] = missed.get(cause, 0) + reach - explained
             explained = reach
-    new_tokens = tokens - explained if explained < usable(tokens) or not missed else 0
+    new_tokens = tokens - explained if explained < cacheable or not missed else 0
     if decision.predicted_tokens > reported:
         main_cause = wrong_prediction
     else:

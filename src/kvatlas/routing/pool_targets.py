@@ -1,9 +1,9 @@
 """The targets of one model pool, and what the index shows of a request on each."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvatlas.index import Index
@@ -17,9 +17,10 @@ TIER_CREDIT = (0.75, 0.25, 0.2)
 """What a cached token is worth on the host, on disk and in external storage. The device has 1."""
 
 _TIER_DISCOUNT = 1 - np.array(TIER_CREDIT)
+_REMEMBERED_MASKS = 32
 
 
-class HitCredit(NamedTuple):
+class HitCredit(Struct):
     """What a request's hits are worth to routing, with an element for each target."""
 
     tokens: Floats | None
@@ -41,8 +42,9 @@ class PoolTargets:
         names = [target.name if target.has_events else None for target in targets]
         self._selection = WorkerSelection(index, names)
         self._is_cordoned = np.array([target.is_cordoned for target in targets], bool)
-        self.has_cordoned = bool(self._is_cordoned.any())
+        self._has_cordoned = bool(self._is_cordoned.any())
         self._by_name = {target.name: [position] for position, target in enumerate(targets)}
+        self._allowed_masks: dict[frozenset[str], NDArray[np.bool_]] = {}
         self._by_worker: dict[str, list[int]] = {}
         for position, target in enumerate(targets):
             self._by_worker.setdefault(target.worker, []).append(position)
@@ -71,13 +73,20 @@ class PoolTargets:
             board.predicted[:] = 0
         return HitCredit(credited, uncertain)
 
+    def excludes_some(self, request: RoutingRequest) -> bool:
+        """Return False if every target is sure to be eligible."""
+        if self._has_cordoned or request.failed_workers:
+            return True
+        allowed = request.allowed_targets
+        return allowed is not None and not self._allowed_mask(allowed).all()
+
     def eligible(self, request: RoutingRequest) -> NDArray[np.bool_]:
         """Return True for each target that is allowed, not cordoned, and has not failed."""
         eligible = ~self._mask(self._by_worker, request.failed_workers)
         if not request.needs_stored_state:
             eligible &= ~self._is_cordoned
         if request.allowed_targets is not None:
-            eligible &= self._mask(self._by_name, request.allowed_targets)
+            eligible &= self._allowed_mask(request.allowed_targets)
         return eligible
 
     def busy(self, request: RoutingRequest) -> NDArray[np.bool_]:
@@ -85,6 +94,14 @@ class PoolTargets:
 
     def position_of(self, target: str) -> int | None:
         return self._by_name[target][0] if target in self._by_name else None
+
+    def _allowed_mask(self, names: frozenset[str]) -> NDArray[np.bool_]:
+        """Return the mask of some targets. Many requests in a row share one set of names."""
+        if names not in self._allowed_masks:
+            if len(self._allowed_masks) >= _REMEMBERED_MASKS:
+                self._allowed_masks.clear()
+            self._allowed_masks[names] = self._mask(self._by_name, names)
+        return self._allowed_masks[names]
 
     def _mask(self, positions: dict[str, list[int]], names: Collection[str]) -> NDArray[np.bool_]:
         mask = np.zeros(len(self.slots), bool)

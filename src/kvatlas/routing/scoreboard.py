@@ -6,9 +6,9 @@ and sorts it, since each NumPy call has a fixed cost that would outweigh a small
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvatlas._native import rank_targets, summarize_scoreboard
@@ -22,7 +22,7 @@ MAX_SCORES = 32
 _OWN_ROWS = 8
 
 
-class Ranking(NamedTuple):
+class Ranking(Struct):
     """The outcome of a comparison."""
 
     winner: Target
@@ -39,8 +39,11 @@ class Ranking(NamedTuple):
 class Scoreboard:
     """The rows are in the order that native/scoreboard.hpp lists."""
 
-    def __init__(self, targets: Sequence[Target], cells: Floats | None = None) -> None:
+    def __init__(
+        self, targets: Sequence[Target], cells: Floats | None = None, names: list[str] | None = None
+    ) -> None:
         self.targets = targets
+        self._names = [target.name for target in targets] if names is None else names
         if cells is None:
             cells = np.zeros((_OWN_ROWS + len(LoadArrays._fields), len(targets)))
         self.cells = cells
@@ -59,12 +62,15 @@ class Scoreboard:
 
     @classmethod
     def joined(cls, boards: Sequence["Scoreboard"]) -> "Scoreboard":
-        targets = [target for board in boards for target in board.targets]
-        return cls(targets, np.hstack([board.cells for board in boards]))
+        targets = list(itertools.chain(*(board.targets for board in boards)))
+        names = list(itertools.chain(*(board._names for board in boards)))
+        return cls(targets, np.hstack([board.cells for board in boards]), names)
 
     def only(self, keep: NDArray[np.bool_]) -> "Scoreboard":
-        targets = list(itertools.compress(self.targets, keep.tolist()))
-        return Scoreboard(targets, np.ascontiguousarray(self.cells[:, keep]))
+        kept = keep.tobytes()
+        targets = list(itertools.compress(self.targets, kept))
+        names = list(itertools.compress(self._names, kept))
+        return Scoreboard(targets, self.cells.compress(keep, axis=1), names)
 
     def rank(
         self, policy: Policy, prompt_tokens: int, sharers: Callable[[int], int], now: float
@@ -93,12 +99,8 @@ class Scoreboard:
             open_costs = costs
             costs = np.full(len(self.targets), np.inf)
             costs[is_open] = open_costs
-        winner, *figures, best_few = rank_targets(
-            self.cells, np.asarray(costs, np.float64), MAX_SCORES
+        winner, predicted, effective, is_certain, best, longest, scores = rank_targets(
+            self.cells, np.asarray(costs, np.float64), MAX_SCORES, self._names, VIEWS, WorkerScore
         )
-        targets = self.targets
-        scores = [
-            WorkerScore(targets[column].name, cost, cached, effective, count, queued, VIEWS[view])
-            for column, cost, cached, effective, count, queued, view in best_few
-        ]
-        return Ranking._make((targets[winner], *figures, scores))
+        target = self.targets[winner]
+        return Ranking(target, predicted, effective, is_certain, best, longest, scores)

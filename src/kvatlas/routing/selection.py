@@ -6,9 +6,9 @@ Nothing here loops over targets in Python, since a fleet may have a thousand.
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from kvatlas._native import fill_scoreboard
 from kvatlas.routing.admission import WORKERS_FULL
@@ -24,7 +24,7 @@ from kvatlas.routing.types import Decision, Rejection, RoutingRequest, Tokenized
 NO_WORKER = Rejection("unavailable", "no worker that serves this model is up, or all are cordoned")
 
 
-class Selection(NamedTuple):
+class Selection(Struct):
     """The winner, with what the router must remember about the choice."""
 
     decision: Decision
@@ -49,18 +49,23 @@ class Selector:
     ) -> Selection | Rejection:
         """Choose among `pools`, which has an element for each of the request's variants."""
         variants = request.variants
-        keys = [_keys_of(variant) for variant in variants]
-        for pool, variant, variant_keys in zip(pools, variants, keys, strict=True):
-            self._fill(pool, variant, variant_keys, now)
+        keys = []
+        most_tokens = 0
+        for pool, variant in zip(pools, variants, strict=True):
+            keys.append(_keys_of(variant))
+            most_tokens = max(most_tokens, variant.tokens)
+            self._fill(pool, variant, keys[-1], now)
         board = _eligible_targets(request, pools)
         if not board.targets:
             return NO_WORKER
         sharers = partial(self.ledger.in_flight.sharers, max(keys, key=len))
-        ranking = board.rank(self.policy, max([one.tokens for one in variants]), sharers, now)
+        ranking = board.rank(self.policy, most_tokens, sharers, now)
         if ranking is None:
             return WORKERS_FULL
         target = ranking.winner
-        chosen = [variant.pool in target.pools for variant in variants].index(True)
+        chosen = 0
+        while variants[chosen].pool not in target.pools:
+            chosen += 1
         decision = Decision(
             target, chosen, ranking.predicted_tokens, ranking.best_tokens, ranking.scores
         )
@@ -70,7 +75,9 @@ class Selector:
 
     def _fill(self, pool: PoolTargets, variant: TokenizedRequest, keys: bytes, now: float) -> None:
         """Put the hits, the hints and the loads for one variant on its pool's scoreboard."""
-        cached, uncertain = pool.look_up(variant)
+        credit = pool.look_up(variant)
+        cached = credit.tokens
+        uncertain = credit.uncertain
         hinted = None
         if not variant.prompts or variant.tokens_in_doubt:
             hinted = self.conversations.cached_tokens(variant, pool, now)
@@ -110,7 +117,7 @@ def _eligible_targets(request: RoutingRequest, pools: list[PoolTargets]) -> Scor
         for pool in pools:
             pool.board.closed[pool.busy(request)] = 1
     board = pools[0].board if len(pools) == 1 else Scoreboard.joined([one.board for one in pools])
-    is_restricted = request.allowed_targets is not None or request.failed_workers
-    if not is_restricted and not any(pool.has_cordoned for pool in pools):
-        return board
-    return board.only(np.concatenate([pool.eligible(request) for pool in pools]))
+    for pool in pools:
+        if pool.excludes_some(request):
+            return board.only(np.concatenate([one.eligible(request) for one in pools]))
+    return board

@@ -8,7 +8,9 @@ keeps its bytes.
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from kvatlas._native import json_end
 from kvatlas.api.json_edit import JsonMember, elements, members, with_members
@@ -72,7 +74,7 @@ class RequestFeatures:
     media: bool = False
 
 
-class IsolatedBody(NamedTuple):
+class IsolatedBody(Struct):
     """A rewritten body, and the features that were found in it."""
 
     body: bytes

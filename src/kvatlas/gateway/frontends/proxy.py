@@ -163,6 +163,9 @@ async def _relay_stream(
     send = write.nowait
     read = reader.on_chunk
     try:
+        if upstream.has_ended:  # The whole of a short stream then takes one write.
+            write.end(first_events + reader.on_last_chunk(await upstream.read()))
+            return
         send(first_events)
         while not await upstream.stream_to(lambda chunk: send(read(chunk))):
             await write(b"")  # The client is behind, so wait for it.

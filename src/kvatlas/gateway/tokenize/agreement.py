@@ -18,6 +18,8 @@ from kvatlas.engines.prompts.rules import ServerOptions
 
 CONFIRMATIONS = 3
 SAMPLE_EVERY = 64
+RARER_SAMPLE_EVERY = 512
+"""This takes over once a shape has been used so often."""
 MAX_SHAPES = 1024
 
 TokenSource = Literal["local", "tokenize", "render"]
@@ -54,7 +56,10 @@ class TokenizerAgreement:
     @property
     def is_sample(self) -> bool:
         """Whether the current request is one of those that are checked although all seems well."""
-        return self.uses % SAMPLE_EVERY == 0
+        return (
+            self.uses % (SAMPLE_EVERY if self.uses < RARER_SAMPLE_EVERY else RARER_SAMPLE_EVERY)
+            == 0
+        )
 
     @property
     def needs_worker(self) -> bool:

@@ -5,7 +5,8 @@ import contextlib
 import hashlib
 import logging
 from collections import Counter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvatlas.api.inputs import ChatInput, Input, Rendered, RenderInput, TextInput
 from kvatlas.engines.adapter import EngineAdapter
@@ -34,7 +35,7 @@ _MAX_OTHER_READINGS = 3
 _TextualInput = TextInput | ChatInput | RenderInput
 
 
-class TokenizedInput(NamedTuple):
+class TokenizedInput(Struct):
     tokens: bytes
     """The token ids, packed as u32."""
     media: tuple[Media, ...] = ()
@@ -58,7 +59,7 @@ class TokenizedInput(NamedTuple):
             self.agreement.after_right_count(self.source, self.options)
 
 
-class _LocalResult(NamedTuple):
+class _LocalResult(Struct):
     options: ServerOptions
     prompt: ConvertedPrompt | None
     """The engine's reading of the input, if that is known and has no images."""
@@ -257,4 +258,6 @@ def _compare(local: _LocalResult, remote: Rendered, agreement: TokenizerAgreemen
 
 def _cache_owner(scope: Scope, authorization: str | None) -> bytes:
     """Name whose earlier turns a request may reuse. It is a digest, since a key is a secret."""
+    if authorization is None:
+        return scope_digest(scope)
     return hashlib.sha256(scope_digest(scope) + ascii(authorization).encode()).digest()
