@@ -143,9 +143,10 @@ class BlockArray {
  private:
   // An array with this many places is not compacted, so that short-lived blocks cause no moves.
   static constexpr size_t kSmall = 256;
-  static constexpr size_t kPlacesPerChange = 16;
-  // Freeing a part takes about as long as visiting this many places.
-  static constexpr size_t kPlacesPerPart = 8192;
+  // Each changed block pays for visiting this many places.
+  static constexpr size_t kPlacesPerChange = 32;
+  // Moving a block, and freeing a part of a half, take about as long as visiting this many places.
+  static constexpr size_t kPlacesPerMove = 12, kPlacesPerPart = 16384;
 
   enum class Pass { kNone, kMove, kRepoint, kRelease };
 
@@ -165,8 +166,7 @@ class BlockArray {
     if (pass_ == Pass::kNone) start_compaction();
     for (size_t work = changes * kPlacesPerChange; work != 0 && pass_ != Pass::kNone;) {
       if (pass_ == Pass::kMove) {
-        move_next(moved);
-        --work;
+        work -= std::min(work, move_next(moved) ? kPlacesPerMove : 1);
       } else if (pass_ == Pass::kRepoint) {
         repoint_next();
         --work;
@@ -189,12 +189,17 @@ class BlockArray {
     visited_ = 0;
   }
 
+  // Visits the next place of the old half, and returns whether it had a block to move.
   template <class Moved>
-  void move_next(Moved moved) {
+  bool move_next(Moved moved) {
     const u32 old = 1 - current_;
-    if (visited_ == extent_.used[old]) return start(Pass::kRepoint);
+    if (visited_ == extent_.used[old]) {
+      start(Pass::kRepoint);
+      return false;
+    }
     const Place from = 2 * (visited_ + 1) + old;
-    if ((*this)[from].in_use()) {
+    const bool in_use = (*this)[from].in_use();
+    if (in_use) {
       reserve(1);
       const Place to = allocate();
       set_extras(to, extras(from));
@@ -202,6 +207,7 @@ class BlockArray {
       moved(from, to);
     }
     ++visited_;
+    return in_use;
   }
 
   void repoint_next() {
