@@ -320,6 +320,10 @@ async def test_a_route_that_drops_the_salt_is_refused_for_that_worker(cluster, s
             "/v1/chat/completions",
             {"messages": [{"content": [{"image_url": {}}]}]},
         ),
+        *(
+            (lambda _, body: "tools" in body and "tool_choice" not in body, path, {"tools": [{}]})
+            for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+        ),
         (lambda _, body: len(body.get("input", "")) > 1024, "/v1/embeddings", {"input": TEXT * 11}),
         (
             lambda _, body: len(body.get("input", "")) > 1024,
@@ -405,4 +409,4 @@ async def test_the_gateway_passes_the_audit(cluster, engine, file, own_worker):
     report = await audit(AuditSettings(gateway.url, list(KEYS.values())))
     isolated = [cell.dimension for cell in report.cells if cell.verdict.outcome == "isolated"]
     assert report.exit_code == 0, report.as_text()
-    assert isolated.count("key") == isolated.count("key+salt") == (6 if own_worker else 19)
+    assert isolated.count("key") == isolated.count("key+salt") == (8 if own_worker else 25)

@@ -127,15 +127,20 @@ def _sample(text: str, image: str | None) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
 
 
+def _sample_with_tools(text: str, image: str | None) -> dict[str, Any]:
+    tool = {"type": "function", "function": {**SAMPLE_TOOL, "parameters": SAMPLE_TOOL_SCHEMA}}
+    return {**_sample(text, None), "tools": [tool]}
+
+
 def _sample_with_tool_call(text: str, image: str | None) -> dict[str, Any]:
-    body = _sample(text, None)
+    """Forbid further calls, so that a vLLM without a tool parser takes this request too."""
+    body = _sample_with_tools(text, None)
     call = tool_call(SAMPLE_CALL_ID, SAMPLE_TOOL["name"], "{}")
     body["messages"] += [
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": SAMPLE_CALL_ID, "content": "Nothing."},
     ]
-    tool = {"type": "function", "function": {**SAMPLE_TOOL, "parameters": SAMPLE_TOOL_SCHEMA}}
-    return {**body, "tools": [tool], "tool_choice": "none"}
+    return {**body, "tool_choice": "none"}
 
 
 ROUTE = Route(
@@ -146,6 +151,7 @@ ROUTE = Route(
     samples=(
         SampleRequest("chat", _sample, takes_images=True),
         SampleRequest("chat with a tool call", _sample_with_tool_call, "tool_call"),
+        SampleRequest("chat that offers tools", _sample_with_tools, "tool_call"),
         SampleRequest("chat with an image", _sample, "image"),
     ),
 )

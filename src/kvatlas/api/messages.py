@@ -47,6 +47,11 @@ def _sample(text: str, image: str | None) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
 
 
+def _sample_with_tools(text: str, image: str | None) -> dict[str, Any]:
+    tool = {**chat.SAMPLE_TOOL, "input_schema": chat.SAMPLE_TOOL_SCHEMA}
+    return {**_sample(text, None), "tools": [tool]}
+
+
 ROUTE = Route(
     path=_PATH,
     kind="generate",
@@ -57,7 +62,10 @@ ROUTE = Route(
         error_event=error_event(),
         names_events=True,
     ),
-    samples=(SampleRequest("messages", _sample, takes_images=True),),
+    samples=(
+        SampleRequest("messages", _sample, takes_images=True),
+        SampleRequest("messages that offer tools", _sample_with_tools, "tool_call"),
+    ),
     sample_headers={"anthropic-version": "2023-06-01"},
 )
 COUNT_TOKENS_ROUTE = Route(

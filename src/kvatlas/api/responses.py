@@ -54,6 +54,11 @@ def _sample(text: str, image: str | None) -> dict[str, Any]:
     return {"input": items, "store": False, "max_output_tokens": limit, "temperature": 0}
 
 
+def _sample_with_tools(text: str, image: str | None) -> dict[str, Any]:
+    tool = {"type": "function", **chat.SAMPLE_TOOL, "parameters": chat.SAMPLE_TOOL_SCHEMA}
+    return {**_sample(text, None), "tools": [tool]}
+
+
 def _sample_with_tool_call(text: str, image: str | None) -> dict[str, Any]:
     call_id = chat.SAMPLE_CALL_ID
     name = chat.SAMPLE_TOOL["name"]
@@ -62,8 +67,7 @@ def _sample_with_tool_call(text: str, image: str | None) -> dict[str, Any]:
         {"type": "function_call", "call_id": call_id, "name": name, "arguments": "{}"},
         {"type": "function_call_output", "call_id": call_id, "output": "Nothing."},
     ]
-    tool = {"type": "function", **chat.SAMPLE_TOOL, "parameters": chat.SAMPLE_TOOL_SCHEMA}
-    return {**_sample(text, None), "input": items, "tools": [tool], "tool_choice": "none"}
+    return {**_sample_with_tools(text, None), "input": items, "tool_choice": "none"}
 
 
 _EVENTS = StreamFormat(
@@ -83,6 +87,7 @@ ROUTE = Route(
     samples=(
         SampleRequest("responses", _sample, takes_images=True),
         SampleRequest("responses with a tool call", _sample_with_tool_call, "tool_call"),
+        SampleRequest("responses that offer tools", _sample_with_tools, "tool_call"),
         SampleRequest("responses follow-up", _sample, "follow_up"),
     ),
 )

@@ -27,8 +27,8 @@ class SampleRequest(Struct, frozen=True, eq=False):
     variant: Literal["tool_call", "image", "follow_up", "long_input"] | None = None
     """What the sample adds to the plain request.
 
-    `follow_up` continues a stored response. `long_input` is longer than the model's context, so
-    that the engine splits it.
+    `tool_call` has tools, which the model has called or may call. `follow_up` continues a stored
+    response. `long_input` is longer than the model's context, so that the engine splits it.
     """
     takes_images: bool = False
     """The audit may pass different images to `build`, to see that they do not share cache."""
