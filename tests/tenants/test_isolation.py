@@ -14,9 +14,9 @@ def derive(purpose, given):
     [(True, True), (1, True), ("yes", True), (None, False), (0.0, False), ("Off", False)],
 )
 def test_stream_is_read_as_the_engines_read_it(value, is_streamed):
-    body, features = isolate_body(json.dumps({"stream": value}).encode(), derive)
-    assert features == RequestFeatures(stream=is_streamed)
-    assert json.loads(body) == {"stream": value, "cache_salt": "salt of None"}
+    isolated = isolate_body(json.dumps({"stream": value}).encode(), derive)
+    assert isolated.features == RequestFeatures(stream=is_streamed)
+    assert json.loads(isolated.body) == {"stream": value, "cache_salt": "salt of None"}
 
 
 @pytest.mark.parametrize("value", [2, "maybe", [], {}])

@@ -121,7 +121,7 @@ class Fleet:
             prefill_seconds=self._prefill_seconds,
         )
         worker.is_cordoned = is_cordoned
-        worker.connections = Traffic(spec.url, self.carriers)
+        worker.traffic = Traffic(spec.url, self.carriers)
         self._announce(worker)
         self._router.set_worker_targets(worker.url, [])
         self._polling.add(worker)

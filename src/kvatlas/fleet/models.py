@@ -70,9 +70,12 @@ class ModelCatalog:
         self._memberships: dict[ModelServer, dict[ModelPool, dict[str, Any]]] = {}
         """For each worker, its pools, each with the worker's entry in `/v1/models`."""
         self._pools_while_up: dict[ModelServer, set[ModelPool]] = {}
+        self._default_name: str | None = None
+        """The model of a request that names none. It is found again after each update."""
 
     def update(self, worker: ModelServer) -> frozenset[str]:
         """Take in a worker's models and state. Return the ids of the pools that it serves now."""
+        self._default_name = None
         before = self._memberships.pop(worker, {})
         pools = {}
         if not worker.has_left:
@@ -111,9 +114,7 @@ class ModelCatalog:
 
     def available(self, name: str | None, may_use: MayUse) -> list[ModelPool]:
         """Return the pools that can serve a name now, and that the caller may use."""
-        if not name:  # As with vLLM itself, the name may be left out if there is no choice.
-            base_names = {one.base_model.id for one in self._memberships if one.base_model}
-            name = base_names.pop() if len(base_names) == 1 else ""
+        name = name or self._name_by_default()
         return [pool for pool in self.named(name) if pool.workers_up and may_use(name, pool)]
 
     def named(self, name: str) -> list[ModelPool]:
@@ -139,6 +140,13 @@ class ModelCatalog:
             if model in entries and alias not in entries and "*" not in alias:
                 entries[alias] = {**entries[model], "id": alias}
         return list(entries.values())
+
+    def _name_by_default(self) -> str:
+        """As with vLLM itself, a request may leave out its model if there is no choice."""
+        if self._default_name is None:
+            base_names = {one.base_model.id for one in self._memberships if one.base_model}
+            self._default_name = base_names.pop() if len(base_names) == 1 else ""
+        return self._default_name
 
     def _pool_of(self, worker: ModelServer, model: ServedModel) -> ModelPool:
         assert worker.base_model is not None

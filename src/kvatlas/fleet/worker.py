@@ -59,7 +59,7 @@ class Worker:
         self.session = new_session(self._credentials)
         self._poll_connections = ConnectionPool(spec.base_url, self._credentials, math.inf)
         self.client = EngineClient(self.session, spec.base_url, self._poll_connections)
-        self.connections = Traffic(spec.url, ())
+        self.traffic = Traffic(spec.url, ())
         """The clients' requests on the worker. A fleet replaces it with that of its carriers."""
         self.health = Health(self.client, partial(prefill_seconds, self))
         self.progress = ProgressWatch(
@@ -105,7 +105,7 @@ class Worker:
         if not self.is_up:
             return False
         return (
-            self.progress.needs_attention(has_open_requests=self.connections.has_open_requests)
+            self.progress.needs_attention(has_open_requests=self.traffic.has_open_requests)
             or self.health.needs_attention
             or self._silent_polls > 0
             or self.subscriptions.breaks != self._breaks_at_poll
@@ -159,7 +159,7 @@ class Worker:
         report = self._load_report = read_load(metrics, self.engine.metrics)
         if report.is_asleep and self.answers_polls:
             self._leave_out(_ASLEEP)
-            self.connections.fail_unanswered(_ASLEEP)
+            self.traffic.fail_unanswered(_ASLEEP)
         earlier_start_time = self._process_start_time
         self._process_start_time = report.start_time or earlier_start_time
         if earlier_start_time not in (None, self._process_start_time):
@@ -258,7 +258,7 @@ class Worker:
             return True
         if not self.answers_polls:
             return False
-        self.progress.at_poll(has_open_requests=self.connections.has_open_requests)
+        self.progress.at_poll(has_open_requests=self.traffic.has_open_requests)
         if self.progress.refuses_work and has_backup():
             self._leave_out(_REFUSING)
             return True
@@ -268,7 +268,7 @@ class Worker:
         # Without events or metrics, a worker that computes looks just like one that is frozen.
         would_show_progress = self.subscriptions.is_connected or (report and report.progress)
         if self.progress.is_hopeless and would_show_progress:
-            self.connections.fail_waiting(_STALLED)
+            self.traffic.fail_waiting(_STALLED)
         return True
 
     def _leave_out(self, problem: str) -> None:
@@ -282,7 +282,7 @@ class Worker:
     def _other_signs_of_progress(self) -> object:
         stored_blocks = sum(one.worker.counts.stored_blocks for one in self.subscriptions)
         counters = None if self._load_report is None else self._load_report.progress
-        return stored_blocks, counters, self.connections.outputs
+        return stored_blocks, counters, self.traffic.outputs
 
     def _resume(self) -> None:
         """Take the worker back after a stall, with its epoch, and so with its conversations."""
@@ -307,11 +307,11 @@ class Worker:
         if error.is_local and self.answers_polls:
             return
         # A worker that is slow to answer the poll, but does answer requests, is not dead.
-        is_silent = error.timed_out and self.connections.last_activity < asked_at
+        is_silent = error.timed_out and self.traffic.last_activity < asked_at
         self._silent_polls = self._silent_polls + 1 if is_silent else 0
         is_hung = self._silent_polls >= _SILENT_POLLS_BEFORE_EJECTION
         if is_hung:
-            self.connections.fail_waiting(str(error))
+            self.traffic.fail_waiting(str(error))
         is_busy = self.is_up and (error.timed_out or error.status == 429)
         if is_hung or not is_busy:
             self.mark_down(str(error))

@@ -4,7 +4,6 @@ The account starts at the hit that the engine reported, and moves towards the en
 Each cause in turn takes the tokens that it explains and that no earlier cause has taken.
 """
 
-
 from msgspec import Struct
 
 from kvatlas._native import SampledPrefixes

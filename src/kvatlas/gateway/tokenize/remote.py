@@ -13,6 +13,8 @@ from kvatlas.fleet.models import ModelServer
 from kvatlas.gateway.tokenize.agreement import TokenizerAgreement, TokenSource
 
 _WORKERS_TO_TRY = 2
+_WORKERS_TO_CONSIDER = 16
+"""A request looks among this many workers for a render route, however large the fleet is."""
 _RENDER_RETRY_SECONDS = 30
 _NOT_OFFERED = (403, 404, 405)
 _NO_SUCH_ROUTE = (404, 405)
@@ -125,7 +127,7 @@ class RemoteTokenizer:
     ) -> WorkerTokens | None:
         if isinstance(item, TextInput) or item.path is None:
             return None
-        for worker in self._next_in_turn(self._able_to_render(workers, item.path)):
+        for worker in self._able_to_render(workers, item.path)[:_WORKERS_TO_TRY]:
             try:
                 body = with_members(item.body, {"model": self._model_name, "mm_payload": "none"})
                 rendered = await worker.client.render(item.path, body, authorization)
@@ -148,7 +150,7 @@ class RemoteTokenizer:
         body = self._rules.tokenize_body(prompt, self._model_name)
         if body is None:
             return None
-        for worker in self._next_in_turn(workers):
+        for worker in self._next_in_turn(workers, _WORKERS_TO_TRY):
             try:
                 tokens = await worker.client.tokenize(body, authorization, path)
                 return WorkerTokens(Rendered(tokens), "tokenize")
@@ -167,8 +169,9 @@ class RemoteTokenizer:
             return []
         cutoff = time.monotonic() - _RENDER_RETRY_SECONDS
         refused_at = self._render_refused_at
-        return [one for one in workers if refused_at.get((one.url, path), -math.inf) < cutoff]
+        considered = self._next_in_turn(workers, _WORKERS_TO_CONSIDER)
+        return [one for one in considered if refused_at.get((one.url, path), -math.inf) < cutoff]
 
-    def _next_in_turn(self, workers: list[ModelServer]) -> list[ModelServer]:
-        count = min(_WORKERS_TO_TRY, len(workers))
+    def _next_in_turn(self, workers: list[ModelServer], at_most: int) -> list[ModelServer]:
+        count = min(at_most, len(workers))
         return [workers[(self._turn + step) % len(workers)] for step in range(count)]
