@@ -16,7 +16,8 @@ DYNAMO := 1.6.1
 ROUTERS := smg==1.13.0 vllm-router==0.1.17
 
 .PHONY: run test lint format fuzz wheel soak clean \
-	bench bench-cache bench-gateway bench-recovery bench-replicas bench-routing bench-worker
+	bench bench-cache bench-gateway bench-recovery bench-replicas bench-routing bench-scale \
+	bench-worker
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -62,6 +63,10 @@ bench-recovery: $(VENV)/dev.ok $(VENV)/dynamo-$(DYNAMO).ok
 
 bench-gateway: $(VENV)/dev.ok $(VENV)/routers.ok
 	$(BIN)/python -m benchmarks.gateway --peers $(VENV)/routers/bin $(ARGS)
+
+bench-scale: $(VENV)/dev.ok $(VENV)/routers.ok $(VENV)/dynamo-$(DYNAMO).ok
+	$(BIN)/python -m benchmarks.scale --peers $(VENV)/routers/bin \
+		--dynamo-python $(VENV)/dynamo/bin/python $(ARGS)
 
 soak: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.soak $(ARGS)

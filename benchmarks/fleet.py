@@ -106,12 +106,12 @@ class Fleet:
 def _batches(step: Step, framing: Framing) -> Iterator[list[dict[str, Any]]]:
     blocks = range(step.start, len(step.sequence.labels))
     if framing is Framing.SINGLE:
-        yield from ([_removed([label])] for label in step.removed)
+        yield from ([removed([label])] for label in step.removed)
         yield from ([stored(step.sequence, range(i, i + 1))] for i in blocks)
         return
     groups = [[label] for label in step.removed] if framing is Framing.VLLM else [step.removed]
     stores = [stored(step.sequence, blocks)] if blocks else []
-    yield [_removed(labels) for labels in groups if labels] + stores
+    yield [removed(labels) for labels in groups if labels] + stores
 
 
 def payload(events: list[dict[str, Any]]) -> bytes:
@@ -135,5 +135,5 @@ def stored(sequence: Sequence, blocks: range) -> dict[str, Any]:
     }
 
 
-def _removed(labels: list[int]) -> dict[str, Any]:
+def removed(labels: list[int]) -> dict[str, Any]:
     return {"type": "BlockRemoved", "block_hashes": labels, "medium": "GPU", "group_idx": 0}

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
 
+from benchmarks.server import WrongAnswerError
 from kvatlas.clients.credentials import ANONYMOUS
-from kvatlas.clients.upstream import ConnectionPool
+from kvatlas.clients.upstream import ConnectionPool, UpstreamConnection
 
 _LINES = [line.strip() for text in topics.values() for line in text.splitlines() if line.strip()]
+_PATH = "/v1/chat/completions"
 _JSON = {"content-type": "application/json"}
 _TIMEOUT_SECONDS = 120
 
@@ -46,15 +48,22 @@ class Client:
         self._pool.close()
 
     async def send(self, body: bytes) -> int:
-        """Return the status. Raise ValueError unless it is 429, or 200 with the whole answer."""
-        with await self._pool.send("POST", "/v1/chat/completions", _JSON, body) as response:
+        """Return the status. Only 429, and 200 with the whole answer, are not an error."""
+        with await self._pool.send("POST", _PATH, _JSON, body) as response:
             answer = await response.read()
             status = response.status
         max_tokens = int(body[body.rindex(b" ") : -1])  # It is the last field of the body.
         is_whole = answer.count(b" word") == max_tokens and b"[DONE]" in answer
         if status != 429 and not (status == 200 and is_whole):
-            raise ValueError(f"{self._url} answered {status}: {answer[-300:]!r}")
+            raise WrongAnswerError(f"{self._url} answered {status}: {answer[-300:]!r}")
         return status
+
+    async def open_stream(self, body: bytes) -> UpstreamConnection:
+        """Return a response once its first token has come. The caller closes it."""
+        response = await self._pool.send("POST", _PATH, _JSON, body)
+        if response.status != 200 or b" word" not in await response.read_some():
+            raise WrongAnswerError(f"{self._url} answered {response.status}, and sent no token")
+        return response
 
     async def send_all(self, bodies: Iterable[bytes], connections: int) -> Counter[int]:
         """Send the bodies, so many at a time, and count the statuses."""

@@ -21,7 +21,7 @@ _MORE = int(zmq.SNDMORE)
 
 
 class WrongAnswerError(Exception):
-    """An indexer has failed, or its answer differs from the simulated fleet's."""
+    """A measured server has failed, or has given a wrong answer."""
 
 
 class Server:

@@ -1,5 +1,7 @@
 """Stream through two replicas while workers, a replica and Valkey are killed and restarted.
 
+With `--processes`, the replica that is restarted also loses a front process every few seconds.
+
 The run fails if a request fails, unless that request was in mid-stream on a killed process. It also
 fails if load stays reserved at the end, or if the surviving replica's memory grows.
 """
@@ -8,7 +10,9 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import os
 import random
+import signal
 import statistics
 import sys
 import time
@@ -21,6 +25,7 @@ from benchmarks.processes import Gateway, Process, kvatlas, valkey
 
 _PAUSE_SECONDS = 15
 _DOWN_SECONDS = 5
+_FRONT_PAUSE_SECONDS = 7
 _MAX_MEMORY_GROWTH = 1.03
 
 
@@ -32,6 +37,7 @@ class Soak:
     ) -> None:
         self.outcomes = Counter[str]()
         self.kills = Counter[str]()
+        self.front_kills = Counter[str]()
         self.memory: list[int] = []
         self._session = session
         self._gateways = gateways
@@ -62,6 +68,14 @@ class Soak:
             await asyncio.to_thread(victim.start)
             self._down = None
 
+    async def kill_fronts(self, gateway: Gateway) -> None:
+        rng = random.Random(0)
+        while time.monotonic() < self._end - _FRONT_PAUSE_SECONDS:
+            await asyncio.sleep(_FRONT_PAUSE_SECONDS)
+            if gateway is not self._down and (fronts := gateway.children()):
+                self.front_kills[gateway.url] += 1
+                os.kill(rng.choice(fronts), signal.SIGKILL)
+
     async def sample_memory(self, gateway: Gateway) -> None:
         while time.monotonic() < self._end:
             self.memory.append(gateway.resident_bytes())
@@ -70,6 +84,7 @@ class Soak:
     async def _stream(self, gateway: Gateway, body: dict[str, object]) -> str:
         """Send one request, and return its outcome in words."""
         kills_before = self.kills.copy()
+        front_kills_before = self.front_kills[gateway.url]
         began = time.monotonic()
         try:
             async with self._session.post(f"{gateway.url}/v1/completions", json=body) as response:
@@ -78,6 +93,8 @@ class Soak:
         except (aiohttp.ClientError, TimeoutError) as error:
             if self.kills[gateway.url] > kills_before[gateway.url]:
                 return "on the killed replica"
+            if self.front_kills[gateway.url] > front_kills_before:
+                return "on a replica whose front process was killed"
             return f"FAILED: {error!r}"
         if response.status == 200:
             if answer.endswith(b"[DONE]\n\n") and b'"error"' not in answer:
@@ -88,7 +105,7 @@ class Soak:
         return f"FAILED after {time.monotonic() - began:.0f} s: {response.status} {answer[-200:]!r}"
 
 
-async def run(seconds: float, streams: int) -> bool:
+async def run(seconds: float, streams: int, processes: int) -> bool:
     """Run the soak test and print its figures. Tell whether it has passed."""
     with contextlib.ExitStack() as stack:
         command = kvatlas(
@@ -96,8 +113,9 @@ async def run(seconds: float, streams: int) -> bool:
         )
         workers = [stack.enter_context(Process(command)) for _ in range(3)]
         store = stack.enter_context(valkey())
-        flag = f"--shared-state=valkey://127.0.0.1:{store.port}"
-        gateways = [stack.enter_context(Gateway(workers, flag, "--history=1000")) for _ in range(2)]
+        shared_state = f"--shared-state=valkey://127.0.0.1:{store.port}"
+        flags = [shared_state, "--history=1000", f"--processes={processes}"]
+        gateways = [stack.enter_context(Gateway(workers, *flags)) for _ in range(2)]
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(120)
         ) as session:
@@ -105,6 +123,7 @@ async def run(seconds: float, streams: int) -> bool:
             victims = [workers[0], gateways[1], workers[1], store, workers[2]]
             await asyncio.gather(
                 soak.kill_in_turn(victims),
+                soak.kill_fronts(gateways[1]),
                 soak.sample_memory(gateways[0]),
                 *map(soak.converse, range(streams)),
             )
@@ -120,7 +139,8 @@ async def run(seconds: float, streams: int) -> bool:
     size = len(soak.memory) // 5
     fifths = [statistics.median(soak.memory[n * size : (n + 1) * size]) / 1e6 for n in range(5)]
     kills = [sum(soak.kills[one.url] for one in kind) for kind in (workers, gateways, [store])]
-    print("Kills: {} of workers, {} of a replica, {} of Valkey".format(*kills))
+    kills.append(soak.front_kills.total())
+    print("Kills: {} of workers, {} of a replica, {} of Valkey, {} of fronts".format(*kills))
     for outcome, count in soak.outcomes.most_common():
         print(f"{count:8,} {outcome}")
     print(f"Load left over: {left}; replicas that each one hears: {replicas}")
@@ -134,5 +154,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--streams", type=int, default=200)
+    parser.add_argument("--processes", type=int, default=1, help="of each replica")
     arguments = parser.parse_args()
-    sys.exit(0 if uvloop.run(run(arguments.seconds, arguments.streams)) else 1)
+    has_passed = uvloop.run(run(arguments.seconds, arguments.streams, arguments.processes))
+    sys.exit(0 if has_passed else 1)

@@ -1,13 +1,13 @@
 """Measure what it costs a gateway to watch a large fleet, and to describe that fleet."""
 
-import argparse
 import statistics
-import sys
 import time
 import urllib.request
 
 from benchmarks.mock_fleet import MockFleet, count_followed, get_json
 from benchmarks.processes import Gateway
+from benchmarks.scale.rows import Rows, Settings
+from benchmarks.server import WrongAnswerError
 
 IDLE_WORKERS = 512
 SCRAPED_WORKERS = 1024
@@ -18,22 +18,24 @@ _SETTLING_SECONDS = 3
 _FETCHES_PER_ROUND = 10
 
 
-def measure(rounds: int) -> list[tuple[str, str]]:
-    """Return the wording and the figure of each row."""
+def idle_gateway(settings: Settings) -> Rows:
     with MockFleet(IDLE_WORKERS) as fleet, fleet.gateway() as gateway:
         fleet.wait_until_followed(gateway)
         time.sleep(_SETTLING_SECONDS)
-        cores = [_idle_cores(gateway) for _ in range(rounds)]
+        cores = [_idle_cores(gateway) for _ in range(settings.rounds)]
         _check_watched(gateway, IDLE_WORKERS)
-    rows = [(f"An idle gateway with {IDLE_WORKERS} workers", _summary(cores, ".3f", "cores"))]
+    yield f"An idle gateway with {IDLE_WORKERS} workers", _summary(cores, ".3f", "cores")
+
+
+def admin_pages(settings: Settings) -> Rows:
     with MockFleet(SCRAPED_WORKERS) as fleet, fleet.gateway() as gateway:
         fleet.wait_until_followed(gateway)
         time.sleep(_SETTLING_SECONDS)
+        urls = fleet.worker_urls()
         for path in "/metrics", "/workers":
-            costs = [_fetch_milliseconds(gateway, path, fleet.worker_urls()) for _ in range(rounds)]
+            costs = [_fetch_milliseconds(gateway, path, urls) for _ in range(settings.rounds)]
             wording = f"The gateway's `{path}` with {SCRAPED_WORKERS:,} workers"
-            rows.append((wording, _summary(costs, ".0f", "ms")))
-    return rows
+            yield wording, _summary(costs, ".0f", "ms")
 
 
 def _idle_cores(gateway: Gateway) -> float:
@@ -44,10 +46,10 @@ def _idle_cores(gateway: Gateway) -> float:
 
 
 def _check_watched(gateway: Gateway, count: int) -> None:
-    """Exit unless the gateway still follows every worker, and has lately read each one's load."""
+    """Raise unless the gateway still follows every worker, and has lately read each one's load."""
     ages = [worker["load_report_age_seconds"] for worker in get_json(f"{gateway.admin}/workers")]
     if count_followed(gateway) != count or None in ages or max(ages) > _IDLE_SECONDS:
-        sys.exit("the idle gateway has not kept watching all of its workers")
+        raise WrongAnswerError("the idle gateway has not kept watching all of its workers")
 
 
 def _fetch_milliseconds(gateway: Gateway, path: str, workers: list[str]) -> float:
@@ -58,17 +60,10 @@ def _fetch_milliseconds(gateway: Gateway, path: str, workers: list[str]) -> floa
             page = response.read()
     seconds = gateway.cpu_seconds() - cpu_before
     if not set(page.decode().split('"')).issuperset(workers):
-        sys.exit(f"{path} leaves out some workers")
+        raise WrongAnswerError(f"{path} leaves out some workers")
     return 1000 * seconds / _FETCHES_PER_ROUND
 
 
 def _summary(values: list[float], form: str, unit: str) -> str:
     median = statistics.median(values)
     return f"{median:{form}} {unit} ({min(values):{form}}-{max(values):{form}})"
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    for wording, figure in measure(parser.parse_args().rounds):
-        print(f"| {wording} | {figure} |")

@@ -1,13 +1,10 @@
 """Measure POST /query on large fleets beside Dynamo's indexer, and check every answer.
 
 All workers hold one system prompt. Each query continues it with a conversation that only one worker
-holds. Dynamo listens on every interface, so call `isolation.isolate` before `measure`.
+holds.
 """
 
-import argparse
 import contextlib
-import resource
-import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.fleet import BLOCK_SIZE, Sequence, payload, sequence_of, stored
-from benchmarks.isolation import isolate
+from benchmarks.scale.rows import Rows, Settings, ratio
 from benchmarks.server import Server, WrongAnswerError, started
 from benchmarks.trace import VOCABULARY
 
@@ -27,6 +24,7 @@ WINDOW_TOKENS = 1024
 OFFLOADED_BLOCKS = 128
 """With a host tier, the last blocks of each conversation are no longer on the device."""
 
+_BESIDE = "Dynamo's `POST /query` over ours"
 _QUERY_BLOCKS = QUERY_TOKENS // BLOCK_SIZE
 _SYSTEM_BLOCKS = SYSTEM_TOKENS // BLOCK_SIZE
 
@@ -131,67 +129,31 @@ def _both(case: Case, dynamo_python: str) -> Iterator[tuple[_Indexer, _Indexer]]
 
 
 def _ratio(first: _Indexer, second: _Indexer, rounds: int, *, reconnect: bool = False) -> str:
-    """Measure two indexers in turns, and return the second one's cost over the first one's."""
+    """Measure two indexers in turns, and return the first one's cost over the second one's."""
     pairs = [
         (first.microseconds(reconnect=reconnect), second.microseconds(reconnect=reconnect))
         for _ in range(rounds)
     ]
-    ratios = [b / a for a, b in pairs]
-    a, b = map(statistics.median, zip(*pairs, strict=True))
-    return (
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}); "
-        f"{b:,.0f} over {a:,.0f} us"
-    )
+    return ratio(pairs, "µs")
 
 
-def _rows(dynamo_python: str, rounds: int) -> Iterator[tuple[str, str]]:
-    # Each simulated worker takes several file descriptors, here and in the indexers.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    beside = "Dynamo's POST /query over ours"
-    with _both(Case(8), dynamo_python) as small:
-        yield f"{beside}, at 8 workers", _ratio(*small, rounds)
-        reconnecting = _ratio(*small, rounds, reconnect=True)
-        yield f"{beside}, at 8 workers, on a new connection each time", reconnecting
-        with _both(Case(1024), dynamo_python) as large:
-            yield f"{beside}, at 1,024 workers", _ratio(*large, rounds)
-            yield (
-                "Our POST /query at 1,024 workers, over ours at 8",
-                _ratio(small[0], large[0], rounds),
-            )
+def plain_fleets(settings: Settings) -> Rows:
+    rounds = settings.rounds
+    with _both(Case(8), settings.dynamo_python) as (small, small_dynamo):
+        yield f"{_BESIDE}, at 8 workers", _ratio(small_dynamo, small, rounds)
+        reconnecting = _ratio(small_dynamo, small, rounds, reconnect=True)
+        yield f"{_BESIDE}, at 8 workers, on a new connection each time", reconnecting
+        with _both(Case(1024), settings.dynamo_python) as (large, large_dynamo):
+            yield f"{_BESIDE}, at 1,024 workers", _ratio(large_dynamo, large, rounds)
+            yield "Our `POST /query` at 1,024 workers, over ours at 8", _ratio(large, small, rounds)
+
+
+def other_fleets(settings: Settings) -> Rows:
     for wording, case in [
         ("a window group", Case(256, window=True)),
         ("a host tier", Case(256, host_tier=True)),
         ("a window group and 256 different lengths", Case(256, window=True, uneven=True)),
     ]:
-        with _both(case, dynamo_python) as indexers:
-            yield f"{beside}, at 256 workers with {wording}", _ratio(*indexers, rounds)
-
-
-def measure(dynamo_python: str, rounds: int) -> list[tuple[str, str]]:
-    """Return each row's wording and figure. Raises WrongAnswerError if an answer is wrong."""
-    return list(_rows(dynamo_python, rounds))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale_query", description=__doc__)
-    add = parser.add_argument
-    add("--dynamo-python", required=True, help="a Python that has Dynamo installed")
-    add("--rounds", type=int, default=5, help="rounds of each measure (default: 5)")
-    add("--no-isolation", action="store_true", help="let Dynamo listen on every interface")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    if not args.no_isolation:
-        isolate()
-    print("| Measure, by CPU time | Ratio (range) |\n|---|---|")
-    try:
-        for wording, figure in _rows(args.dynamo_python, args.rounds):
-            print(f"| {wording} | {figure} |", flush=True)
-    except (WrongAnswerError, OSError) as error:
-        sys.exit(str(error))
-    print("\nEvery answer was right.")
-
-
-if __name__ == "__main__":
-    main()
+        with _both(case, settings.dynamo_python) as (kvatlas, dynamo):
+            figure = _ratio(dynamo, kvatlas, settings.rounds)
+        yield f"{_BESIDE}, at 256 workers with {wording}", figure

@@ -1,0 +1,1 @@
+"""The benchmarks of large fleets, which `make bench-scale` runs."""
