@@ -132,7 +132,7 @@ def serve(
         typer.Option(
             min=1,
             max=64,
-            help="So many processes share the public port. Above 1, one more chooses the workers.",
+            help="How many processes share the public port. Above 1, one more chooses the workers.",
         ),
     ] = GatewaySettings.processes,
     policy: Annotated[
