@@ -1,9 +1,10 @@
 // BatchPacker does the per-token and per-block work of decoding a batch of KV events.
 //
-// The result is the same msgpack, `[timestamp, events, ...]`, with three changes:
+// The result is the same msgpack, `[timestamp, events, ...]`, with four changes:
 //   - An event's block hashes become one binary of u64.
 //   - Its token ids become one binary of u32. If they were written as overlapping pairs, that
 //     binary is wrapped in an array of one element.
+//   - Its `extra_keys` become nil if they are nil for every block.
 //   - Neighbouring removals that differ only in their hashes become one event.
 // The hashes or the token ids become nil if their field holds anything else. The codec in Python
 // decides what an event means, and whether it is valid.
@@ -39,7 +40,7 @@ class BatchPacker {
   static constexpr size_t kKeptCapacity = 1 << 20;
   static constexpr size_t kHeader = 5;
 
-  enum class Field { kType, kHashes, kTokens, kOther };
+  enum class Field { kType, kHashes, kTokens, kExtraKeys, kOther };
 
   // A pattern has an event's input bytes before and after its hashes, and the offset of those
   // hashes in the output.
@@ -69,6 +70,11 @@ class BatchPacker {
         pattern = Pattern{before, {}, header};
         if (field == Field::kTokens || out_[header] != 0xc6) pattern.reset();
         copied = in_.position();
+      } else if (const u8* keys = in_.position(); field == Field::kExtraKeys && in_.nils()) {
+        append({copied, static_cast<size_t>(keys - copied)});
+        *extend(1) = 0xc0;
+        pattern.reset();
+        copied = in_.position();
       } else if (const auto type = field == Field::kType ? in_.text() : std::nullopt) {
         removal = *type == "BlockRemoved";
       } else {
@@ -90,11 +96,13 @@ class BatchPacker {
     if (!name) in_.skip();
     if (name == "type") return Field::kType;
     if (name == "block_hashes") return Field::kHashes;
+    if (name == "extra_keys") return Field::kExtraKeys;
     return name == "token_ids" ? Field::kTokens : Field::kOther;
   }
 
   static Field numbered_field(size_t i, bool removal) {
     if (i < 2) return i == 0 ? Field::kType : Field::kHashes;
+    if (i == 8 && !removal) return Field::kExtraKeys;
     return i == 3 && !removal ? Field::kTokens : Field::kOther;
   }
 

@@ -108,7 +108,9 @@ class Blocks {
     if (place == 0) return;
     Block& block = array_.edit(place);
     if (block.children == Block::kMostChildren && more_children_.decrement(block.label)) return;
-    if (--block.children == 0 && block.copies == 0) free(place);
+    // Reading `copies` after the write to its neighbouring bits would stall the CPU.
+    const bool is_ghost = block.copies == 0;
+    if (--block.children == 0 && is_ghost) free(place);
   }
 
   // Calls `visit` with the place of each held block, for as long as it returns true.

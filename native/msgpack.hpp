@@ -30,6 +30,15 @@ class Msgpack {
     return true;
   }
 
+  // Reads an array whose elements are all nil.
+  bool nils() {
+    const u8* const start = p_;
+    const auto size = array();
+    const bool found = size && static_cast<size_t>(std::count(p_, p_ + *size, 0xc0)) == *size;
+    p_ = found ? p_ + *size : start;
+    return found;
+  }
+
   std::optional<std::string_view> text() {
     const u8 type = peek();
     if (type >> 5 != 5 && (type < 0xd9 || type > 0xdb)) return std::nullopt;

@@ -75,9 +75,10 @@ class Zeroed {
     if (end * sizeof(T) <= committed_ || !mapped()) return;
     const size_t stop = std::min(end * sizeof(T) / kCommit * kCommit + kCommit, bytes());
 #ifdef MADV_POPULATE_WRITE
-    madvise(address(committed_), stop - committed_, MADV_POPULATE_WRITE);
+    const size_t start = committed_ / kCommit * kCommit;
+    madvise(address(start), stop - start, MADV_POPULATE_WRITE);
 #endif
-    committed_ = stop / kCommit * kCommit;
+    committed_ = stop;
   }
 
   // Gives back the memory of the values before `end`, as far as it fills whole huge pages. Those

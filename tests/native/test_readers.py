@@ -101,6 +101,15 @@ def test_packing_changes_only_hashes_and_tokens(hashes, tokens, other):
     ]
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"), [([None] * 20, None), ([None, ["salt"]], [None, ["salt"]]), (7, 7)]
+)
+def test_extra_keys_become_nil_only_if_no_block_has_any(keys, expected):
+    as_array = ["BlockStored", [], None, [], 16, None, "GPU", None, keys, 3]
+    one, other = packed({**stored([], []), "extra_keys": keys, "last": 3}, as_array)[1]
+    assert [one["extra_keys"], one["last"]] == other[8:] == [expected, 3]
+
+
 def test_only_neighbouring_removals_that_agree_are_merged():
     cpu = {"medium": "CPU"}
     store = stored([], [])
