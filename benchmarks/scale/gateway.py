@@ -23,7 +23,7 @@ _CONNECTIONS = 64
 _CHUNKS = 16
 _CHAT_BYTES = 1000
 _OPEN_STREAMS = 1000
-_LONG_STREAMS = 300
+_LONG_STREAMS = 200
 _LONG_CHAT_BYTES = 250_000
 _BURST = 5000
 _rng = random.Random(0)
@@ -142,17 +142,22 @@ def open_streams(settings: Settings) -> Rows:
 
 
 def stream_memory(settings: Settings) -> Rows:
-    """The prompts arrive one after another, and each stream stays open until all have begun."""
+    """The prompts arrive one after another, and each stream stays open until all have begun.
+
+    Only the second half is measured, because the first also fills buffers that all streams share.
+    """
 
     async def case(router: Process) -> float:
-        before = router.resident_bytes()
+        resident = []
         with Client(router.url) as client, contextlib.ExitStack() as streams:
-            for body in bodies:
-                streams.enter_context(await client.open_stream(body))
-            return (router.resident_bytes() - before) / len(bodies) / 1e3
+            for half in bodies[:_LONG_STREAMS], bodies[_LONG_STREAMS:]:
+                for body in half:
+                    streams.enter_context(await client.open_stream(body))
+                resident.append(router.resident_bytes())
+        return (resident[1] - resident[0]) / _LONG_STREAMS / 1e3
 
     document = prose(_rng, _LONG_CHAT_BYTES)
-    bodies = [chat_body(prose(_rng, 100), 1000, document) for _ in range(_LONG_STREAMS)]
+    bodies = [chat_body(prose(_rng, 100), 1000, document) for _ in range(2 * _LONG_STREAMS)]
     # A second round would reuse the memory of the first.
     figure = _beside_smg(replace(settings, rounds=1), 0.1, lambda one: uvloop.run(case(one)), "kB")
     kilobytes = _LONG_CHAT_BYTES // 1000

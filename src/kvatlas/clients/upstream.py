@@ -136,7 +136,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.is_starting = False
         if self.paused:
             self._set_paused(False)
-        self._deliver()
+        self._deliver(sink)
         while not (self._done or self.paused):
             await self._wait()
         return self._done
@@ -177,12 +177,12 @@ class UpstreamConnection(asyncio.Protocol):
         self._chunks.clear()
         return data
 
-    def _deliver(self) -> None:
-        if self._sink is not None and self._chunks and not self._done:
+    def _deliver(self, sink: Callable[[bytes], bool]) -> None:
+        if self._chunks and not self._done:
             data = b"".join(self._chunks)
             self._chunks.clear()
             try:
-                if not self._sink(data):
+                if not sink(data):
                     self._set_paused(True)
             except UpstreamError as error:
                 self.fail(error.fault, str(error))
@@ -222,7 +222,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.fail(UpstreamFault.BROKEN, f"its answer is not valid HTTP: {error}")
-        self._deliver()
+        if self._sink is not None:
+            self._deliver(self._sink)
         if self._done or self.paused or self._chunks:
             self._wake()
         elif not self.status and self.received > _MAX_HEAD_BYTES:

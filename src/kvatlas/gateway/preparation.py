@@ -59,7 +59,7 @@ class PreparedRequest:
         """Whether a token will promptly follow the prefill. A tool parser may hold tokens back."""
         if not self.parsed.streamed:
             return False
-        return b'"tools"' not in self.isolated.body
+        return self.isolated.body.find(b'"tools"') < 0
 
     def fits(self, pool_request: PoolRequest) -> bool:
         """Tell whether a pool's context may hold the longest prompt, with room for the answer."""
@@ -71,9 +71,8 @@ class PreparedRequest:
         """Return what the coordinator must know. Raise HttpError if the caller may not ask this."""
         fits = [self.fits(pool_request) for pool_request in self.by_pool]
         are_candidates = fits
-        if not any(
-            fits
-        ):  # The longest pools get the request, so that an engine refuses or cuts it.
+        if not any(fits):
+            # The longest pools get the request, so that an engine refuses or cuts it.
             lengths = [one.pool.base_model.max_model_len or 0 for one in self.by_pool]
             are_candidates = [length == max(lengths) for length in lengths]
         pools = [

@@ -90,7 +90,8 @@ class ResponseReader:
                 why = f"an event in its stream has over {MAX_EVENT_BYTES >> 20} MiB"
                 raise UpstreamError(UpstreamFault.BROKEN, why)
             return events
-        may_be_error = b"error" in events or b"failed" in events
+        # On bytes, `in` first tries to read its operand as an integer, so `find` is much quicker.
+        may_be_error = events.find(b"error") >= 0 or events.find(b"failed") >= 0
         if may_be_error and self._format.error_event.search(events):
             self.failure = HttpError(502, "the worker has sent an error event", "worker_error")
             if not self._latest_events:
@@ -103,7 +104,7 @@ class ResponseReader:
             self._awaits_token = False
             self._on_first_token()
         self._latest_events = events
-        if self._format.usage_hint in events:
+        if events.find(self._format.usage_hint) >= 0:
             return self._take_usage(events)
         return events
 
