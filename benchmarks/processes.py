@@ -54,6 +54,10 @@ class Process:
         self._process.wait()
         self._log.close()
 
+    def require_running(self) -> None:
+        if self._process.poll() is not None:
+            sys.exit(f"{' '.join(self._command)} has ended by itself:\n{self.log()[-2000:]}")
+
     def log(self) -> str:
         """Return all that the server has printed since it was last started."""
         self._log.seek(0)

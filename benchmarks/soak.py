@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import random
 import signal
@@ -37,12 +38,14 @@ class Soak:
     ) -> None:
         self.outcomes = Counter[str]()
         self.kills = Counter[str]()
-        self.front_kills = Counter[str]()
+        self.front_kills = 0
         self.memory: list[int] = []
         self._session = session
         self._gateways = gateways
         self._end = time.monotonic() + seconds
         self._down: Process | None = None
+        self._front_lost_at: dict[Gateway, float] = {}
+        """When a replica's last killed front was gone. It is infinite while that front dies."""
 
     async def converse(self, number: int) -> None:
         """Act as one client, whose prompt grows with each turn, until the run ends."""
@@ -61,6 +64,7 @@ class Soak:
             await asyncio.sleep(_PAUSE_SECONDS)
             if time.monotonic() > self._end - _DOWN_SECONDS:
                 return
+            victim.require_running()
             self._down = victim
             self.kills[victim.url] += 1
             victim.kill()
@@ -72,9 +76,17 @@ class Soak:
         rng = random.Random(0)
         while time.monotonic() < self._end - _FRONT_PAUSE_SECONDS:
             await asyncio.sleep(_FRONT_PAUSE_SECONDS)
-            if gateway is not self._down and (fronts := gateway.children()):
-                self.front_kills[gateway.url] += 1
-                os.kill(rng.choice(fronts), signal.SIGKILL)
+            # A gateway gives up if it loses a front while it starts, so that is not tried.
+            has_started = gateway is not self._down and "kvatlas serves" in gateway.log()
+            if has_started and (fronts := gateway.children()):
+                front = rng.choice(fronts)
+                self.front_kills += 1
+                self._front_lost_at[gateway] = math.inf
+                os.kill(front, signal.SIGKILL)
+                # Until the process is gone, a client may still reuse one of its connections.
+                while gateway is not self._down and front in gateway.children():
+                    await asyncio.sleep(0.05)
+                self._front_lost_at[gateway] = time.monotonic()
 
     async def sample_memory(self, gateway: Gateway) -> None:
         while time.monotonic() < self._end:
@@ -84,7 +96,6 @@ class Soak:
     async def _stream(self, gateway: Gateway, body: dict[str, object]) -> str:
         """Send one request, and return its outcome in words."""
         kills_before = self.kills.copy()
-        front_kills_before = self.front_kills[gateway.url]
         began = time.monotonic()
         try:
             async with self._session.post(f"{gateway.url}/v1/completions", json=body) as response:
@@ -93,7 +104,7 @@ class Soak:
         except (aiohttp.ClientError, TimeoutError) as error:
             if self.kills[gateway.url] > kills_before[gateway.url]:
                 return "on the killed replica"
-            if self.front_kills[gateway.url] > front_kills_before:
+            if began < self._front_lost_at.get(gateway, 0):
                 return "on a replica whose front process was killed"
             return f"FAILED: {error!r}"
         if response.status == 200:
@@ -102,6 +113,9 @@ class Soak:
             was_killed = self.kills[worker] > kills_before[worker]
             if was_killed and b'"choices"' in answer and b"worker_failed" in answer:
                 return "in mid-stream on a killed worker, with an error event"
+        # The fronts of a killed replica outlive it for a moment, and end their requests.
+        if self.kills[gateway.url] > kills_before[gateway.url] and b"shutting_down" in answer:
+            return "on the killed replica"
         return f"FAILED after {time.monotonic() - began:.0f} s: {response.status} {answer[-200:]!r}"
 
 
@@ -131,6 +145,7 @@ async def run(seconds: float, streams: int, processes: int) -> bool:
             left = 0
             replicas = []
             for gateway in gateways:
+                gateway.require_running()
                 async with session.get(f"{gateway.admin}/overview") as response:
                     overview = await response.json()
                 replicas.append(overview["replicas"])
@@ -139,9 +154,9 @@ async def run(seconds: float, streams: int, processes: int) -> bool:
     size = len(soak.memory) // 5
     fifths = [statistics.median(soak.memory[n * size : (n + 1) * size]) / 1e6 for n in range(5)]
     kills = [sum(soak.kills[one.url] for one in kind) for kind in (workers, gateways, [store])]
-    kills.append(soak.front_kills.total())
+    kills.append(soak.front_kills)
     print("Kills: {} of workers, {} of a replica, {} of Valkey, {} of fronts".format(*kills))
-    for outcome, count in soak.outcomes.most_common():
+    for outcome, count in soak.outcomes.most_common(20):
         print(f"{count:8,} {outcome}")
     print(f"Load left over: {left}; replicas that each one hears: {replicas}")
     print("The surviving replica's MB in each fifth of the run:", *(f"{mb:.1f}" for mb in fifths))
