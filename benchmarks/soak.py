@@ -84,7 +84,7 @@ class Soak:
                 self._front_lost_at[gateway] = math.inf
                 os.kill(front, signal.SIGKILL)
                 # Until the process is gone, a client may still reuse one of its connections.
-                while gateway is not self._down and front in gateway.children():
+                while gateway is not self._down and front in gateway.children():  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
                 self._front_lost_at[gateway] = time.monotonic()
 

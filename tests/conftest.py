@@ -59,12 +59,6 @@ def pytest_addoption(parser):
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )
     parser.addoption(
-        "--gateway-processes",
-        type=int,
-        default=1,
-        help="the --processes of the gateways that tests start before stand-in engines",
-    )
-    parser.addoption(
         "--gateway-arg",
         action="append",
         default=[],
@@ -86,6 +80,6 @@ def adaptable_model(tmp_path_factory):
 
 
 @pytest.fixture
-async def cluster(tokenizer_folder, pytestconfig):
+async def cluster(tokenizer_folder):
     async with contextlib.AsyncExitStack() as stack:
-        yield Cluster(stack, tokenizer_folder, pytestconfig.getoption("--gateway-processes"))
+        yield Cluster(stack, tokenizer_folder)

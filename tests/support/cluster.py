@@ -91,8 +91,7 @@ class Gateway:
 class Cluster:
     """Starts servers on loopback, and stops them when the test ends."""
 
-    def __init__(self, stack, root, processes=1):
-        self._processes = processes
+    def __init__(self, stack, root):
         self._stack = stack
         self._root = root
         self._engines = []
@@ -117,7 +116,6 @@ class Cluster:
         """Start a gateway. Each worker is a stand-in, or the text of a `--worker` flag."""
         specs = [WorkerSpec.parse(getattr(worker, "url", worker)) for worker in workers]
         defaults = {"max_body_bytes": 4 << 20, "poll_seconds": 0.05, "drain_seconds": 1}
-        defaults["processes"] = self._processes
         settings = GatewaySettings(
             specs, "127.0.0.1", 0, "127.0.0.1", 0, **{**defaults, **settings}
         )
