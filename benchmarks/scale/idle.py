@@ -13,7 +13,7 @@ IDLE_WORKERS = 512
 SCRAPED_WORKERS = 1024
 
 _IDLE_SECONDS = 16
-"""This is long enough for every worker to be polled twice, and every stream checked once."""
+"""This is long enough for every worker to be polled, and every stream checked once."""
 _SETTLING_SECONDS = 3
 _FETCHES_PER_ROUND = 10
 

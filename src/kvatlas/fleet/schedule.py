@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-POLLS_PER_ROUND = 128
+POLLS_PER_ROUND = 96
 TURNS_PER_ROUND = 8
 
 _W = TypeVar("_W")
