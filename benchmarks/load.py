@@ -48,7 +48,7 @@ class Client:
         self._pool.close()
 
     async def send(self, body: bytes) -> int:
-        """Return the status. Only 429, and 200 with the whole answer, are not an error."""
+        """Return the status, which must be 429, or else 200 with the whole answer."""
         with await self._pool.send("POST", _PATH, _JSON, body) as response:
             answer = await response.read()
             status = response.status

@@ -1,6 +1,7 @@
 """Stream through two replicas while workers, a replica and Valkey are killed and restarted.
 
 With `--processes`, the replica that is restarted also loses a front process every few seconds.
+A client cannot tell which front it has, so any connection to that replica may then break.
 
 The run fails if a request fails, unless that request was in mid-stream on a killed process. It also
 fails if load stays reserved at the end, or if the surviving replica's memory grows.
@@ -169,7 +170,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--streams", type=int, default=200)
-    parser.add_argument("--processes", type=int, default=1, help="of each replica")
+    parser.add_argument("--processes", type=int, default=1, help="the fronts of each replica")
     arguments = parser.parse_args()
     has_passed = uvloop.run(run(arguments.seconds, arguments.streams, arguments.processes))
     sys.exit(0 if has_passed else 1)

@@ -92,7 +92,7 @@ def _start_smg(stack: contextlib.ExitStack, fleet: MockFleet, program: Path) -> 
 
 
 def fleet_size(settings: Settings) -> Rows:
-    """Every worker holds the system prompt, so every worker has a hit that must be weighed."""
+    """Compare a request's cost in two fleets, in which every worker holds the system prompt."""
     micros: dict[int, list[float]] = {512: [], 8: []}
     with contextlib.ExitStack() as stack:
         fleets = {size: stack.enter_context(MockFleet(size)) for size in micros}
@@ -130,7 +130,7 @@ def small_chats(settings: Settings) -> Rows:
 
 
 def open_streams(settings: Settings) -> Rows:
-    """The workers pause for so long that a router reads nearly every chunk by itself."""
+    """Measure the cost of a chunk. The workers pause, so that chunks arrive one at a time."""
 
     def case(router: Process) -> float:
         short = _cpu_micros(router, _chats(_OPEN_STREAMS, 10), _OPEN_STREAMS)
@@ -142,7 +142,7 @@ def open_streams(settings: Settings) -> Rows:
 
 
 def stream_memory(settings: Settings) -> Rows:
-    """The prompts arrive one after another, and each stream stays open until all have begun.
+    """Measure the memory of an open stream. Each stream stays open until all have begun.
 
     Only the second half is measured, because the first also fills buffers that all streams share.
     """

@@ -1,4 +1,4 @@
-"""What the cases of the scale benchmark take, and the rows of the table that they give."""
+"""The settings of the scale benchmark, and the formatting of its table's rows."""
 
 import statistics
 from collections.abc import Iterable, Iterator

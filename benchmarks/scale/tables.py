@@ -146,7 +146,7 @@ def ingest(settings: Settings) -> Rows:
 
 
 def memory(settings: Settings) -> Rows:
-    """Memory hardly varies between rounds, so two rounds are enough."""
+    """Measure the memory of a block. Two rounds are enough, since memory hardly varies."""
     kvatlas, dynamo = sides(settings.dynamo_python)
     with _benchmark() as benchmark:
         rounds = range(min(settings.rounds, 2))

@@ -179,10 +179,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _deliver(self, sink: Callable[[bytes], bool]) -> None:
         if self._chunks and not self._done:
-            data = b"".join(self._chunks)
-            self._chunks.clear()
             try:
-                if not sink(data):
+                if not sink(self._take_chunks()):
                     self._set_paused(True)
             except UpstreamError as error:
                 self.fail(error.fault, str(error))
@@ -342,8 +340,7 @@ class ConnectionPool:
         self, connection: UpstreamConnection, head: bytes, body: bytes
     ) -> UpstreamConnection:
         self._active.add(connection)
-        if self._timer is None:
-            self._schedule_timeout_check()
+        self._schedule_timeout_check()
         try:
             await connection.send_request(head, body)
         except BaseException:

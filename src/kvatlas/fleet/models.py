@@ -71,7 +71,7 @@ class ModelCatalog:
         """For each worker, its pools, each with the worker's entry in `/v1/models`."""
         self._pools_while_up: dict[ModelServer, set[ModelPool]] = {}
         self._default_name: str | None = None
-        """The model of a request that names none. It is found again after each update."""
+        """The cached result of `_name_by_default`, or None if a worker has changed since."""
 
     def update(self, worker: ModelServer) -> frozenset[str]:
         """Take in a worker's models and state. Return the ids of the pools that it serves now."""
@@ -142,7 +142,7 @@ class ModelCatalog:
         return list(entries.values())
 
     def _name_by_default(self) -> str:
-        """As with vLLM itself, a request may leave out its model if there is no choice."""
+        """Return the fleet's only base model, or "". As with vLLM, a request may then omit it."""
         if self._default_name is None:
             base_names = {one.base_model.id for one in self._memberships if one.base_model}
             self._default_name = base_names.pop() if len(base_names) == 1 else ""

@@ -19,7 +19,7 @@ from kvatlas.engines.prompts.rules import ServerOptions
 CONFIRMATIONS = 3
 SAMPLE_EVERY = 64
 RARER_SAMPLE_EVERY = 512
-"""This takes over once a shape has been used so often."""
+"""After this many requests of a shape, a worker checks only one request in this many."""
 MAX_SHAPES = 1024
 
 TokenSource = Literal["local", "tokenize", "render"]
@@ -56,10 +56,8 @@ class TokenizerAgreement:
     @property
     def is_sample(self) -> bool:
         """Whether the current request is one of those that are checked although all seems well."""
-        return (
-            self.uses % (SAMPLE_EVERY if self.uses < RARER_SAMPLE_EVERY else RARER_SAMPLE_EVERY)
-            == 0
-        )
+        interval = SAMPLE_EVERY if self.uses < RARER_SAMPLE_EVERY else RARER_SAMPLE_EVERY
+        return self.uses % interval == 0
 
     @property
     def needs_worker(self) -> bool:
