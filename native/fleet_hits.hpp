@@ -31,6 +31,8 @@ struct Prediction {
   // No hit can be longer than this many whole blocks and a partial block.
   size_t max_blocks;
   bool is_certain;
+  // See `HitRule::host_tier_hit`. It is worked out only while `wants_host_tier_hits` is set.
+  size_t host_tier_hit = 0;
 };
 
 class FleetHits {
@@ -47,6 +49,8 @@ class FleetHits {
     size_t rank_count = 0;
     std::vector<Rank> ranks;
   };
+
+  bool wants_host_tier_hits = false;
 
   void set_worker(size_t id, Worker worker) {
     for (const Rank& rank : worker.ranks) {
@@ -79,6 +83,12 @@ class FleetHits {
       if (hit(rank).cached_tokens < least->cached_tokens) least = &hit(rank);
     }
     return {*least, view};
+  }
+
+  // Returns the host tier's hit of a worker that has one rank. A peer cannot choose among several.
+  size_t host_tier_hit(const Worker& worker) const {
+    const bool has_one_rank = worker.rank_count == 1 && worker.ranks.size() == 1;
+    return has_one_rank ? predictions_[worker.ranks[0].id].host_tier_hit : 0;
   }
 
  private:

@@ -77,6 +77,12 @@ class HitRule {
     return recent.hits;
   }
 
+  // Returns the hit that a peer gets by pulling whole blocks from a rank's host tier alone.
+  size_t host_tier_hit(const std::vector<Mask>& held, size_t size) {
+    merge_tiers(held, size, kHost, kHost);
+    return longest_hit(limit_of_load_, common_multiple(step_of_load_, shape_.block_size));
+  }
+
   static size_t round_down(size_t length, size_t step) { return length - length % step; }
 
  private:

@@ -119,14 +119,15 @@ void fill_matches(const FleetHits& fleet, const nb::dict& workers, const nb::dic
   }
 }
 
-// Columns borrows the i64 ids of some workers, and an array with three doubles for each of them. A
+// Columns borrows the i64 ids of some workers, and an array with `rows` doubles for each of them. A
 // negative id stands for a worker whose cache is unknown.
 class Columns {
  public:
-  Columns(const FleetHits& fleet, const nb::bytes& ids, nb::handle cells)
+  Columns(const FleetHits& fleet, const nb::bytes& ids, nb::handle cells, size_t rows = 3)
       : fleet_(fleet), ids_(contents(ids)), cells_(cells, PyBUF_WRITABLE) {
-    if (cells_.view().itemsize != sizeof(double) || cells_.bytes().count<double>() != 3 * size()) {
-      throw nb::value_error("the array must have three doubles for each worker");
+    const bool has_doubles = cells_.view().itemsize == sizeof(double);
+    if (!has_doubles || cells_.bytes().count<double>() != rows * size()) {
+      throw nb::value_error("the array has the wrong number of doubles for each worker");
     }
   }
 
@@ -180,6 +181,13 @@ void write_loaded(const FleetHits& fleet, const nb::bytes& ids, nb::handle cells
   }
 }
 
+void write_host_tier_hits(const FleetHits& fleet, const nb::bytes& ids, nb::handle cells) {
+  const Columns columns(fleet, ids, cells, 1);
+  for (size_t i = 0; i < columns.size(); ++i) {
+    columns.set(i, fleet.host_tier_hit(columns.worker(i)));
+  }
+}
+
 void define_fleet_hits(nb::module_& m) {
   nb::class_<FleetHits>(m, "FleetHits")
       .def(nb::init<>())
@@ -194,7 +202,9 @@ void define_fleet_hits(nb::module_& m) {
       .def("fill_matches", &fill_matches)
       .def("write_hits", &write_hits)
       .def("write_views", &write_views)
-      .def("write_loaded", &write_loaded);
+      .def("write_loaded", &write_loaded)
+      .def("write_host_tier_hits", &write_host_tier_hits)
+      .def_rw("wants_host_tier_hits", &FleetHits::wants_host_tier_hits);
 
   nb::class_<QueryAnswer>(m, "QueryAnswer")
       .def(nb::init<>())

@@ -74,6 +74,9 @@ void RankSet::predict(Query& query, std::optional<Bytes> labels) const {
       }
     }
     conclude(rule.hits(held, prediction.max_blocks), prediction);
+    if (fleet_->wants_host_tier_hits && shape.has_tier[kHost]) {
+      prediction.host_tier_hit = rule.host_tier_hit(held, prediction.max_blocks);
+    }
   }
 }
 

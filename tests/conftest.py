@@ -10,7 +10,9 @@ from tests.support.cluster import Cluster
 from tests.support.models import FOLDER
 from tests.support.tokenizer import write_tokenizer
 
-pytest.register_assert_rewrite("tests.live.conversations", "tests.live.servers")
+pytest.register_assert_rewrite(
+    "tests.live.conversations", "tests.live.servers", "tests.support.transfers"
+)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -55,6 +57,19 @@ def pytest_addoption(parser):
     parser.addoption("--sglang-embed", metavar="URL", help="a real SGLang server that embeds")
     for kind in ("hybrid", "window", "vision", "embed", "embed-leaky", "uncached"):
         parser.addoption(f"--{kind}", metavar="URL", help="a real vLLM server of that kind")
+    for role in ("prefill", "decode", "short-lease-prefill", "peer", "other-peer"):
+        parser.addoption(f"--{role}", metavar="URL", help="a real vLLM server for tests/transfers")
+    parser.addoption(
+        "--noise",
+        type=float,
+        default=0,
+        help="the nats by which those servers' logprobs may differ",
+    )
+    parser.addoption(
+        "--sglang-pair",
+        metavar="URL,URL",
+        help="a real SGLang prefiller and its decoder, for tests/live/test_sglang_pair.py",
+    )
     parser.addoption(
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )

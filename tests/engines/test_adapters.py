@@ -10,6 +10,7 @@ from kvatlas import Index, Prompt
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of_models
 from kvatlas.engines.adapter import EngineInfo, EventSource, ServerPages
 from kvatlas.engines.prometheus import read_hit_totals, read_load
+from kvatlas.engines.transfers import TransferSetup
 from tests.support import recorded, trtllm, wire
 from tests.support.captures import RecordedRequest, frames_of, lines_of, vllm_capture
 
@@ -115,6 +116,7 @@ EXAMPLES = {
             tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
             template_file="/path/chatml_tools.jinja",
             omits_zero_hits=True,
+            transfers=TransferSetup(has_handoffs=False),
         ),
         hit_totals=(2354 + 16695, 314),
         load_gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs"),

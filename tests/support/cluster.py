@@ -109,6 +109,10 @@ class Cluster:
         urls = [getattr(one, "url", one) for one in upstreams]
         return await self._stack.enter_async_context(Proxy(urls, **options))
 
+    async def tap(self, tap):
+        self._stack.push_async_callback(tap.stop)
+        return await tap.start()
+
     async def own_worker(self, **settings):
         return await own_worker(self._stack, **settings)
 

@@ -213,6 +213,12 @@ class FleetHits:
     def write_loaded(self, ids: bytes, loaded: _Floats, /) -> None:
         """Write a row like `Hit.loaded` for each worker."""
 
+    wants_host_tier_hits: bool
+    """Queries also work out what a peer could pull from each rank's host tier."""
+
+    def write_host_tier_hits(self, ids: bytes, tokens: _Floats, /) -> None:
+        """Write that number of tokens for each worker."""
+
 class RankSet:
     """A rank set has ranks of one shape. native/rank_set.hpp explains the methods."""
 

@@ -148,6 +148,7 @@ ROUTE = Route(
     kind="generate",
     parser=body_parser(_ChatCompletionBody),
     stream=CHOICE_CHUNKS,
+    one_token={"max_tokens": 1, "max_completion_tokens": 1, "min_tokens": None},
     samples=(
         SampleRequest("chat", _sample, takes_images=True),
         SampleRequest("chat with a tool call", _sample_with_tool_call, "tool_call"),

@@ -77,5 +77,7 @@ ROUTE = Route(
     kind="generate",
     parser=body_parser(_CompletionBody),
     stream=CHOICE_CHUNKS,
+    takes_batches=True,
+    one_token={"max_tokens": 1, "min_tokens": None},
     samples=(SampleRequest("completions", _sample),),
 )

@@ -62,6 +62,7 @@ ROUTE = Route(
         error_event=error_event(),
         names_events=True,
     ),
+    one_token={"max_tokens": 1},
     samples=(
         SampleRequest("messages", _sample, takes_images=True),
         SampleRequest("messages that offer tools", _sample_with_tools, "tool_call"),

@@ -55,6 +55,7 @@ ROUTES = (
         CHOICE_CHUNKS,
         samples=(SampleRequest("/inference/v1/generate", _token_ids_sample),),
         for_tenants=False,
+        one_token={"sampling_params": {"max_tokens": 1, "min_tokens": 0}},
     ),
     _route("/v1/decisions"),
     _route("/v1/systemone"),

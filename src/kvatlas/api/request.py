@@ -14,6 +14,7 @@ from msgspec import UNSET, Raw, Struct
 
 from kvatlas.api.inputs import Input
 from kvatlas.api.loose_types import loose_bool, loose_int
+from kvatlas.api.transfer_params import TransferParams, read_transfer_params, refuse_smuggled_params
 
 MAX_INPUTS = 64
 """A batch with more prompts than this is routed by load."""
@@ -52,6 +53,9 @@ class ParsedRequest(Struct, kw_only=True):
     previous_response_id: str | None = None
     has_request_id: bool = False
     """The client has chosen the id of its response."""
+    transfer_params: TransferParams | None = None
+    transfer_problem: str | None = None
+    """Why the body's `kv_transfer_params` must not reach an engine."""
 
 
 class RequestHead(Struct):
@@ -77,6 +81,9 @@ class RequestHead(Struct):
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
     n: Any = None
+    kv_transfer_params: Any = None
+    vllm_xargs: Any = None
+    sampling_params: Any = None
 
 
 class RequestBody(RequestHead):
@@ -86,7 +93,6 @@ class RequestBody(RequestHead):
     truncate_prompt_tokens: Any = None
     truncation_side: Literal["left", "right"] | None = None
     prompt_logprobs: Any = None
-    kv_transfer_params: dict[str, Raw] | None = None
 
     def inputs(self, data: bytes, max_inputs: int) -> list[Input]:
         """Return the prompts, or raise ValueError with the reason why they cannot be known.
@@ -166,6 +172,8 @@ def _from_head(head: RequestHead) -> ParsedRequest:
     session = head.prompt_cache_key or head.session_id
     if isinstance(session, str):
         request.session = session
+    if head.kv_transfer_params is not None or head.vllm_xargs or head.sampling_params:
+        _check_transfer_params(request, head)
     output_limit = head.max_completion_tokens or head.max_output_tokens or head.max_tokens
     try:
         request.streamed = bool(loose_bool(head.stream, "stream"))
@@ -176,8 +184,19 @@ def _from_head(head: RequestHead) -> ParsedRequest:
     return request
 
 
+def _check_transfer_params(request: ParsedRequest, head: RequestHead) -> None:
+    try:
+        refuse_smuggled_params(head.vllm_xargs)
+        if isinstance(head.sampling_params, dict):
+            refuse_smuggled_params(head.sampling_params.get("extra_args"))
+        if head.kv_transfer_params is not None:
+            request.transfer_params = read_transfer_params(head.kv_transfer_params)
+    except ValueError as error:
+        request.transfer_problem = str(error)
+
+
 def _read_prompts(request: ParsedRequest, body: RequestBody, data: bytes, max_inputs: int) -> None:
-    if body.kv_transfer_params and "prompt_token_ids" in body.kv_transfer_params:
+    if isinstance(body.kv_transfer_params, dict) and "prompt_token_ids" in body.kv_transfer_params:
         raise ValueError("kv_transfer_params are not supported")  # They replace the prompt.
     if not isinstance(body.cache_salt, str | None):
         raise ValueError("cache_salt must be a string")

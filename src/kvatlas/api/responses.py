@@ -83,6 +83,7 @@ ROUTE = Route(
     kind="generate",
     parser=body_parser(_ResponsesBody),
     stream=_EVENTS,
+    one_token={"max_output_tokens": 1, "min_tokens": None, "store": False},
     stores_responses=True,
     samples=(
         SampleRequest("responses", _sample, takes_images=True),

@@ -63,6 +63,14 @@ class Route(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     for_tenants: bool = True
     """Tenants may use the route. If it uses the cache, it must also have samples and pass them."""
     stream: StreamFormat | None = None
+    takes_batches: bool = False
+    """A request to generate may have several prompts."""
+    one_token: Mapping[str, Any] | None = None
+    """The members that limit a request to one token, for the first leg of a handoff.
+
+    A value of None removes a member, and a mapping edits the object of that name. A route without
+    these members gets only the transfers that need no such limit.
+    """
     stores_responses: bool = False
     """The worker may store the answer, so the gateway chooses an id that names the worker."""
     samples: tuple[SampleRequest, ...] = ()

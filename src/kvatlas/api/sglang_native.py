@@ -16,7 +16,6 @@ from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 class _NativeBody(RequestBody):
     text: Raw = NULL
     input_ids: Raw = NULL
-    sampling_params: Any = None
     input_embeds: Any = None
     image_data: Any = None
     audio_data: Any = None
@@ -60,6 +59,7 @@ ROUTES = (
         kind="generate",
         parser=_PARSER,
         lora_field="lora_path",
+        takes_batches=True,
         stream=StreamFormat(
             token_event=re.compile(rb'"meta_info"'),
             final_event=CHOICE_CHUNKS.final_event,

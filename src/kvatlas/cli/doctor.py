@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 import typer
@@ -20,7 +21,7 @@ from kvatlas.cli.common import (
 )
 from kvatlas.cli.config import Config
 from kvatlas.clients.credentials import Credentials
-from kvatlas.doctor.findings import LinkState
+from kvatlas.doctor.findings import Finding, LinkState
 from kvatlas.fleet.settings import FleetSettings
 from kvatlas.terminal import printable
 from kvatlas.tokenization.settings import TokenizerSettings
@@ -46,7 +47,7 @@ def doctor(
 ) -> None:
     """Test each link from a worker's cache to a prediction, and say how to fix a broken one.
 
-    The exit code is 1 if a link is broken.
+    Workers that are set up for handoffs or pulls are also tested in pairs. The exit code is 1 if a link is broken.
     """
     settings = FleetSettings(
         workers=worker_specs(worker, "--worker"),
@@ -65,25 +66,36 @@ def doctor(
 async def _examine_all(
     settings: FleetSettings, tokenizers: TokenizerSettings, *, as_json: bool
 ) -> bool:
-    from kvatlas.doctor.checks import examine  # Other commands need not load a tokenizer.
+    # These are imported here, so that other commands need not load a tokenizer.
+    from kvatlas.doctor.checks import examine, polled_workers
+    from kvatlas.doctor.pair_checks import examine_pair, pairs_to_check
 
     def say(line: str) -> None:
         if not as_json:
             typer.echo(printable(line))
 
-    results = []
-    for spec in settings.workers:
-        say(spec.url)
+    async def report(title: str, checks: AsyncIterator[Finding]) -> dict[str, object]:
+        say(title)
         findings = []
-        async for finding in examine(spec, settings, tokenizers):
+        async for finding in checks:
             findings.append(finding)
             say(f"  {finding.state:8}{finding.link:12}{finding.detail}")
             if finding.remedy and finding.state is not LinkState.OK:
                 say(f"{'':22}To fix it, {finding.remedy}")
         broken = [finding.link for finding in findings if finding.state is LinkState.BROKEN]
         say(f"Broken: {', '.join(broken)}." if broken else "No link is broken.")
-        links = [finding._asdict() for finding in findings]
-        results.append({"worker": spec.url, "broken": broken, "links": links})
+        return {"broken": broken, "links": [finding._asdict() for finding in findings]}
+
+    results: list[dict[str, object]] = []
+    for spec in settings.workers:
+        result = await report(spec.url, examine(spec, settings, tokenizers))
+        results.append({"worker": spec.url, **result})
+    if len(settings.workers) > 1:
+        async with polled_workers(settings) as workers:
+            for pair in pairs_to_check(workers):
+                result = await report(pair.title, examine_pair(pair))
+                ends = {"worker": pair.receiver.url, "source": pair.sender.url}
+                results.append({**ends, "transfer": pair.kind, **result})
     if as_json:
         typer.echo(json.dumps(results, indent=2))
     return not any(result["broken"] for result in results)

@@ -43,17 +43,29 @@ def fetch_model(model: str) -> tuple[list[str], Checkpoint]:
     return [f"--model={source}", f"--served-model-name={model}"], checkpoint
 
 
+def transfer_flags(number: int, *, handoffs: bool, pulls: bool) -> list[str]:
+    """Return the flags that set a worker up for transfers. The worker 0 is the prefiller."""
+    config: dict[str, object] = {}
+    if handoffs:
+        config = {"kv_connector": "NixlConnector"}
+        config["kv_role"] = "kv_consumer" if number else "kv_producer"
+    if pulls:
+        config["kv_connector_extra_config"] = {"secondary_tiers": [{"type": "p2p"}]}
+    return [f"--kv-transfer-config={json.dumps(config)}"] if config else []
+
+
 @contextlib.asynccontextmanager
 async def running_with_local_workers(
-    settings: GatewaySettings, model: str, count: int, flags: list[str], checkpoint: Checkpoint
+    settings: GatewaySettings, model: str, worker_flags: list[list[str]], checkpoint: Checkpoint
 ) -> AsyncIterator[None]:
-    """Run `count` workers and a gateway in front of them, and print a request to try."""
+    """Run a worker for each list of flags and a gateway before them, and print a request to try."""
+    count = len(worker_flags)
     async with contextlib.AsyncExitStack() as stack:
         _log.info("starting %d workers", count)
         token = settings.admin_auth.token
         workers = [
             await stack.enter_async_context(_worker_process(flags, count, token))
-            for _ in range(count)
+            for flags in worker_flags
         ]
         specs = [WorkerSpec(url) for url in await _wait_for_urls(workers)]
         urls = await stack.enter_async_context(running(replace(settings, workers=specs)))

@@ -31,6 +31,7 @@ from kvatlas.cli.common import (
 from kvatlas.cli.config import Config
 from kvatlas.gateway.settings import CorsSettings, GatewaySettings
 from kvatlas.routing.policies import POLICIES
+from kvatlas.routing.transfers.rules import TransferMode, TransferRules
 from kvatlas.tenants.file import TenantFile
 from kvatlas.web.admin_auth import AdminAuth
 
@@ -88,7 +89,8 @@ def serve(
             metavar="URL[,OPTION=VALUE]...",
             help="A vLLM, SGLang or TensorRT-LLM server; repeat it for each. It is asked for its "
             "KV events, unless events=, replay=, recover=, engine= or pod= tell; "
-            "key= is its API key. Without any, kvatlas starts workers of its own.",
+            "key= is its API key. role= is prefill, decode or both, and peer=HOST:PORT is where "
+            "others pull its blocks from. Without any, kvatlas starts workers of its own.",
         ),
     ] = None,
     model: Annotated[
@@ -138,6 +140,24 @@ def serve(
     policy: Annotated[
         str, typer.Option(metavar="NAME", help=f"One of {', '.join(POLICIES)}.")
     ] = GatewaySettings.policy,
+    remote_prefill: Annotated[
+        TransferMode | None,
+        typer.Option(
+            case_sensitive=False,
+            help="When a prefill worker computes the prompt: if that is quicker, whenever it is "
+            "safe, or never. If given, it also sets kvatlas's own workers up for that.  "
+            "[default: auto]",
+        ),
+    ] = None,
+    pull: Annotated[
+        TransferMode | None,
+        typer.Option(
+            case_sensitive=False,
+            help="When a worker fetches a prefix from a peer: if that is quicker, whenever it is "
+            "safe, or never. If given, it also sets kvatlas's own workers up for that.  "
+            "[default: auto]",
+        ),
+    ] = None,
     model_alias: Annotated[
         list[str] | None,
         typer.Option(
@@ -266,6 +286,9 @@ def serve(
         workers_file=workers_file,
         workers_dns=workers_dns or (),
         policy=policy,
+        transfer_rules=TransferRules(
+            remote_prefill or TransferMode.AUTO, pull or TransferMode.AUTO
+        ),
         shared_state=shared_state or None,
         admin_auth=AdminAuth(token, insecure_no_token),
         worker_key=worker_key,
@@ -283,7 +306,7 @@ def serve(
         run_server(running(settings))
         return
 
-    from kvatlas.cli.local_workers import fetch_model, running_with_local_workers
+    from kvatlas.cli.local_workers import fetch_model, running_with_local_workers, transfer_flags
 
     model = model or DEFAULT_MODEL
     try:
@@ -293,4 +316,10 @@ def serve(
     template = template_paths.get(model) or template_paths.get("")
     if template:
         flags.append(f"--chat-template={template}")
-    run_server(running_with_local_workers(settings, model, local_workers or 2, flags, checkpoint))
+    count = local_workers or 2
+    handoffs = count > 1 and remote_prefill not in (None, TransferMode.NEVER)
+    pulls = pull not in (None, TransferMode.NEVER)
+    worker_flags = [
+        flags + transfer_flags(number, handoffs=handoffs, pulls=pulls) for number in range(count)
+    ]
+    run_server(running_with_local_workers(settings, model, worker_flags, checkpoint))

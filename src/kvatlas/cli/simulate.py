@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -14,6 +14,7 @@ import typer
 from kvatlas.cli.common import fail, split_commas
 from kvatlas.cli.config import Config
 from kvatlas.routing.policies import POLICIES
+from kvatlas.routing.transfers.rules import PULL_RULES, REMOTE_PREFILL_RULES
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
 from kvatlas.simulate.trace import MAX_REQUESTS, TraceError, TraceRequest, read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate
@@ -61,6 +62,18 @@ def simulate(
     tenants: Annotated[
         str, _list_option("The number of tenants over which the sessions are spread.")
     ] = "1",
+    prefill_workers: Annotated[
+        str, _list_option("How many of the workers only prefill, and hand off to the others.")
+    ] = "0",
+    remote_prefill: Annotated[
+        str, _list_option(f"The rule for handoffs: {', '.join(REMOTE_PREFILL_RULES)}.")
+    ] = FleetConfig.remote_prefill,
+    pull: Annotated[
+        str, _list_option(f"The rule for pulls from peers: {', '.join(PULL_RULES)}.")
+    ] = FleetConfig.pull,
+    link_rate: Annotated[
+        str, _list_option("The tokens of KV cache that a worker sends or receives per second.")
+    ] = "200k",
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -110,6 +123,9 @@ def simulate(
         float,
         _cost_option("The seconds that a KV event takes to reach the index.", low=0, high=3600),
     ] = EngineConfig.event_lag,
+    transfer_seconds: Annotated[
+        float, _cost_option("The fixed cost of a transfer, in seconds.", low=0, high=3600)
+    ] = EngineConfig.transfer_seconds,
     as_json: Annotated[
         bool,
         typer.Option("--json", envvar="KVATLAS_SIMULATE_JSON", help="Print the result as JSON."),
@@ -138,7 +154,18 @@ def simulate(
         layout=_parse_list(layout, "--layout", _parse_layout),
         rate=[None] if rate is None else _parse_list(rate, "--rate", _parse_rate),
         tenants=_parse_list(tenants, "--tenants", partial(_parse_count, low=1, high=10**9)),
+        prefill_workers=_parse_list(
+            prefill_workers, "--prefill-workers", partial(_parse_count, low=0, high=MAX_WORKERS)
+        ),
+        remote_prefill=_parse_list(
+            remote_prefill, "--remote-prefill", partial(_parse_choice, choices=REMOTE_PREFILL_RULES)
+        ),
+        pull=_parse_list(pull, "--pull", partial(_parse_choice, choices=PULL_RULES)),
+        link_rate=_parse_list(link_rate, "--link-rate", partial(_parse_count, low=1, high=10**15)),
     )
+    if any(fleet.prefill_workers >= fleet.workers for fleet in fleets):
+        message = "they must be fewer than --workers, so that some worker decodes"
+        raise typer.BadParameter(message, param_hint="--prefill-workers")
     policies = _parse_list(",".join(policy or POLICIES), "--policy", _parse_policy)
     engine = EngineConfig(
         block_size=block_size,
@@ -152,6 +179,7 @@ def simulate(
         read_rate=read_rate,
         host_rate=host_rate,
         event_lag=event_lag,
+        transfer_seconds=transfer_seconds,
     )
     # A missing folder is reported now, and not after a long sweep.
     if html is not None and not html.parent.is_dir():
@@ -202,7 +230,7 @@ def _parse_list(text: str, flag: str, parse: Callable[[str], _T]) -> list[_T]:
         raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
-def _parse_choice(text: str, choices: list[str]) -> str:
+def _parse_choice(text: str, choices: Collection[str]) -> str:
     if text not in choices:
         raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}")
     return text

@@ -29,6 +29,7 @@ from kvatlas.cli.common import (
     set_up_log,
 )
 from kvatlas.cli.config import Config
+from kvatlas.engines.vllm_transfers import ConnectorConfig
 from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.web.admin_auth import AdminAuth
 
@@ -119,6 +120,13 @@ def worker(
             help="vLLM's options for KV events. Events and replay are on by default.",
         ),
     ] = "{}",
+    kv_transfer_config: Annotated[
+        str | None,
+        typer.Option(
+            metavar="JSON",
+            help="vLLM's options for transfers: NixlConnector for handoffs, a p2p tier for pulls.",
+        ),
+    ] = None,
     trtllm_events: Annotated[
         HashAlgorithm | None,
         typer.Option(
@@ -153,6 +161,9 @@ def worker(
         raise typer.BadParameter(message, param_hint="--prefix-match-unit")
     if math.isnan(kv_offloading_size):
         raise typer.BadParameter("the size must be a number", param_hint="--kv-offloading-size")
+    if kv_transfer_config is not None and trtllm_events is not None:
+        message = "a worker that imitates TensorRT-LLM has no transfers"
+        raise typer.BadParameter(message, param_hint="--kv-transfer-config")
     host_bytes = int(kv_offloading_size * (1 << 30))
     settings = WorkerSettings(
         model=model,
@@ -172,6 +183,7 @@ def worker(
         events=_parse_json_flag(kv_events_config, EventsConfig, "--kv-events-config"),
         trtllm_events=trtllm_events,
         admin_auth=AdminAuth(token, insecure_no_token),
+        transfers=None if kv_transfer_config is None else _parse_transfers(kv_transfer_config),
     )
     set_up_log(LogLevelName.WARNING if supervised else log_level)
     try:
@@ -186,6 +198,15 @@ def _parse_json_flag(text: str, shape: type[_T], flag: str) -> _T:
         return msgspec.json.decode(text, type=shape)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def _parse_transfers(text: str) -> ConnectorConfig:
+    flag = "--kv-transfer-config"
+    config = _parse_json_flag(text, ConnectorConfig, flag)
+    if config.handoff_connector is None and config.peer_tier is None:
+        message = 'expected "kv_connector": "NixlConnector", or a secondary tier of "type": "p2p"'
+        raise typer.BadParameter(message, param_hint=flag)
+    return config
 
 
 def _parse_lora_modules(entries: list[str]) -> dict[str, str]:

@@ -6,6 +6,9 @@ from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES
 from kvatlas.engines.adapter import EngineAdapter, EngineInfo, ServerPages
 
+_FURTHER_PAGE_SECONDS = 30.0
+"""When vLLM is first asked for its configuration, it lists all its installed packages."""
+
 
 class ServerDescription(NamedTuple):
     engine: EngineAdapter
@@ -45,8 +48,13 @@ class _PageFetcher:
         self._asked: set[str] = set()
 
     async def describe(self, engine: EngineAdapter) -> ServerDescription:
-        info = engine.describe(await self.pages(engine))
-        failures = (self.failures[path] for path in engine.discovery_paths if path in self.failures)
+        pages = await self.pages(engine)
+        further_paths = engine.further_paths(pages)
+        for path in further_paths:
+            await self._fetch(engine, path, _FURTHER_PAGE_SECONDS)
+        info = engine.describe(pages)
+        paths = (*engine.discovery_paths, *further_paths)
+        failures = (self.failures[path] for path in paths if path in self.failures)
         return ServerDescription(engine, info, next(failures, None))
 
     async def pages(self, engine: EngineAdapter) -> ServerPages:
@@ -56,10 +64,10 @@ class _PageFetcher:
                 await self._fetch(engine, path)
         return ServerPages(self._client.base_url, self._bodies)
 
-    async def _fetch(self, engine: EngineAdapter, path: str) -> None:
+    async def _fetch(self, engine: EngineAdapter, path: str, seconds: float | None = None) -> None:
         former_path = engine.former_paths.get(path)
         try:
-            body = await self._client.page(path)
+            body = await self._client.page(path, seconds)
             if body is None and former_path is not None:
                 body = await self._client.page(former_path)
         except EngineError as error:

@@ -104,13 +104,13 @@ class EngineClient:
                 raise
             return None
 
-    async def page(self, path: str) -> bytes | None:
+    async def page(self, path: str, seconds: float | None = None) -> bytes | None:
         """Return the body of a GET request, or None if the engine does not offer the route.
 
         A 401 raises EngineError, because it does not show whether the route exists.
         """
         try:
-            return await self._call(path)
+            return await self._call(path, seconds=seconds)
         except EngineError as error:
             if error.may_pass or error.status == 401:
                 raise

@@ -11,6 +11,7 @@ from kvatlas.api import completions, embeddings
 from kvatlas.doctor.findings import CheckResult, Finding, LinkState, broken, ok, skipped, weak
 from kvatlas.doctor.prompt_checks import CLAUDE_CODE, CODEX, AgentRequest, PromptChecks
 from kvatlas.engines.models import ServedModel
+from kvatlas.engines.transfers import Role
 from kvatlas.feeds.poller import PollingSubscription
 from kvatlas.feeds.subscription import Subscription
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
@@ -48,6 +49,9 @@ async def examine(
             ("replay", checks.replay, ["reachable", "events"]),
             ("prediction", checks.prediction, ["reachable", "events", "tokenizer"]),
         ):
+            if link != "reachable" and checks.is_only_decoder and not broken_links:
+                yield Finding(link, *skipped("it serves only together with a prefiller"))
+                continue
             lacking = [name for name in prerequisites if name in broken_links]
             try:
                 result = skipped(f"it needs the link `{lacking[0]}`") if lacking else await check()
@@ -56,6 +60,17 @@ async def examine(
             if result.state is LinkState.BROKEN:
                 broken_links.add(link)
             yield Finding(link, *result)
+        if worker.is_up and worker.transfer_problem is not None:
+            remedy = "see its flags for transfers, and its role= and peer= options"
+            yield Finding("transfers", *weak(worker.transfer_problem, remedy))
+
+
+@contextlib.asynccontextmanager
+async def polled_workers(settings: FleetSettings) -> AsyncIterator[list[Worker]]:
+    """Yield all the workers at once, each after one poll, for the checks of pairs."""
+    async with contextlib.AsyncExitStack() as stack:
+        subscribed = (_subscribed_worker(spec, settings) for spec in settings.workers)
+        yield [(await stack.enter_async_context(one))[0] for one in subscribed]
 
 
 @contextlib.asynccontextmanager
@@ -102,12 +117,20 @@ class _Checks:
         self._prober = worker.prober(ProbeBudget(50, 10**8))
         self._blocks_before_prompt = 0
 
+    @property
+    def is_only_decoder(self) -> bool:
+        """Whether the worker refuses every request that has no prefiller."""
+        abilities = self._worker.abilities
+        return abilities.generates and not abilities.serves_alone
+
     async def reachable(self) -> CheckResult:
         worker = self._worker
         if worker.base_model is None or not worker.is_up:
             problem, _, remedy = str(worker.problem).partition("; ")
             return broken(problem, remedy or "check its URL, and its --host and --port")
         self._model = worker.base_model
+        if self.is_only_decoder:
+            return ok(f"{worker.engine.name} decodes for {self._model.id}")
         self._prompts = PromptChecks(worker, self._model, self._prober, self._tokenizers)
         try:
             # The embedding comes first, since a completion can crash an SGLang embedding server.
@@ -119,6 +142,8 @@ class _Checks:
         detail = f"{worker.engine.name} serves {self._model.id}"
         if self._variant.pooled:
             detail += " for embeddings"
+        if worker.transfers.role is not Role.BOTH:
+            detail += f", with the role {worker.transfers.role}"
         ranks = len(worker.subscriptions.ranks)
         return ok(f"{detail}, on {ranks} ranks" if ranks > 1 else detail)
 

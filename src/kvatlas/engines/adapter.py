@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvatlas.engines.prompts.rules import PromptRules
+from kvatlas.engines.transfers import HandoffProtocol, PullProtocol, TransferSetup
 from kvatlas.events.vllm import VllmDecoder
 
 GUESSED_BLOCK_SIZE = 16
@@ -69,6 +70,10 @@ class MetricNames(Struct, frozen=True, kw_only=True):
     """
     awake_gauge: tuple[str, str, str] | None = None
     """The name, a label and its value, of the gauge that is 0 while the engine sleeps."""
+    fetched_tokens: tuple[str, str, str] | None = None
+    """The name, a label and its value, of the counter of tokens that came from other workers."""
+    expired_leases: str | None = None
+    """The counter of handoffs whose blocks a prefiller gave up before a decoder had read them."""
     hit_counters: tuple[HitCounter, ...]
     counts_blocks: bool = False
     """The hit counters count whole blocks, so they do not rise by a prompt's exact length."""
@@ -117,6 +122,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The path of the Jinja template that replaces the model's own, if the server states one."""
     omits_zero_hits: bool = False
     """Answers carry `cached_tokens` unless it is 0, so a missing count means a miss."""
+    transfers: TransferSetup = TransferSetup()
 
 
 class ServerPages(Struct, frozen=True):
@@ -167,6 +173,8 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     """The routes that are fetched with GET for `recognizes` and `describe`."""
     former_paths: Mapping[str, str] = {}
     """For some discovery paths, the path under which older versions serve the same page."""
+    further_paths: Callable[[ServerPages], tuple[str, ...]] = lambda pages: ()
+    """Gives the routes that `describe` also needs, depending on what the first pages say."""
     recognizes: Callable[[ServerPages], bool]
     """Tells whether a server is this engine, where `owned_by` has not settled that."""
     describe: Callable[[ServerPages], EngineInfo]
@@ -179,4 +187,7 @@ class EngineAdapter(Struct, frozen=True, kw_only=True, eq=False):
     """A server that embeds takes a request to generate, and then exits."""
     ready_path: str = "/health"
     """The cheap check for each poll. If it is not `/health`, that is called only on suspicion."""
+    handoff: HandoffProtocol | None = None
+    pull: PullProtocol | None = None
+    """These two are None if kvatlas does not support that kind of transfer for the engine."""
     setup_flags: SetupFlags

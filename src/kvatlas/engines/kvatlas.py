@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kvatlas.engines import vllm
+from kvatlas.engines import vllm, vllm_transfers
 from kvatlas.engines.adapter import CacheRules, ServerPages, SetupFlags
 
 
@@ -16,6 +16,8 @@ ADAPTER = replace(
     owned_by=None,  # The worker can imitate TensorRT-LLM's events, so its pages decide.
     cache_rules=CacheRules(scoped_offloads=True, adapter_versions=True, compares_whole_scope=True),
     recognizes=_recognizes,
+    handoff=replace(vllm_transfers.HANDOFF, prefiller_releases=True, skips_last_token=False),
+    pull=replace(vllm_transfers.PULL, host_tier_only=False),
     setup_flags=SetupFlags(
         events="--kv-events-config '{}'", caching="start it with --enable-prefix-caching"
     ),

@@ -31,6 +31,7 @@ class LoadReport(NamedTuple):
     progress: list[float]
     """Numbers that change while the engine computes. It is empty if the metrics have none."""
     is_asleep: bool
+    expired_leases: int = 0
 
 
 class HitTotals(NamedTuple):
@@ -68,12 +69,16 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
     progress = []
     is_asleep = False
     awake_name, awake_label, awake_value = names.awake_gauge or (_START_TIME, "", "")
-    wanted = (*names.request_gauges, *names.progress_metrics, awake_name, _START_TIME)
+    expired_leases = 0
+    others = (awake_name, names.expired_leases or _START_TIME, _START_TIME)
+    wanted = (*names.request_gauges, *names.progress_metrics, *others)
     for name, labels, value in read_samples(text, wanted):
         if name == _START_TIME:
             start_time = value
         elif name == awake_name:
             is_asleep |= labels.get(awake_label) == awake_value and value == 0
+        elif name == names.expired_leases:
+            expired_leases += int(value)
         elif name in names.progress_metrics:
             progress.append(value)
         elif value < _MAX_REQUESTS:
@@ -83,7 +88,7 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
     requests = Counter[int]()
     for (rank_number, _), count in gauges.items():
         requests[rank_number] += count
-    return LoadReport(requests, start_time, progress, is_asleep)
+    return LoadReport(requests, start_time, progress, is_asleep, expired_leases)
 
 
 def read_hit_totals(text: bytes, candidates: Iterable[MetricNames]) -> HitTotals | None:

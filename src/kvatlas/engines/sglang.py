@@ -3,8 +3,12 @@
 SGLang describes itself on `/server_info`. Its data-parallel ranks publish on consecutive ports.
 """
 
-from msgspec import UNSET, Struct, UnsetType
+import secrets
+from typing import Annotated
 
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from kvatlas.api.transfers import Hazard
 from kvatlas.engines.adapter import (
     GUESSED_BLOCK_SIZE,
     BlockSize,
@@ -19,10 +23,13 @@ from kvatlas.engines.adapter import (
     SetupFlags,
 )
 from kvatlas.engines.prompts.sglang import PROMPT_RULES
+from kvatlas.engines.transfers import ConcurrentHandoff, Fields, PeerAddress, Role, TransferSetup
 from kvatlas.events.sglang import SglangDecoder
 
 _INFO_PATH = "/server_info"
 _WILDCARD_HOSTS = ("*", "0.0.0.0", "::", "[::]")
+_ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE}
+_DEFAULT_BOOTSTRAP_PORT = 8998
 
 
 class _KvEvents(Struct):
@@ -42,6 +49,8 @@ class _SglangInfo(Struct):
     chat_template: str | None = None
     enable_cache_report: bool = False
     frontend: str = "python"
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
 
 def _recognizes(pages: ServerPages) -> bool:
@@ -67,7 +76,30 @@ def _describe(pages: ServerPages) -> EngineInfo:
         template_file=info.chat_template if is_jinja else None,
         # The Rust front end leaves out the hits of some routes altogether.
         omits_zero_hits=info.enable_cache_report and info.frontend == "python",
+        transfers=_transfer_setup(info, pages.host),
     )
+
+
+def _transfer_setup(info: _SglangInfo, server_host: str) -> TransferSetup:
+    mode = info.disaggregation_mode
+    if mode is not None and mode not in _ROLES:
+        return TransferSetup(has_handoffs=False)
+    port = info.disaggregation_bootstrap_port or _DEFAULT_BOOTSTRAP_PORT
+    return TransferSetup(
+        role=_ROLES.get(mode or "", Role.BOTH),
+        has_handoffs=None if mode is None else True,
+        bootstrap=PeerAddress(server_host.strip("[]"), port),
+    )
+
+
+def _bootstrap_fields(bootstrap: PeerAddress, rank: int | None) -> Fields:
+    """Name a new room. The prompts of a batch take the numbers that follow it."""
+    return {
+        "bootstrap_host": bootstrap.host,
+        "bootstrap_port": bootstrap.port,
+        "bootstrap_room": 1 + secrets.randbits(62),
+        **({} if rank is None else {"disagg_prefill_dp_rank": rank}),
+    }
 
 
 def _event_sources(events: _KvEvents, server_host: str) -> list[EventSource]:
@@ -121,6 +153,21 @@ ADAPTER = EngineAdapter(
     sums_batch_hits=True,
     embedder_dies_of_generation=True,
     ready_path="/ready",  # Its /health runs the model, and takes at least a second.
+    handoff=ConcurrentHandoff(
+        fields=_bootstrap_fields,
+        overriding_headers=tuple(
+            f"x-override-{name}"
+            for name in (
+                "bootstrap-host",
+                "bootstrap-port",
+                "bootstrap-room",
+                "disagg-prefill-dp-rank",
+                "routed-dp-rank",
+            )
+        ),
+        # Both legs get the same body, and SGLang itself refuses a route that has no handoffs.
+        safe_hazards=frozenset([Hazard.SEVERAL_PROMPTS, Hazard.TRUNCATION, Hazard.UNKNOWN_LIMITS]),
+    ),
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557"}'""",
         caching="start it without --disable-radix-cache",

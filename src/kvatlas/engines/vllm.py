@@ -8,6 +8,7 @@ import re
 
 from msgspec import Struct
 
+from kvatlas.engines import vllm_transfers
 from kvatlas.engines.adapter import (
     GUESSED_BLOCK_SIZE,
     CacheRules,
@@ -36,6 +37,8 @@ _METRICS = MetricNames(
         "vllm:kv_cache_usage_perc",
     ),
     awake_gauge=("vllm:engine_sleep_state", "sleep_state", "awake"),
+    fetched_tokens=("vllm:prompt_tokens_by_source_total", "source", "external_kv_transfer"),
+    expired_leases=vllm_transfers.EXPIRED_LEASES,
     hit_counters=(
         HitCounter("vllm:prefix_cache_queries_total", queried_tokens=1),
         HitCounter("vllm:prefix_cache_hits_total", hit_tokens=1),
@@ -81,6 +84,7 @@ def _describe(pages: ServerPages) -> EngineInfo:
         block_size=block_size or GUESSED_BLOCK_SIZE,
         match_unit=match_unit,
         ranks=len(configs) or len(sources) or None,
+        transfers=vllm_transfers.describe_transfers(pages),
     )
 
 
@@ -117,8 +121,11 @@ ADAPTER = EngineAdapter(
     cache_rules=CacheRules(partial_blocks=True, loads_after_device=True),
     metrics=_METRICS,
     discovery_paths=(_SOURCES_PATH, _METRICS.path),
+    further_paths=vllm_transfers.further_paths,
     recognizes=_recognizes,
     describe=_describe,
+    handoff=vllm_transfers.HANDOFF,
+    pull=vllm_transfers.PULL,
     setup_flags=SetupFlags(
         events="""--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
         """"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}'""",

@@ -155,6 +155,7 @@ class Fleet:
         # Without a rank header the engine chooses the rank, so no rank's hit can be promised.
         can_steer = worker.rank_header.offset is not None
         has_events = bool(worker.subscriptions.ranks) and can_steer and not worker.shares_events
+        abilities = worker.abilities
         targets = [
             Target(
                 name,
@@ -165,6 +166,7 @@ class Fleet:
                 has_events,
                 worker.info.block_size,
                 worker.is_cordoned,
+                abilities,
             )
             for name, rank in worker.target_names().items()
         ]

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from kvatlas.clients.engine import EngineClient
 from kvatlas.engines.adapter import EngineAdapter, EngineInfo
 from kvatlas.engines.models import ServedModel
+from kvatlas.routing.types import Abilities
 from kvatlas.scope import Adapter, Scope
 
 _LONGEST_NAME = 1024
@@ -28,6 +29,9 @@ class ModelServer(Protocol):
     is_up: bool
     has_left: bool
 
+    @property
+    def abilities(self) -> Abilities: ...
+
 
 @dataclass(eq=False)
 class ModelPool:
@@ -41,6 +45,8 @@ class ModelPool:
     engine: EngineAdapter
     workers: list[ModelServer] = field(default_factory=list)
     workers_up: list[ModelServer] = field(default_factory=list)
+    senders: set[ModelServer] = field(default_factory=set)
+    """The workers, up or down, whose blocks the gateway has other workers fetch."""
 
     @property
     def display_name(self) -> str:
@@ -91,6 +97,11 @@ class ModelCatalog:
             pool.workers_up.append(worker)
         for pool in were_up - are_up:
             pool.workers_up = _without(pool.workers_up, worker)
+        abilities = worker.abilities
+        for pool in before:
+            pool.senders.discard(worker)
+        for pool in pools if abilities.hands_off or abilities.is_source else ():
+            pool.senders.add(worker)
         for pool in before.keys() - pools:
             pool.workers = _without(pool.workers, worker)
             if not pool.workers:

@@ -8,9 +8,13 @@ from pathlib import Path
 
 from kvatlas.clients.credentials import Credentials
 from kvatlas.engines import ENGINES, POLLED_ENGINE
+from kvatlas.engines.adapter import EngineAdapter
+from kvatlas.engines.transfers import PeerAddress, Role
 from kvatlas.feeds.endpoint import Endpoint, Side, base_url, check_url, redact
+from kvatlas.routing.transfers.rules import TransferRules
 
-_OPTIONS = ("events", "replay", "recover", "engine", "pod", "key")
+_OPTIONS = ("events", "replay", "recover", "engine", "pod", "key", "role", "peer")
+_PEER = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class WorkerSpec:
     key: str | None = field(default=None, repr=False)
     server_name: str | None = None
     """The DNS name that gave the worker's address, which its TLS certificate must have."""
+    role: Role | None = None
+    peer: PeerAddress | None = None
 
     @classmethod
     def parse(cls, text: str) -> "WorkerSpec":
@@ -43,14 +49,27 @@ class WorkerSpec:
             engine = POLLED_ENGINE.name
         if not re.fullmatch("[!-~]*", options.get("key", "")):
             raise ValueError("key= must be one word of visible ASCII characters")
-        return cls(
+        spec = cls(
             check_url(url),
             events,
             replay=Endpoint.parse(options["replay"], Side.CONNECT) if "replay" in options else None,
             recover=check_url(options["recover"]) if "recover" in options else None,
             engine=engine,
             key=options.get("key"),
+            role=_parse_role(options["role"]) if "role" in options else None,
+            peer=_parse_peer(options["peer"]) if "peer" in options else None,
         )
+        if engine is not None and (problem := spec.unsupported_by(ENGINES[engine])):
+            raise ValueError(problem)
+        return spec
+
+    def unsupported_by(self, engine: EngineAdapter) -> str | None:
+        """Return the reason if the worker's options ask for transfers that its engine lacks."""
+        if self.role not in (None, Role.BOTH) and engine.handoff is None:
+            return f"role={self.role} is not supported for {engine.name}; leave that option out"
+        if self.peer is not None and engine.pull is None:
+            return f"peer= is not supported for {engine.name}; leave that option out"
+        return None
 
     @cached_property
     def base_url(self) -> str:
@@ -71,6 +90,20 @@ class FleetSettings:
     ca_file: str | None = None
     worker_timeout: float = 900.0
     poll_seconds: float = 2.0
+    transfer_rules: TransferRules = field(default_factory=TransferRules)
+
+
+def _parse_role(text: str) -> Role:
+    if text.lower() not in list(Role):
+        raise ValueError(f"role= must be one of {', '.join(Role)}, not {redact(text)!r}")
+    return Role(text.lower())
+
+
+def _parse_peer(text: str) -> PeerAddress:
+    found = _PEER.fullmatch(text)
+    if found is None or not 0 < int(found[3]) < 65536:
+        raise ValueError(f"peer= must be HOST:PORT, not {redact(text)!r}")
+    return PeerAddress(found[1] or found[2], int(found[3]))
 
 
 def _parse_options(texts: list[str]) -> dict[str, str]:
@@ -81,8 +114,8 @@ def _parse_options(texts: list[str]) -> dict[str, str]:
             # A bare word may be a key that has lost its name, so it is not repeated.
             shown = redact(text) if re.search("[=:]", text) else "..."
             raise ValueError(
-                "expected events=, replay=, recover=, engine=, pod= or key= after the URL, "
-                f"not {shown!r}; for several workers, repeat --worker"
+                "expected events=, replay=, recover=, engine=, pod=, key=, role= or peer= after "
+                f"the URL, not {shown!r}; for several workers, repeat --worker"
             )
         if name.lower() in options:
             raise ValueError(f"{name}= is given twice")

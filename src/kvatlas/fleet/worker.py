@@ -1,5 +1,6 @@
 """One worker: its connections, what it serves, and whether it is up."""
 
+import asyncio
 import logging
 import math
 import time
@@ -10,11 +11,12 @@ from typing import Any
 from kvatlas.clients.credentials import Credentials
 from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.clients.session import new_session
-from kvatlas.clients.upstream import ConnectionPool
+from kvatlas.clients.upstream import ConnectionPool, UpstreamFault
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES, engine_of_models
 from kvatlas.engines.adapter import EngineInfo
 from kvatlas.engines.models import ServedModel
 from kvatlas.engines.prometheus import LoadReport, read_load
+from kvatlas.engines.transfers import TransferSetup
 from kvatlas.fleet.discovery import discover_ranks
 from kvatlas.fleet.health import Health
 from kvatlas.fleet.progress import ProgressWatch
@@ -22,13 +24,20 @@ from kvatlas.fleet.rank_header import RANK_HEADER, RankHeader
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.subscriptions import WorkerSubscriptions
 from kvatlas.fleet.traffic import Traffic
+from kvatlas.fleet.transfers import abilities_of, merged_setup, setup_problem
 from kvatlas.index import Index
+from kvatlas.probing.pair import WorkerPair
 from kvatlas.probing.prober import ProbeBudget, Prober
+from kvatlas.routing.types import Abilities
 
 _log = logging.getLogger(__name__)
 _ASLEEP = "its metrics say that it is asleep"
 _STALLED = "it makes no progress, and does not answer the smallest request; it may be paused"
 _REFUSING = "it makes no progress, and answers the smallest request with 503; it may be paused"
+_LEASES_ENDED = (
+    "worker %s gave up the blocks of %d handoffs that no decoder had read; check that the decoders "
+    "are up, have its connector, and can reach it"
+)
 _SILENT_POLLS_BEFORE_EJECTION = 3
 
 
@@ -87,6 +96,12 @@ class Worker:
 
         It also rises when the worker's process has been replaced.
         """
+        self.expired_leases = 0
+        """The handoffs that the worker has given up unread, as its metrics last showed."""
+        self.handoff_check = asyncio.Lock()
+        """Held while the gateway tests whether the worker returns a prefiller's parameters."""
+        self._handoff_problem: tuple[int, str] | None = None
+        """The epoch in which that test failed, and how."""
         self._process_start_time: float | None = None
         self._load_report: LoadReport | None = None
         self._is_idled = False
@@ -99,6 +114,33 @@ class Worker:
     @property
     def answers_polls(self) -> bool:
         return self.is_up or self._is_idled
+
+    @property
+    def transfers(self) -> TransferSetup:
+        return merged_setup(self.spec, self.info.transfers)
+
+    @property
+    def abilities(self) -> Abilities:
+        rules = self._settings.transfer_rules
+        may_hand_off = self._failed_handoff_check is None
+        return abilities_of(self.transfers, self.engine, rules, may_hand_off=may_hand_off)
+
+    @property
+    def transfer_problem(self) -> str | None:
+        """Why the worker is not used for all the transfers that it seems to be meant for."""
+        return self._failed_handoff_check or setup_problem(self.transfers)
+
+    @property
+    def _failed_handoff_check(self) -> str | None:
+        epoch, problem = self._handoff_problem or (None, None)
+        return problem if epoch == self.epoch else None
+
+    def stop_handing_off(self, problem: str) -> None:
+        """Take a prefiller out of use until it restarts."""
+        _log.error("worker %s: %s", self.url, problem)
+        self._handoff_problem = self.epoch, problem
+        if not self.has_left:
+            self._on_change(self)
 
     def needs_attention(self) -> bool:
         """Tell whether a worker that gets requests has given a reason to poll it soon."""
@@ -137,6 +179,9 @@ class Worker:
         joined = not self.is_up or base_model != self.base_model
         if joined or self.subscriptions.needs_discovery:
             joined |= await self._discover(base_model, models)
+        if unsupported := self.spec.unsupported_by(self.engine):
+            self.mark_down(unsupported)
+            return False
         models_changed = models.keys() != self.models.keys()
         self.models = models
         self.base_model = base_model
@@ -156,16 +201,33 @@ class Worker:
         if metrics is None:
             self._load_report = None
             return None
+        earlier_report = self._load_report
         report = self._load_report = read_load(metrics, self.engine.metrics)
         if report.is_asleep and self.answers_polls:
             self._leave_out(_ASLEEP)
             self.traffic.fail_unanswered(_ASLEEP)
+        if report.expired_leases > self.expired_leases and earlier_report is not None:
+            _log.warning(_LEASES_ENDED, self.url, report.expired_leases - self.expired_leases)
+        self.expired_leases = report.expired_leases
         earlier_start_time = self._process_start_time
         self._process_start_time = report.start_time or earlier_start_time
         if earlier_start_time not in (None, self._process_start_time):
             self.epoch += 1
             self._on_change(self)
         return report
+
+    async def check_after_error(self) -> str | None:
+        """Check the worker after an error answer. If it is dead, eject it and return the reason."""
+        problem = None if self.has_left else await self.health.after_error()
+        if problem is not None:
+            self.mark_down(problem)
+        return problem
+
+    def after_unanswered(self, fault: UpstreamFault, message: str) -> None:
+        if fault is UpstreamFault.READ_TIMEOUT:
+            self.health.after_timeout()
+        elif fault is UpstreamFault.CONNECT_FAILED:
+            self.mark_down(message)
 
     def mark_down(self, problem: str) -> None:
         was_up = self.is_up
@@ -208,6 +270,12 @@ class Worker:
         headers = {} if rank is None else {RANK_HEADER: rank}
         metrics_url = self.base_url + self.engine.metrics.path
         return Prober(self.session, self.base_url, budget, [metrics_url], (), headers)
+
+    def pair_with(self, receiver: "Worker", budget: ProbeBudget) -> WorkerPair:
+        """Return the path for test requests whose blocks go from this worker to another."""
+        rank = next(iter(self.target_names().values()))
+        probers = self.prober(budget), receiver.prober(budget)
+        return WorkerPair(self.engine, *probers, self.transfers, rank)
 
     def leave(self) -> None:
         """Stop following the worker. Answers in progress go on, and the caller closes `session`."""
@@ -300,6 +368,8 @@ class Worker:
         self._process_start_time = None
         _log.info("worker %s serves %s", self.url, ", ".join(model.id for model in self.models))
         self.subscriptions.warn_if_missing(self.engine)
+        if self.transfer_problem is not None:
+            _log.warning("worker %s: %s", self.url, self.transfer_problem)
         self._on_change(self)
 
     def _poll_failed(self, error: EngineError, asked_at: float) -> None:

@@ -144,6 +144,9 @@ class AdminApp:
 
     def _problems(self) -> list[str]:
         problems = self.membership.problems
+        for worker in self._fleet.workers.values():
+            if worker.is_up and worker.transfer_problem is not None:
+                problems.append(f"worker {worker.url}: {worker.transfer_problem}")
         tenants = self.settings.tenants
         if tenants is not None and tenants.problem is not None:
             problems.append(tenants.problem)
@@ -160,6 +163,7 @@ class AdminApp:
     ) -> dict[str, Any]:
         tokenizers = tokenizers or self.coordinator.fronts.tokenizer_status()
         load = self._fleet.load_of(worker)
+        transfers = worker.transfers
         description: dict[str, Any] = {
             "url": worker.url,
             "source": self.membership.source_of(worker.base_url),
@@ -167,6 +171,9 @@ class AdminApp:
             "cordoned": worker.is_cordoned,
             "problem": worker.problem,
             "engine": worker.engine.name,
+            "role": transfers.role,
+            "peer": None if transfers.peer is None else str(transfers.peer),
+            "transfer_problem": worker.transfer_problem,
             "models": [model.id for model in worker.models],
             "local_tokenizer": (worker.base_model, worker.engine.name) in tokenizers.local_models,
             "requests_in_flight": load.requests,

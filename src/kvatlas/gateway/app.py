@@ -52,7 +52,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         index = Index()
         limits = _limits(settings)
         admission = Admission(limits)
-        router = Router(index, settings.policy, limits)
+        router = Router(index, settings.policy, limits, settings.transfer_rules)
         replica_sync = await _start_replica_sync(stack, settings, router)
 
         fleet = Fleet(settings.fleet, index, router)
@@ -60,7 +60,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         own_front = Front(settings) if settings.processes == 1 else None
         if own_front is not None:
             fronts.add(own_front.fleet)
-            stack.push_async_callback(own_front.fleet.close)
+            stack.push_async_callback(own_front.close)
         membership = Membership(fleet, settings.fleet)
         await stack.enter_async_context(fleet.watching())
         await stack.enter_async_context(membership.watching())
@@ -134,7 +134,7 @@ async def _start_tenancy(
     """With tenants, watch their file and return the canaries that guard the workers."""
     if settings.tenants is None:
         return None
-    canaries = Canaries(allow_inconclusive=settings.allow_inconclusive)
+    canaries = Canaries(fleet, allow_inconclusive=settings.allow_inconclusive)
     fleet.on_leave.append(canaries.forget)
     stack.push_async_callback(canaries.close)
     await stack.enter_async_context(settings.tenants.watching())

@@ -15,11 +15,14 @@ from typing import NamedTuple
 
 from kvatlas.api.route import Route
 from kvatlas.engines.models import ServedModel
+from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.worker import Worker
+from kvatlas.gateway.transfers.canary import has_both_ends, run_transfer_canary
 from kvatlas.probing.isolation import IsolationTest, ProbeTarget
 from kvatlas.probing.prober import ProbeBudget
 from kvatlas.probing.variants import VARIANTS, ProbeIdentity, ProbeVariant, variants_of
 from kvatlas.probing.verdict import IsolationOutcome, Verdict
+from kvatlas.routing.types import TransferKind
 from kvatlas.tenants.isolation import RequestFeatures
 from kvatlas.web.http import HttpError
 
@@ -43,6 +46,8 @@ class RequiredProbe(NamedTuple):
     variant: ProbeVariant
     only_if_offered: bool = False
     """The canary is waived on a worker that does not take such requests at all."""
+    path: TransferKind | None = None
+    """The transfer through which the canary's requests go, with some other worker as a partner."""
 
 
 def required_probes(
@@ -67,6 +72,11 @@ def required_probes(
         RequiredProbe(model, plain),
         *(RequiredProbe(model, variant, only_if_offered=True) for variant in needed),
     ]
+
+
+def through_transfer(probes: list[RequiredProbe], path: TransferKind) -> list[RequiredProbe]:
+    """Return the same canaries for a transfer, since an engine may lose a salt there too."""
+    return [probe._replace(path=path) for probe in probes]
 
 
 @functools.cache
@@ -96,12 +106,14 @@ class _WorkerCanaries:
     """The canaries of one worker since its last restart."""
 
     restart_signs: Hashable
-    states: dict[tuple[ServedModel, ProbeVariant], _CanaryState] = field(default_factory=dict)
+    states: dict[tuple[ServedModel, ProbeVariant, TransferKind | None], _CanaryState] = field(
+        default_factory=dict
+    )
     one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Canaries that ran together would blur each other's hit counters."""
 
-    def state(self, model: ServedModel, variant: ProbeVariant) -> _CanaryState:
-        return self.states.setdefault((model, variant), _CanaryState())
+    def state(self, probe: RequiredProbe) -> _CanaryState:
+        return self.states.setdefault((probe.model, probe.variant, probe.path), _CanaryState())
 
     def cancel(self) -> set[asyncio.Task[None]]:
         tasks = {state.task for state in self.states.values() if state.task is not None}
@@ -113,7 +125,8 @@ class _WorkerCanaries:
 class Canaries:
     """Runs the canaries of all workers, and keeps their verdicts."""
 
-    def __init__(self, *, allow_inconclusive: bool) -> None:
+    def __init__(self, fleet: Fleet, *, allow_inconclusive: bool) -> None:
+        self._fleet = fleet
         self._allow_inconclusive = allow_inconclusive
         self._by_worker: dict[Worker, _WorkerCanaries] = {}
         self.on_verdict: Callable[[], None] = lambda: None
@@ -146,16 +159,37 @@ class Canaries:
             await asyncio.wait(running, timeout=_STRAGGLER_SECONDS)
         return self._trusted(probes)
 
+    async def trusted_for_transfers(
+        self, probes: dict[Worker, list[RequiredProbe]]
+    ) -> list[Worker]:
+        """Start the canaries that are due, and return the workers that have passed all of theirs.
+
+        A request can do without its transfer. So it waits only for canaries that run for the first
+        time, and only until there are workers for both ends.
+        """
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        self._start_all(probes)
+        while not has_both_ends(trusted := self._trusted(probes)):
+            states = (self._of(worker).state(one) for worker in probes for one in probes[worker])
+            first_tries = {one.task for one in states if one.task is not None and not one.tries}
+            seconds_left = deadline - time.monotonic()
+            if not first_tries or seconds_left <= 0:
+                break
+            await asyncio.wait(
+                first_tries, timeout=seconds_left, return_when=asyncio.FIRST_COMPLETED
+            )
+        return trusted
+
     def describe(self, worker: Worker) -> list[dict[str, str]]:
         """Return a worker's verdicts, as the admin port shows them."""
         return [
             {
                 "model": model.id,
-                "entry": variant.title,
+                "entry": _title(variant, path),
                 "verdict": state.verdict.outcome,
                 "reason": state.verdict.reason,
             }
-            for (model, variant), state in self._of(worker).states.items()
+            for (model, variant, path), state in self._of(worker).states.items()
             if state.verdict is not None
         ]
 
@@ -187,7 +221,7 @@ class Canaries:
 
     def _objections(self, worker: Worker, probes: Collection[RequiredProbe]) -> list[HttpError]:
         canaries = self._of(worker)
-        errors = (self._objection(canaries.state(one.model, one.variant), one) for one in probes)
+        errors = (self._objection(canaries.state(one), one) for one in probes)
         return [error for error in errors if error is not None]
 
     def _objection(self, state: _CanaryState, probe: RequiredProbe) -> HttpError | None:
@@ -195,7 +229,7 @@ class Canaries:
         verdict = state.verdict
         if verdict is not None and verdict.outcome is IsolationOutcome.ISOLATED:
             return None
-        title = probe.variant.title
+        title = _title(probe.variant, probe.path)
         if verdict is None:
             return _unproven(f"no worker has been tested for {title} yet")
         if not state.is_offered:
@@ -221,14 +255,14 @@ class Canaries:
 
     def _start(self, worker: Worker, probe: RequiredProbe) -> asyncio.Task[None] | None:
         canaries = self._of(worker)
-        state = canaries.state(probe.model, probe.variant)
+        state = canaries.state(probe)
         if state.is_due and not worker.has_left:
             # Pooling answers report no hits, so only quiet counters can show them. All variants of
             # such a route are therefore tested before any of them gets traffic.
             variants = variants_of(probe.variant.route) if probe.variant.pooled else [probe.variant]
-            states = {variant: canaries.state(probe.model, variant) for variant in variants}
-            due = {variant: one for variant, one in states.items() if one.is_due}
-            task = asyncio.create_task(_run(worker, canaries, probe.model, due))
+            probes = [probe._replace(variant=variant) for variant in variants]
+            due = {one: canaries.state(one) for one in probes if canaries.state(one).is_due}
+            task = asyncio.create_task(_run(self._fleet, worker, canaries, due))
             task.add_done_callback(lambda _: self.on_verdict())
             for one in due.values():
                 one.task = task
@@ -236,14 +270,11 @@ class Canaries:
 
 
 async def _run(
-    worker: Worker,
-    canaries: _WorkerCanaries,
-    model: ServedModel,
-    due: dict[ProbeVariant, _CanaryState],
+    fleet: Fleet, worker: Worker, canaries: _WorkerCanaries, due: dict[RequiredProbe, _CanaryState]
 ) -> None:
     async with canaries.one_at_a_time:
-        results = [await _test(worker, model, variant) for variant in due]
-    for (variant, state), (verdict, is_offered) in zip(due.items(), results, strict=True):
+        results = [await _test(fleet, worker, probe, state.tries) for probe, state in due.items()]
+    for (probe, state), (verdict, is_offered) in zip(due.items(), results, strict=True):
         state.verdict = verdict
         state.is_offered = is_offered
         state.task = None
@@ -258,31 +289,47 @@ async def _run(
             logging.INFO if is_fine else logging.WARNING,
             "worker %s, canary on %s: %s (%s)",
             worker.url,
-            variant.title,
+            _title(probe.variant, probe.path),
             verdict.outcome,
             verdict.reason,
         )
 
 
-async def _test(worker: Worker, model: ServedModel, variant: ProbeVariant) -> tuple[Verdict, bool]:
+async def _test(
+    fleet: Fleet, worker: Worker, probe: RequiredProbe, tries: int
+) -> tuple[Verdict, bool]:
     """Run one canary. Return its verdict, and whether the worker takes such requests at all."""
-    prober = worker.prober(ProbeBudget(_MAX_REQUESTS, _MAX_TOKENS))
-    test = IsolationTest(
-        ProbeTarget(prober, model.id, model.max_model_len, _LONGEST_PROMPT), variant
-    )
+    budget = ProbeBudget(_MAX_REQUESTS, _MAX_TOKENS)
     try:
-        obstacle = await test.calibrate()
-        if obstacle is not None and obstacle.outcome is IsolationOutcome.UNSUPPORTED:
-            obstacle = await test.calibrate()  # One refusal may be a passing one.
-        if obstacle is not None:
-            return obstacle, obstacle.outcome is not IsolationOutcome.UNSUPPORTED
-        verdict, _, _ = await test.compare_salts(ProbeIdentity(model.id), [_TENANT_SALT_LENGTH])
+        if probe.path is None:
+            return await _test_alone(worker, probe.model, probe.variant, budget)
+        return await run_transfer_canary(
+            fleet, worker, probe.model, probe.variant, probe.path, budget, tries
+        )
     except Exception:
         _log.exception("a canary on %s failed", worker.url)
-        return Verdict(
-            IsolationOutcome.INCONCLUSIVE, "a fault in kvatlas; its log has the cause"
-        ), True
+        reason = "a fault in kvatlas; its log has the cause"
+        return Verdict(IsolationOutcome.INCONCLUSIVE, reason), True
+
+
+async def _test_alone(
+    worker: Worker, model: ServedModel, variant: ProbeVariant, budget: ProbeBudget
+) -> tuple[Verdict, bool]:
+    target = ProbeTarget(worker.prober(budget), model.id, model.max_model_len, _LONGEST_PROMPT)
+    test = IsolationTest(target, variant)
+    obstacle = await test.calibrate()
+    if obstacle is not None and obstacle.outcome is IsolationOutcome.UNSUPPORTED:
+        obstacle = await test.calibrate()  # One refusal may be a passing one.
+    if obstacle is not None:
+        return obstacle, obstacle.outcome is not IsolationOutcome.UNSUPPORTED
+    verdict, _, _ = await test.compare_salts(ProbeIdentity(model.id), [_TENANT_SALT_LENGTH])
     return verdict, True
+
+
+def _title(variant: ProbeVariant, path: TransferKind | None) -> str:
+    if path is None:
+        return variant.title
+    return f"{variant.title}, through a {'pull' if path is TransferKind.PULL else 'handoff'}"
 
 
 def _unproven(message: str) -> HttpError:

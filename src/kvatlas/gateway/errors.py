@@ -1,8 +1,7 @@
 """The errors with which the gateway itself answers."""
 
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
-from kvatlas.routing.selection import NO_WORKER
-from kvatlas.routing.types import Rejection
+from kvatlas.routing.types import NO_WORKER, Rejection
 from kvatlas.web.http import HttpError, too_busy
 
 

@@ -10,11 +10,13 @@ from kvatlas.clients.upstream import ConnectionPool
 from kvatlas.engines import DEFAULT_ENGINE, ENGINES
 from kvatlas.engines.adapter import EngineInfo
 from kvatlas.engines.models import ServedModel
+from kvatlas.engines.transfers import TransferSetup
 from kvatlas.fleet.models import ModelCatalog
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.traffic import TrafficReport
 from kvatlas.gateway.coordination.interface import TokenizerStatus, WorkerState
 from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
+from kvatlas.routing.types import NO_TRANSFERS
 
 
 class WorkerCopy:
@@ -35,6 +37,8 @@ class WorkerCopy:
         self.info = EngineInfo()
         self.models: dict[ServedModel, dict[str, Any]] = {}
         self.base_model: ServedModel | None = None
+        self.transfers = TransferSetup()
+        self.abilities = NO_TRANSFERS
         self.is_up = False
         self.has_left = False
 
@@ -62,6 +66,8 @@ class FleetCopy:
         worker.info = state.info
         worker.models = state.models
         worker.base_model = state.base_model
+        worker.transfers = state.transfers
+        worker.abilities = state.abilities
         worker.is_up = state.is_up
         worker.has_left = state.has_left
         self.models.update(worker)

@@ -10,6 +10,7 @@ from kvatlas.gateway.pipeline import Pipeline
 from kvatlas.gateway.preparation import RequestPreparer
 from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.gateway.tokenize.request_tokenizer import RequestTokenizer
+from kvatlas.gateway.transfers.background import BackgroundTasks
 from kvatlas.web.http import App
 from kvatlas.web.loop_lag import LoopLag
 
@@ -19,6 +20,11 @@ class Front:
         self._settings = settings
         self._tokenizer = RequestTokenizer(settings.tokenization)
         self.fleet = FleetCopy(settings.fleet, self._tokenizer)
+        self._background = BackgroundTasks()
+
+    async def close(self) -> None:
+        await self._background.close()
+        await self.fleet.close()
 
     def app(self, coordinator: CoordinatorLink, lag: LoopLag) -> App:
         """Return the app of the public port."""
@@ -30,5 +36,6 @@ class Front:
             self.fleet,
             lag,
             Pacer(lag),
+            self._background,
         )
         return CorsApp(Proxy(pipeline, settings.max_body_bytes), settings.cors)

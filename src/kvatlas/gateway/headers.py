@@ -23,6 +23,8 @@ _HOP_BY_HOP = frozenset(
 _NOT_FOR_WORKERS = _HOP_BY_HOP | {"accept-encoding", "expect", "host", "http2-settings", "origin"}
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {
     "x-kvatlas-predicted-tokens",
+    "x-kvatlas-prefill-worker",
+    "x-kvatlas-pulled-from",
     "x-kvatlas-rank",
     "x-kvatlas-worker",
     "x-request-id",

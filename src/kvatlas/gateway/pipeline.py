@@ -7,8 +7,9 @@
             if not await context.end_attempt():  # Release the load, and learn from the usage.
                 break
 
-The pipeline carries no bytes itself. Leaving the `with` block releases all that the request holds.
-Whatever all requests share, such as the limits and the router, belongs to the coordinator.
+The pipeline carries none of the answer's bytes, but it does run the first leg of a handoff. Leaving
+the `with` block releases all that the request holds. Whatever all requests share, such as the
+limits and the router, belongs to the coordinator.
 """
 
 import asyncio
@@ -18,10 +19,12 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvatlas.api.route import Route
 from kvatlas.clients.session import CONNECT_SECONDS
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
+from kvatlas.fleet.models import ModelPool
 from kvatlas.fleet.rank_header import RANK_HEADER
 from kvatlas.gateway.auth import Authenticator, Caller
 from kvatlas.gateway.coordination.interface import (
@@ -29,6 +32,7 @@ from kvatlas.gateway.coordination.interface import (
     CoordinatorLink,
     Ending,
     RequestNeeds,
+    TransferOrder,
 )
 from kvatlas.gateway.coordination.refusals import REFUSAL_STATUSES, TEXT_BYTES
 from kvatlas.gateway.errors import rejected
@@ -39,6 +43,14 @@ from kvatlas.gateway.preparation import PreparedRequest, RequestPreparer
 from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.retries import BUSY_STATUSES, Retries
 from kvatlas.gateway.stored_responses import readable_response, response_not_found
+from kvatlas.gateway.transfers.attempt import (
+    Remedy,
+    TransferAttempt,
+    TransferError,
+    TransferParties,
+)
+from kvatlas.gateway.transfers.background import BackgroundTasks
+from kvatlas.gateway.transfers.begin import attempt_for
 from kvatlas.routing.types import Rejection
 from kvatlas.web.http import Headers, HttpError, Request
 from kvatlas.web.loop_lag import LoopLag
@@ -56,6 +68,12 @@ class Forward(Struct):
     path_and_query: str
     headers: Mapping[str, str]
     body: bytes
+    transfer: TransferAttempt | None = None
+    """The transfer that the request relies on, if any.
+
+    The front end then sends the request within `transfer.guarding()`, holds a stream back until its
+    first token, and calls `transfer.confirm`. It passes a TransferError to `on_failed_transfer`.
+    """
 
 
 @dataclass
@@ -68,6 +86,7 @@ class Pipeline:
     fleet: FleetCopy
     lag: LoopLag
     pacer: Pacer
+    background: BackgroundTasks
 
     def begin(
         self, route: Route, request: Request, request_id: str, response_id: str | None = None
@@ -93,6 +112,7 @@ class RequestContext:
     _sent_at: float
     _lag_when_sent: float
     _reader: ResponseReader
+    _transfer: TransferAttempt | None = None
 
     def __init__(self, pipeline: Pipeline, route: Route, request: Request, caller: Caller) -> None:
         self._pipeline = pipeline
@@ -113,6 +133,8 @@ class RequestContext:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._transfer is not None:
+            self._transfer.close()
         self._handle.close(_ORDINARY_ENDING if error is None else _ending_of(error))
 
     async def prepare(self) -> None:
@@ -151,13 +173,16 @@ class RequestContext:
         self._handle.unanswered(error.fault, str(error))
         self._retries.after_failure(self._forward.worker.url, error)
 
+    def on_failed_transfer(self, error: TransferError) -> None:
+        """End an attempt whose transfer has failed. Another may follow."""
+        raise NotImplementedError
+
     async def end_attempt(self) -> bool:
         """End an attempt whose answer is complete. Tell whether to try another worker."""
         return False
 
     def _forward_to(self, worker: WorkerCopy, body: bytes, rank: str | None) -> Forward:
-        self._sent_at = time.monotonic()
-        self._lag_when_sent = self._pipeline.lag.lost_seconds
+        self._note_sending()
         headers = self._caller.worker_headers
         if rank is not None:
             headers = {**headers, RANK_HEADER: rank}
@@ -166,6 +191,10 @@ class RequestContext:
         method = "GET" if self._request.method == "HEAD" else self._request.method
         self._forward = Forward(worker, method, target, headers, body)
         return self._forward
+
+    def _note_sending(self) -> None:
+        self._sent_at = time.monotonic()
+        self._lag_when_sent = self._pipeline.lag.lost_seconds
 
     def _client_headers(self, worker_headers: Headers) -> list[tuple[str, str]]:
         headers = headers_for_client(worker_headers)
@@ -226,6 +255,9 @@ class _RoutedContext(RequestContext):
 
     async def next_attempt(self) -> Forward | None:
         retries = self._retries
+        if self._transfer is not None:
+            self._transfer.close()
+            self._transfer = None
         if not retries.may_try_again:
             return self._give_up(None)
         assignment = await self._handle.choose_worker(
@@ -237,13 +269,34 @@ class _RoutedContext(RequestContext):
         worker = self._pipeline.fleet.workers[assignment.worker]
         pool = self._prepared.by_pool[assignment.pool].pool
         body = self._prepared.body_for(pool, worker, assignment.rank)
-        return self._forward_to(worker, body, assignment.rank_header)
+        forward = self._forward_to(worker, body, assignment.rank_header)
+        if assignment.transfer is None:
+            return forward
+        try:
+            return await self._start_transfer(forward, assignment.transfer, pool)
+        except TransferError as error:
+            self.on_failed_transfer(error)
+        return await self.next_attempt()
+
+    def on_failed_transfer(self, error: TransferError) -> None:
+        assert self._transfer is not None
+        parties = self._transfer.parties
+        self._handle.transfer_dropped(str(error))
+        culprits = {
+            Remedy.OTHER_SOURCE: parties.source.url,
+            Remedy.OTHER_WORKER: parties.receiver.url,
+        }
+        self._retries.after_failed_transfer(culprits.get(error.remedy), error.for_client)
+        if error.remedy is not Remedy.OTHER_SOURCE or self._retries.is_last_try_after_transfers:
+            self._prepared.forgo_transfers()
 
     def on_response(self, status: int, headers: Headers) -> ResponseReader:
         assignment = self._assignment
         client_headers = self._client_headers(headers)
         if assignment.rank_header is not None:
             client_headers.append(("x-kvatlas-rank", str(assignment.rank)))
+        if self._transfer is not None:
+            client_headers.append((self._transfer.header, self._transfer.parties.source.url))
         client_headers.append(("x-kvatlas-predicted-tokens", str(assignment.predicted_tokens)))
         self._reader = ResponseReader(
             status,
@@ -282,6 +335,33 @@ class _RoutedContext(RequestContext):
         else:
             return False
         return True
+
+    async def _start_transfer(
+        self, forward: Forward, order: TransferOrder, pool: ModelPool
+    ) -> Forward:
+        """Run what must come before `forward`, and add the transfer's fields to its body."""
+        pipeline = self._pipeline
+        parties = TransferParties(
+            handle=self._handle,
+            order=order,
+            pool=pool,
+            source=pipeline.fleet.workers[order.source],
+            receiver=forward.worker,
+            route=self._route,
+            method=forward.method,
+            path_and_query=forward.path_and_query,
+            headers=forward.headers,
+            fleet=pipeline.fleet,
+            background=pipeline.background,
+            lag=pipeline.lag,
+        )
+        self._transfer = attempt_for(parties)
+        body = await self._transfer.start(forward.body)
+        self._note_sending()
+        self._forward = replace(
+            forward, headers=parties.headers, body=body, transfer=self._transfer
+        )
+        return self._forward
 
     def _give_up(self, rejection: Rejection | None) -> Forward | None:
         """Raise the error for the client, unless it is to get the last worker's answer."""

@@ -11,6 +11,7 @@ from kvatlas.api.json_edit import with_members, with_new_member
 from kvatlas.api.limits import within_limits
 from kvatlas.api.request import BodyError, ParsedRequest
 from kvatlas.api.route import Route
+from kvatlas.engines.transfers import ConcurrentHandoff
 from kvatlas.fleet.models import ModelPool, ModelServer
 from kvatlas.fleet.rank_header import RANK_HEADER
 from kvatlas.gateway.auth import Caller
@@ -24,6 +25,7 @@ from kvatlas.gateway.errors import unavailable
 from kvatlas.gateway.fleet_copy import FleetCopy
 from kvatlas.gateway.stored_responses import new_response_id, readable_response
 from kvatlas.gateway.tokenize.request_tokenizer import PoolRequest, RequestTokenizer
+from kvatlas.gateway.transfers.permission import allow_safe_transfers, refuse_malformed_params
 from kvatlas.tenants.isolation import ForbiddenFieldError, IsolatedBody, RequestFeatures
 from kvatlas.web.http import BOM, HttpError, Request
 
@@ -88,6 +90,12 @@ class PreparedRequest:
             None if previous_id is None else readable_response(previous_id, self.caller),
         )
 
+    def forgo_transfers(self) -> None:
+        """Have later attempts make no transfer, unless their workers cannot serve alone."""
+        for one in self.by_pool:
+            one.tokenized.may_pull = False
+            one.tokenized.may_hand_off &= isinstance(one.pool.engine.handoff, ConcurrentHandoff)
+
     def drop_body(self) -> None:
         """Free the body, and all copies of its text and tokens that only an attempt needs."""
         self.isolated.body = b""
@@ -138,6 +146,8 @@ class RequestPreparer:
             isolated, parsed = await asyncio.to_thread(self._parse, route, caller, request.body)
         else:
             isolated, parsed = self._parse(route, caller, request.body)
+        if parsed.transfer_params is not None or parsed.transfer_problem is not None:
+            refuse_malformed_params(route, parsed)
         pools = self._pools(route, parsed.model, caller)
         if not pools:
             pools = await self._find_pools_again(route, parsed.model, caller)
@@ -151,8 +161,12 @@ class RequestPreparer:
             for pool in pools
         ]
         if route.uses_cache:
+            has_senders = False
             for pool_request in by_pool:
                 _add_routing_facts(pool_request, route, parsed, isolated.body, request.headers)
+                has_senders |= bool(pool_request.pool.senders)
+            if has_senders:
+                allow_safe_transfers(route, parsed, isolated.body, by_pool)
         return PreparedRequest(route, caller, isolated, parsed, by_pool)
 
     def _parse(self, route: Route, caller: Caller, body: bytes) -> _Parsed:

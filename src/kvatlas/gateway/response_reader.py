@@ -8,6 +8,7 @@ from kvatlas.api.sse import EventBuffer, LineBuffer, event_data, event_span
 from kvatlas.api.stream import CHOICE_CHUNKS, StreamFormat
 from kvatlas.api.usage import TokenUsage, read_usage
 from kvatlas.clients.upstream import UpstreamError, UpstreamFault
+from kvatlas.gateway.retries import BUSY_STATUSES
 from kvatlas.web.http import Headers, HttpError
 from kvatlas.web.openai import error_body
 
@@ -66,6 +67,16 @@ class ResponseReader:
         An engine sends a stream's status before it can know, so the events count too.
         """
         return self.status >= 500 or self.failure is not None
+
+    @property
+    def says_busy(self) -> bool:
+        """Whether the worker has refused the request for now, so that another may be tried."""
+        return self.status in BUSY_STATUSES or self.opens_as_busy
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether the stream has had neither a token nor an error yet."""
+        return self._awaits_token
 
     @property
     def has_ended(self) -> bool:

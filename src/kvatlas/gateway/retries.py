@@ -15,6 +15,7 @@ MAX_BUSY_WORKERS = 3
 MAX_BROKEN_CONNECTIONS = 2
 """A request that kills its worker must not go on to kill them all."""
 MAX_REFUSALS = 3
+MAX_FAILED_TRANSFERS = 3
 
 
 class Retries:
@@ -26,6 +27,7 @@ class Retries:
     """The answer for the client if no attempt follows. It is None if a worker has answered."""
     _broken_connections = 0
     _refusals = 0
+    _failed_transfers = 0
 
     def should_tell(self, rejection: Rejection) -> bool:
         """Tell whether the client is to get the router's rejection, and not an earlier answer.
@@ -34,7 +36,9 @@ class Retries:
         """
         if self._refusals:
             return rejection.kind == "overloaded"
-        return not (self.busy_workers or self.failed_workers)
+        if self._failed_transfers and rejection.kind == "overloaded":
+            return True
+        return not (self.busy_workers or self.failed_workers or self._failed_transfers)
 
     @property
     def may_try_again(self) -> bool:
@@ -42,7 +46,19 @@ class Retries:
             len(self.busy_workers) < MAX_BUSY_WORKERS
             and self._refusals < MAX_REFUSALS
             and self._broken_connections < MAX_BROKEN_CONNECTIONS
+            and self._failed_transfers < MAX_FAILED_TRANSFERS
         )
+
+    @property
+    def is_last_try_after_transfers(self) -> bool:
+        """Whether so many transfers have failed that the next attempt should have none."""
+        return self._failed_transfers >= MAX_FAILED_TRANSFERS - 1
+
+    def after_failed_transfer(self, worker_to_avoid: str | None, error: HttpError) -> None:
+        self._failed_transfers += 1
+        if worker_to_avoid is not None:
+            self.failed_workers |= {worker_to_avoid}
+        self.last_error = error
 
     def after_busy_answer(self, worker: str) -> None:
         self.busy_workers |= {worker}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kvatlas.clients.credentials import Credentials
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.routing.policies import DEFAULT_POLICY
+from kvatlas.routing.transfers.rules import TransferRules
 from kvatlas.tenants.file import TenantFile
 from kvatlas.tokenization.settings import TokenizerSettings
 from kvatlas.web.admin_auth import AdminAuth
@@ -66,6 +67,7 @@ class GatewaySettings:
     request_log: Path | None = None
     record_trace: Path | None = None
     poll_seconds: float = FleetSettings.poll_seconds
+    transfer_rules: TransferRules = field(default_factory=TransferRules)
 
     @property
     def own_credentials(self) -> Credentials:
@@ -84,6 +86,7 @@ class GatewaySettings:
             ca_file=self.ca_file,
             worker_timeout=self.worker_timeout,
             poll_seconds=self.poll_seconds,
+            transfer_rules=self.transfer_rules,
         )
 
     @property

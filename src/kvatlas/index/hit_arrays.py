@@ -61,6 +61,19 @@ class WorkerSelection:
         matcher.hits.write_loaded(self._ids, loaded)
         return HitDetails(all_exact, loaded)
 
+    def match_with_host_tiers(
+        self, prompt: Prompt, hits: NDArray[np.float64], host_tier_hits: NDArray[np.float64]
+    ) -> HitDetails:
+        """Like `match`, but also write the hit that a peer could pull from each host tier."""
+        fleet_hits = self._index.matcher.hits
+        fleet_hits.wants_host_tier_hits = True
+        try:
+            details = self.match(prompt, hits)
+        finally:
+            fleet_hits.wants_host_tier_hits = False
+        fleet_hits.write_host_tier_hits(self._ids, host_tier_hits)
+        return details
+
     def _find_workers(self) -> None:
         index = self._index
         self._membership = index.membership

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvatlas._native import Table
 from kvatlas.engines.adapter import EngineAdapter
-from kvatlas.events.model import Batch, MalformedError, Removed
+from kvatlas.events.model import MAMBA, Batch, MalformedError, Removed
 from kvatlas.index.answers import Counts, Status, View
 from kvatlas.index.event_applier import EventApplier
 from kvatlas.index.journal.snapshot import RankSnapshot
@@ -88,6 +88,11 @@ class WorkerIndex:
     def layout_problem(self) -> str | None:
         """Return why the worker's layer groups allow no prediction, if that is so."""
         return self.layout.problem
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        """Whether the worker's events have shown a layer group with Mamba-like state."""
+        return any(layers.kind == MAMBA for layers in self.layout.groups.values())
 
     @property
     def has_recovery_sources(self) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,9 +116,19 @@ class Prober:
         previous_id = None
         if variant.is_follow_up:
             previous_id = await self.open_response(variant, caller, counters=counters)
-        before = await self.counters.totals() if counters else None
         body = variant.body(caller, text, previous_id)
-        result, _ = await self.post(variant.route, body, caller.key)
+
+        async def send() -> ProbeResult:
+            return (await self.post(variant.route, body, caller.key))[0]
+
+        return await (self.counted(send, ignore_usage=ignore_usage) if counters else send())
+
+    async def counted(
+        self, send: Callable[[], Awaitable[ProbeResult]], *, ignore_usage: bool = False
+    ) -> ProbeResult:
+        """Send one request to this server. If it reports no hit, take that from the counters."""
+        before = await self.counters.totals()
+        result = await send()
         if before is None or (result.reported and not ignore_usage):
             return result
         rise = await self.counters.rise(before, result.tokens)

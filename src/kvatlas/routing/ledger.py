@@ -100,6 +100,8 @@ class Reservation:
     is_local: bool
     """This gateway sent the request, and not one of its replicas."""
     is_open: bool = True
+    shows_rate: bool = True
+    """The time until the first token is all prefill. It is not if blocks are fetched first."""
 
     @property
     def is_prefilling(self) -> bool:
@@ -174,12 +176,25 @@ class Ledger:
         self._changed(reservation)
         return reservation
 
+    def reserve_decode(self, work: Work, now: float) -> Reservation:
+        """Reserve the second leg of a handoff, which has nothing to prefill."""
+        reservation = self.reserve(Work(work.target, work.tokens, 0, b""), now)
+        self._dequeue(reservation)
+        self._changed(reservation)
+        return reservation
+
+    def backlog(self, load: TargetLoad, now: float) -> float:
+        """Return the prefill cost that one target has left at this moment."""
+        fields = np.array(_SLOT.unpack_from(self.fields, load.slot * _SLOT.size))
+        return float(LoadArrays._make(fields).backlog(now))
+
     def end_prefill(self, reservation: Reservation, now: float) -> None:
         """Note that a request's first token has come, or that the events show its whole prompt."""
         if not self._dequeue(reservation):
             return
         rate = reservation.load.rate
-        if reservation.is_local:  # News of another replica's request may be very late.
+        # News of another replica's request may be very late.
+        if reservation.is_local and reservation.shows_rate:
             rate.learn(reservation.cost, now - rate.start_of(reservation.reserved_at))
         rate.last_finished = now
         self._changed(reservation)

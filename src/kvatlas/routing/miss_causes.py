@@ -77,7 +77,7 @@ def explain(
     if prior is None or not request.predictable or request.reported_hit == "unknown":
         return _single_cause(MissCause.UNPREDICTABLE, tokens - reported)
 
-    chosen = decision.target.name
+    chosen = decision.prefill_target.name
     elsewhere = max([0] + [one.likely_tokens for one in decision.scores if one.worker != chosen])
     wrong_prediction = MissCause.EVICTED if evidence.evicted_meanwhile else MissCause.STALE_VIEW
     missed: dict[MissCause, int] = {}

@@ -3,6 +3,7 @@
 A request passes through it in three steps. `decide` chooses a target and reserves the request's
 load there. `first_token` ends its prefill. `finish` releases the load, corrects the index by what
 the engine reported, and explains any miss; an attempt that was not served ends with `release`.
+If a prefiller computes the prompt, `hand_off` ends that leg before the first token.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvatlas._native import PrefixHistory
+from kvatlas.api.fingerprints import Conversation
 from kvatlas.api.usage import TokenUsage
 from kvatlas.index import Index, View
 from kvatlas.index.worker_index import WorkerIndex
@@ -25,6 +27,10 @@ from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
 from kvatlas.routing.pool_targets import PoolTargets
 from kvatlas.routing.prefix_history import sample_prefixes
 from kvatlas.routing.selection import Selection, Selector
+from kvatlas.routing.transfers.legs import TransferLegs
+from kvatlas.routing.transfers.links import Links
+from kvatlas.routing.transfers.planner import TransferPlanner
+from kvatlas.routing.transfers.rules import TransferRules
 from kvatlas.routing.types import (
     Decision,
     Explanation,
@@ -33,6 +39,7 @@ from kvatlas.routing.types import (
     RoutingRequest,
     Target,
     TokenizedRequest,
+    TransferKind,
 )
 from kvatlas.scope import Prompt
 
@@ -50,17 +57,26 @@ class _Routed:
     request: TokenizedRequest
     selection: Selection
     reservation: Reservation
+    """The reservation on the target that computes the prompt, which the next fields describe."""
     worker_index: WorkerIndex | None
     drops: int
     """How many removals the target's events had shown at the time of the decision."""
     prior: PriorSend | None
+    shows_first_token: bool
+    legs: TransferLegs | None = None
+    watched_target: str | None = None
+    """The target whose events are to show the prompt."""
 
 
 class Router:
     """Chooses a target for each request, from the index and the load in its ledger."""
 
     def __init__(
-        self, index: Index, policy: str = DEFAULT_POLICY, limits: Limits | None = None
+        self,
+        index: Index,
+        policy: str = DEFAULT_POLICY,
+        limits: Limits | None = None,
+        transfer_rules: TransferRules | None = None,
     ) -> None:
         self.ledger = Ledger()
         self._index = index
@@ -68,19 +84,22 @@ class Router:
         self._approximate = ApproximateIndex()
         self._conversations = ConversationIndex()
         self._history = PrefixHistory()
+        self._links = Links()
         self._selector = Selector(
             POLICIES[policy],
             self.ledger,
             self._approximate,
             self._conversations,
             self._max_requests,
+            TransferPlanner(POLICIES[policy], transfer_rules or TransferRules(), self._links),
         )
         self._targets: dict[str, Target] = {}
         self._by_worker: dict[str, list[Target]] = {}
         self._by_slot: dict[int, Target] = {}
         self._pools: dict[str, PoolTargets] = {}
         self._routed: dict[int, _Routed] = {}
-        self._watched_prompts: dict[Reservation, Prompt] = {}
+        self._watched: dict[str, dict[int, Prompt]] = {}
+        """For each target, the prompts that its events are to show, by request and oldest first."""
         self._next_expiry = float("-inf")
 
     def set_targets(self, targets: Sequence[Target]) -> None:
@@ -135,52 +154,107 @@ class Router:
             return selection
         decision = selection.decision
         variant = request.variants[decision.variant]
-        reservation = self.ledger.reserve(selection.work, now)
-        worker_index = self._index_of(decision.target)
-        if selection.work.keys and worker_index is not None and not request.shows_first_token:
-            self._watched_prompts[reservation] = max(variant.prompts, key=len)
+        work = selection.work
+        if decision.transfer is not None and decision.transfer.kind is TransferKind.PULL:
+            # A request that followed this one would not wait for the pull, but compute the prefix.
+            work = work._replace(keys=b"")
+        reservation = self.ledger.reserve(work, now)
+        worker_index = self._index_of(decision.prefill_target)
         drops = 0 if worker_index is None else worker_index.drops()
         prior = self._prior_send(variant, decision)
-        self._routed[request.id] = _Routed(
-            variant, selection, reservation, worker_index, drops, prior
+        routed = self._routed[request.id] = _Routed(
+            variant, selection, reservation, worker_index, drops, prior, request.shows_first_token
         )
+        if decision.transfer is not None:
+            self._begin_transfer(request.id, routed, now)
+        elif not request.shows_first_token:
+            self._watch(request.id, routed, decision.target)
         return decision
 
+    def hand_off(self, request_id: int, usage: TokenUsage | None, now: float) -> float:
+        """End the first leg of a handoff. `usage` is what the prefiller reported, if it did.
+
+        Return the earliest time at which the prefiller can have finished. That may be long ago,
+        since its answer may have been held up on the way.
+        """
+        routed = self._routed[request_id]
+        legs = routed.legs
+        assert legs is not None
+        legs.prefiller_usage = usage
+        finished_at = routed.reservation.reserved_at
+        if legs.prefill_seen_at is not None:
+            finished_at = legs.prefill_seen_at
+        elif routed.watched_target and routed.selection.is_certain:
+            # An answer that is quicker than the events for its prompt has not been held up.
+            has_same_prompt = usage is not None and usage.prompt_tokens == routed.request.tokens
+            finished_at = now if has_same_prompt else finished_at
+        if legs.is_on_first_leg:
+            legs.hand_off(now)
+            self._unwatch(request_id, routed)
+            if not routed.shows_first_token:
+                self._watch(request_id, routed, routed.selection.decision.target)
+        return finished_at
+
     def first_token(self, request_id: int, now: float) -> None:
-        self.ledger.end_prefill(self._routed[request_id].reservation, now)
+        routed = self._routed[request_id]
+        self.ledger.end_prefill(routed.reservation, now)
+        if routed.legs is not None:
+            routed.legs.arrived(now)
+        if routed.watched_target is not None:
+            self._unwatch(request_id, routed)
+
+    def transfer_arrived_at(self, request_id: int) -> float | None:
+        """Return when a first token or the events showed the end of a request's transfer."""
+        legs = self._routed[request_id].legs
+        return None if legs is None else legs.arrived_at
+
+    def transfer_failed(self, request_id: int, now: float) -> None:
+        """Count a failed transfer against its targets. The request must still be released."""
+        legs = self._routed[request_id].legs
+        if legs is not None:
+            legs.failed(now)
 
     def events_arrived(self, target: str, now: float) -> None:
         """End the prefills whose prompts a target's events now show.
 
         An answer that is not streamed has no first token that could show the end of its prefill.
         """
-        if not self._watched_prompts or target not in self._targets:
+        if target not in self._watched or target not in self._targets:
             return
         worker_index = self._index_of(self._targets[target])
         if worker_index is None:
             return
-        oldest = itertools.islice(self.ledger.load(target).prefilling, _WATCHED_PREFILLS)
-        for reservation in list(oldest):
-            prompt = self._watched_prompts.get(reservation)
-            if prompt is None:
-                continue
+        oldest = itertools.islice(self._watched[target].items(), _WATCHED_PREFILLS)
+        for request_id, prompt in list(oldest):
             matched = self._index.match_worker(target, prompt).longest_matched
-            if len(prompt) - matched <= worker_index.block_size:
-                self.ledger.end_prefill(reservation, now)
+            if len(prompt) - matched > worker_index.block_size:
+                continue
+            routed = self._routed[request_id]
+            if routed.legs is not None and routed.legs.is_on_first_leg:
+                routed.legs.prefill_seen_at = now
+                self.ledger.end_prefill(routed.reservation, now)
+                self._unwatch(request_id, routed)
+            else:
+                self.first_token(request_id, now)
 
     def finish(self, request_id: int, usage: TokenUsage | None, now: float) -> Explanation:
         """End a request that was served. `usage` is what the engine reported, if it did."""
         routed = self._end(request_id)
         decision = routed.selection.decision
-        reported = _reported_hit(routed.request, usage)
+        target = decision.prefill_target
+        legs = routed.legs
+        reported = _reported_hit(routed.request, (legs and legs.prefiller_usage) or usage)
+        own_prediction = decision.predicted_tokens
+        if legs is not None:
+            own_prediction = _judge_transfer(routed, legs, reported, now)
         evicted_meanwhile = False
-        if reported is not None and 0 <= reported < decision.predicted_tokens:
-            evicted_meanwhile = self._correct_index(routed, reported)
-        if not routed.selection.is_certain and decision.target.name in self._targets:
+        if reported is not None and 0 <= reported < own_prediction:
+            evicted_meanwhile = self._correct_index(routed, reported, own_prediction)
+        if not routed.selection.is_certain and target.name in self._targets:
             self._remember_approximately(routed, reported, now)
         self._remember_computed(routed, now)
         worker_index = routed.worker_index
-        block_size = decision.target.block_size if worker_index is None else worker_index.block_size
+        block_size = target.block_size if worker_index is None else worker_index.block_size
         evidence = MissEvidence(
             routed.prior, block_size, routed.selection.longest_matched, evicted_meanwhile
         )
@@ -225,8 +299,12 @@ class Router:
             if epochs.get(old.name) != old.epoch:
                 self._approximate.forget(slot)
                 self._conversations.forget(slot)
+        old_epochs = {old.name: old.epoch for old in before}
         for target in targets:
-            self._targets[target.name] = self._by_slot[self.ledger.load(target.name).slot] = target
+            slot = self.ledger.load(target.name).slot
+            self._targets[target.name] = self._by_slot[slot] = target
+            if old_epochs.get(target.name) != target.epoch:
+                self._links.reset(slot)
         for pool in {pool for target in (*before, *targets) for pool in target.pools}:
             self._pools.pop(pool, None)
         return any(old.name not in epochs for old in before)
@@ -246,20 +324,53 @@ class Router:
             self._next_expiry = now + _EXPIRY_INTERVAL_SECONDS
             self.ledger.expire_reports(now)
 
+    def _begin_transfer(self, request_id: int, routed: _Routed, now: float) -> None:
+        decision = routed.selection.decision
+        assert routed.selection.plan is not None
+        legs = routed.legs = TransferLegs(
+            routed.selection.plan, routed.reservation, self.ledger, self._links, now
+        )
+        target = decision.prefill_target
+        if legs.is_handoff or not routed.shows_first_token:
+            self._watch(request_id, routed, target)
+        hits_last_boundary = 0 < decision.predicted_tokens == routed.request.tokens - 1
+        if legs.is_handoff and target.abilities.skips_last_token and hits_last_boundary:
+            assert routed.worker_index is not None
+            if routed.worker_index.has_recurrent_state:
+                shorter = routed.request.prompts[0].pieces(decision.predicted_tokens)[0]
+                match = self._index.match_worker(target.name, shorter)
+                decision.predicted_tokens = match.cached_tokens
+
+    def _watch(self, request_id: int, routed: _Routed, target: Target) -> None:
+        if routed.selection.work.keys and self._index_of(target) is not None:
+            routed.watched_target = target.name
+            prompt = max(routed.request.prompts, key=len)
+            self._watched.setdefault(target.name, {})[request_id] = prompt
+
+    def _unwatch(self, request_id: int, routed: _Routed) -> None:
+        target = routed.watched_target
+        if target is not None:
+            routed.watched_target = None
+            del self._watched[target][request_id]
+            if not self._watched[target]:
+                del self._watched[target]
+
     def _end(self, request_id: int) -> _Routed:
         routed = self._routed.pop(request_id)
         self.ledger.release(routed.reservation)
-        self._watched_prompts.pop(routed.reservation, None)
+        if routed.legs is not None:
+            routed.legs.release()
+        if routed.watched_target is not None:
+            self._unwatch(request_id, routed)
         return routed
 
-    def _correct_index(self, routed: _Routed, reported: int) -> bool:
+    def _correct_index(self, routed: _Routed, reported: int, predicted: int) -> bool:
         """Take a disproved hit out of the index. Tell whether evictions since then explain it."""
-        decision = routed.selection.decision
+        target = routed.selection.decision.prefill_target
         worker_index = routed.worker_index
-        if worker_index is None or worker_index is not self._index_of(decision.target):
+        if worker_index is None or worker_index is not self._index_of(target):
             return False  # The target has left, or has been subscribed to anew.
-        prompt = routed.request.prompts[0]
-        return worker_index.correct(prompt, reported, decision.predicted_tokens, routed.drops)
+        return worker_index.correct(routed.request.prompts[0], reported, predicted, routed.drops)
 
     def _remember_approximately(self, routed: _Routed, reported: int | None, now: float) -> None:
         cached_blocks = None
@@ -271,19 +382,27 @@ class Router:
 
     def _remember_computed(self, routed: _Routed, now: float) -> None:
         """Note that a target has computed a request's prompt."""
-        target = routed.selection.decision.target
+        decision = routed.selection.decision
         conversation = routed.request.conversation
-        current = self._targets.get(target.name)
-        if conversation is not None and current is not None and current.epoch == target.epoch:
-            self._conversations.add(conversation, target, routed.reservation.load.slot, now)
+        if conversation is not None:
+            if routed.legs is not None and routed.legs.is_handoff:
+                self._remember_conversation(conversation, decision.target, now)
+            self._remember_conversation(conversation, decision.prefill_target, now)
         self._record_in_history(routed)
+
+    def _remember_conversation(
+        self, conversation: Conversation, target: Target, now: float
+    ) -> None:
+        current = self._targets.get(target.name)
+        if current is not None and current.epoch == target.epoch:
+            self._conversations.add(conversation, target, self.ledger.load(target.name).slot, now)
 
     def _record_in_history(self, routed: _Routed) -> None:
         """Stamp a prompt with its target's slot, that target's cache lifetime, and its removals."""
         if routed.prior is None:
             return
         stamp = routed.reservation.load.slot
-        for field in self._cache_lifetime(routed.selection.decision.target), routed.drops:
+        for field in self._cache_lifetime(routed.selection.decision.prefill_target), routed.drops:
             stamp = stamp << _STAMP_FIELD_BITS | field & _STAMP_FIELD
         self._history.record(routed.prior.prefixes, stamp)
 
@@ -295,7 +414,7 @@ class Router:
         sent_tokens, stamp, tokens_in_any_scope = self._history.find(prefixes)
         cause = MissCause.EVICTED
         if sent_tokens > decision.best_tokens:
-            cause = self._why_prefix_is_gone(stamp, request.pool, decision.target)
+            cause = self._why_prefix_is_gone(stamp, request.pool, decision.prefill_target)
         return PriorSend(prefixes, sent_tokens, cause, tokens_in_any_scope)
 
     def _why_prefix_is_gone(self, stamp: int, pool: str, chosen: Target) -> MissCause:
@@ -315,6 +434,24 @@ class Router:
         worker_index = self._index_of(target)
         resets = 0 if worker_index is None else worker_index.resets
         return hash((target.name, target.epoch, resets)) & _STAMP_FIELD
+
+
+def _judge_transfer(routed: _Routed, legs: TransferLegs, reported: int | None, now: float) -> int:
+    """Count a served request's transfer as a success or not.
+
+    Return the part of the prediction that rested on the blocks of the target that was asked.
+    """
+    assert routed.selection.plan is not None
+    if legs.is_handoff:
+        legs.succeeded()
+        return routed.selection.decision.predicted_tokens
+    own_prediction = routed.selection.plan.ranking.predicted_tokens
+    # A worker that cannot reach its peer computes the prompt, and only its usage shows that.
+    if reported is not None and reported <= own_prediction:
+        legs.failed(now)
+    else:
+        legs.succeeded()
+    return own_prediction
 
 
 def _reported_hit(request: TokenizedRequest, usage: TokenUsage | None) -> int | None:

@@ -19,9 +19,8 @@ from kvatlas.routing.ledger import Floats, Ledger, Work
 from kvatlas.routing.policies.candidates import Policy
 from kvatlas.routing.pool_targets import PoolTargets
 from kvatlas.routing.scoreboard import Scoreboard
-from kvatlas.routing.types import Decision, Rejection, RoutingRequest, TokenizedRequest
-
-NO_WORKER = Rejection("unavailable", "no worker that serves this model is up, or all are cordoned")
+from kvatlas.routing.transfers.planner import Plan, TransferPlanner
+from kvatlas.routing.types import NO_WORKER, Decision, Rejection, RoutingRequest, TokenizedRequest
 
 
 class Selection(Struct):
@@ -29,9 +28,12 @@ class Selection(Struct):
 
     decision: Decision
     work: Work
+    """The load on the target that computes the prompt."""
     is_certain: bool
     """The index knows everything that the winner has of the request."""
     longest_matched: int
+    plan: Plan | None = None
+    """The details of the choice, in a model pool that has transfers."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Selector:
     approximate: ApproximateIndex
     conversations: ConversationIndex
     max_requests: int
+    planner: TransferPlanner
 
     def select(
         self, request: RoutingRequest, pools: list[PoolTargets], now: float
@@ -51,10 +54,14 @@ class Selector:
         variants = request.variants
         keys = []
         most_tokens = 0
+        has_transfers = False
         for pool, variant in zip(pools, variants, strict=True):
             keys.append(_keys_of(variant))
             most_tokens = max(most_tokens, variant.tokens)
             self._fill(pool, variant, keys[-1], now)
+            has_transfers |= pool.has_transfers
+        if has_transfers:
+            return self._select_with_transfers(request, pools, keys, now)
         board = _eligible_targets(request, pools)
         if not board.targets:
             return NO_WORKER
@@ -72,6 +79,38 @@ class Selector:
         tokens = variants[chosen].tokens
         work = Work(target.name, tokens, tokens - ranking.effective_cached_tokens, keys[chosen])
         return Selection(decision, work, ranking.is_certain, ranking.longest_matched)
+
+    def _select_with_transfers(
+        self, request: RoutingRequest, pools: list[PoolTargets], keys: list[bytes], now: float
+    ) -> Selection | Rejection:
+        """Plan in each pool by itself, since blocks can move only within one."""
+        _close_busy_targets(request, pools)
+        plans = {}
+        rejection = NO_WORKER
+        for position, (pool, variant) in enumerate(zip(pools, request.variants, strict=True)):
+            sharers = partial(self.ledger.in_flight.sharers, keys[position])
+            outcome = self.planner.plan(request, variant, pool, keys[position], sharers, now)
+            if isinstance(outcome, Plan):
+                plans[position] = outcome
+            elif outcome is WORKERS_FULL:
+                rejection = outcome
+        if not plans:
+            return rejection
+        chosen = min(plans, key=lambda position: plans[position].cost)
+        plan = plans[chosen]
+        ranking = plan.ranking
+        decision = Decision(
+            plan.target,
+            chosen,
+            plan.predicted_tokens,
+            max(ranking.best_tokens, plan.predicted_tokens),
+            ranking.scores,
+            plan.transfer,
+            plan.estimates,
+        )
+        tokens = request.variants[chosen].tokens
+        work = Work(ranking.winner.name, tokens, tokens - plan.cached_tokens, keys[chosen])
+        return Selection(decision, work, ranking.is_certain, ranking.longest_matched, plan)
 
     def _fill(self, pool: PoolTargets, variant: TokenizedRequest, keys: bytes, now: float) -> None:
         """Put the hits, the hints and the loads for one variant on its pool's scoreboard."""
@@ -111,11 +150,15 @@ def _keys_of(variant: TokenizedRequest) -> bytes:
     return routing_keys(max(variant.prompts, key=len, default=None))
 
 
+def _close_busy_targets(request: RoutingRequest, pools: list[PoolTargets]) -> None:
+    for pool in pools:
+        pool.board.closed[pool.busy(request)] = 1
+
+
 def _eligible_targets(request: RoutingRequest, pools: list[PoolTargets]) -> Scoreboard:
     """Return one scoreboard with the targets that may have the request, with busy ones closed."""
     if request.busy_workers:
-        for pool in pools:
-            pool.board.closed[pool.busy(request)] = 1
+        _close_busy_targets(request, pools)
     board = pools[0].board if len(pools) == 1 else Scoreboard.joined([one.board for one in pools])
     for pool in pools:
         if pool.excludes_some(request):

@@ -10,6 +10,26 @@ from kvatlas.engines.adapter import GUESSED_BLOCK_SIZE
 from kvatlas.scope import Prompt
 
 
+class Abilities(Struct, frozen=True, kw_only=True):
+    """The parts that a target can play. By default it serves requests alone, and nothing else."""
+
+    generates: bool = True
+    """The target is meant to generate answers, which a prefiller is not."""
+    serves_alone: bool = True
+    hands_off: bool = False
+    takes_handoffs: bool = False
+    pulls: bool = False
+    is_source: bool = False
+    """Other targets can pull blocks from this one."""
+    host_tier_only: bool = False
+    """As a source, the target hands out only the blocks in its host tier."""
+    skips_last_token: bool = False
+    """As the prefiller of a model with recurrent state, it leaves out the prompt's last token."""
+
+
+NO_TRANSFERS = Abilities()
+
+
 class Target(Struct, frozen=True):
     """A place to which a request can be sent: a worker, or one of its data-parallel ranks."""
 
@@ -28,7 +48,8 @@ class Target(Struct, frozen=True):
     block_size: int = GUESSED_BLOCK_SIZE
     """The block size that the worker has stated, for use until its events show one."""
     is_cordoned: bool = False
-    """The target takes only requests that no other can serve."""
+    """The target takes only requests that no other can serve. It is still a source for pulls."""
+    abilities: Abilities = NO_TRANSFERS
 
 
 class TokenizedRequest(Struct):
@@ -53,6 +74,9 @@ class TokenizedRequest(Struct):
     """Which hit the engine reports: the last prompt's, the sum of all, or an unforeseeable one."""
     conversation: Conversation | None = None
     """The fingerprints on which the request is routed if its tokens are unknown or in doubt."""
+    may_hand_off: bool = False
+    may_pull: bool = False
+    """These two say which kinds of transfer are safe for the request on this pool's engine."""
 
 
 class RoutingRequest(Struct):
@@ -72,6 +96,10 @@ class RoutingRequest(Struct):
     """Only the allowed targets have what the request continues, so a cordon does not apply."""
     shows_first_token: bool = False
     """The answer will promptly show when the prefill ends, so the events need not be watched."""
+    handoff_targets: frozenset[str] | None = None
+    """The only targets that may take part in a handoff of the request, or None if all may."""
+    pull_targets: frozenset[str] | None = None
+    """The only targets that may take part in a pull for the request, or None if all may."""
 
 
 class WorkerScore(Struct, gc=False):
@@ -91,10 +119,40 @@ class WorkerScore(Struct, gc=False):
     view: str
 
 
+class TransferKind(StrEnum):
+    PREFILL = "prefill"
+    """A prefiller computes the prompt, and hands it off to the target that generates."""
+    PULL = "pull"
+    """The target that generates first fetches a prefix from a peer."""
+
+
+class Transfer(Struct, frozen=True):
+    """The blocks that the target of a decision gets from another target."""
+
+    kind: TransferKind
+    source: Target
+    tokens: int
+    """The tokens that are expected to move, which leaves out those that the target has."""
+
+
+class Estimate(Struct, gc=False):
+    """The cheapest form of one way to serve a request."""
+
+    transfer: TransferKind | None
+    """It is None if the worker would compute the prompt itself."""
+    worker: str
+    source: str | None
+    cost: float
+    """The delay to this request and to those that it holds up, in the unit of `WorkerScore`."""
+    seconds: float | None
+    """The same delay as a time, or None until a prefill has been timed."""
+
+
 class Decision(Struct):
-    """The target that the router has chosen. The request's load is already reserved there."""
+    """The targets that the router has chosen. The request's load is already reserved there."""
 
     target: Target
+    """The target that generates the answer."""
     variant: int
     """The position of the target's model pool in the request's `variants`."""
     predicted_tokens: int
@@ -103,6 +161,16 @@ class Decision(Struct):
     """The longest hit that any target had."""
     scores: list[WorkerScore]
     """All targets' scores, or in a large fleet those of the winner, the warmest and the best."""
+    transfer: Transfer | None = None
+    estimates: list[Estimate] = []
+    """The ways that were weighed, in a model pool that has transfers."""
+
+    @property
+    def prefill_target(self) -> Target:
+        """The target that looks the prompt up, and computes what it lacks."""
+        transfer = self.transfer
+        is_handoff = transfer is not None and transfer.kind is TransferKind.PREFILL
+        return transfer.source if transfer is not None and is_handoff else self.target
 
 
 class Rejection(Struct, frozen=True):
@@ -111,6 +179,9 @@ class Rejection(Struct, frozen=True):
     kind: Literal["overloaded", "unavailable"]
     """`overloaded` means that a limit is reached, and `unavailable` that no worker can serve it."""
     message: str
+
+
+NO_WORKER = Rejection("unavailable", "no worker that serves this model is up, or all are cordoned")
 
 
 class MissCause(StrEnum):

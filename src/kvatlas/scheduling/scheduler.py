@@ -25,6 +25,8 @@ class Job:
     """If this is false, the job adds nothing to the cache."""
     loadable: int = 0
     """The engine can load this many leading tokens from outside instead of computing them."""
+    stop_at: int = 0
+    """No step runs past this position, so that the engine can copy out the state there."""
     cached_tokens: int | None = field(default=None, init=False)
     """This is the job's hit in this cache. It is None until the job's first step is planned."""
     lease: Lease | None = field(default=None, init=False)
@@ -94,15 +96,15 @@ class Scheduler(Generic[_JobT]):
         return batch
 
     def _plan(self, job: _JobT, budget: int) -> Step | None:
-        """Plan a load if the job has tokens to load and there is room, or else a computed step."""
+        """Plan a load if the job has tokens to load, or else a computed step."""
         lease = job.lease
         assert lease is not None
         # The last token is always computed, because the engine needs its logits.
         load_end = min(job.loadable, len(job.prompt) - 1)
         if lease.computed < load_end:
-            step = lease.plan_load(load_end)
-            if step is not None:
-                return step
+            return lease.plan_load(load_end)
+        if lease.computed < job.stop_at:
+            budget = min(budget, job.stop_at - lease.computed)
         return lease.plan(budget)
 
     def _admit_next(self, external_decodes: int) -> bool:

@@ -33,7 +33,7 @@ def as_html(sweep: Sweep) -> str:
         summary=table.summary(sweep),
         rows=table.rows(sweep),
         legend=table.LEGEND,
-        warnings=table.warnings(sweep),
+        warnings=[*table.best_splits(sweep), *table.warnings(sweep)],
         policies=list(sweep.points[0].policies),
         trends=[section for setting in varied for section in _trend_sections(sweep, setting)],
         points=[_point_section(point, varied) for point in sweep.points],

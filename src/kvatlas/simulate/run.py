@@ -3,9 +3,10 @@
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -15,8 +16,17 @@ from kvatlas.events.model import Batch
 from kvatlas.index import Index
 from kvatlas.routing.admission import NO_TENANT, Admission, Limits
 from kvatlas.routing.router import Router
-from kvatlas.routing.types import Rejection, RoutingRequest, Target, TokenizedRequest
+from kvatlas.routing.transfers.rules import PULL_RULES, REMOTE_PREFILL_RULES, TransferRules
+from kvatlas.routing.types import (
+    Abilities,
+    Rejection,
+    RoutingRequest,
+    Target,
+    TokenizedRequest,
+    TransferKind,
+)
 from kvatlas.scope import Prompt, Scope
+from kvatlas.simulate.network import Network
 from kvatlas.simulate.reuse import assign_tenants
 from kvatlas.simulate.settings import SEGMENT_TOKENS, EngineConfig, FleetConfig
 from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
@@ -49,6 +59,10 @@ class SimulationResult:
     """The time that each worker spent working."""
     ttft_percentiles: list[float]
     """The time to the first token at each of `PERCENTILES`."""
+    handoff_share: float = 0.0
+    pull_share: float = 0.0
+    """These two are the shares of the requests that had a handoff, and that had a pull."""
+    moved_tokens: int = 0
 
 
 def prompt_of(request: TraceRequest, tenant: int) -> Prompt:
@@ -88,6 +102,19 @@ def simulate(
     return simulation.outcome(len(requests), requests[-1].arrival * stretch)
 
 
+def _abilities_of(number: int, fleet: FleetConfig) -> Abilities:
+    """Return what a worker can do. The first workers are the prefillers."""
+    is_prefiller = number < fleet.prefill_workers
+    has_peers = fleet.pull != "never"
+    return Abilities(
+        generates=not is_prefiller,
+        hands_off=is_prefiller,
+        takes_handoffs=fleet.prefill_workers > 0 and not is_prefiller,
+        pulls=has_peers,
+        is_source=has_peers,
+    )
+
+
 class _Simulation:
     """A fleet of simulated workers behind the gateway's own admission, router and index."""
 
@@ -103,7 +130,9 @@ class _Simulation:
         self._event_lag = engine.event_lag
         self._index = Index()
         self._admission = Admission(Limits())
-        self._router = Router(self._index, policy)
+        rules = TransferRules(REMOTE_PREFILL_RULES[fleet.remote_prefill], PULL_RULES[fleet.pull])
+        self._router = Router(self._index, policy, transfer_rules=rules)
+        self._network = Network(fleet, engine)
         self.workers = [
             SimulatedWorker(
                 make_cache(fleet, engine, enough_pages), engine, self._router.first_token
@@ -116,10 +145,20 @@ class _Simulation:
                 name, model=MODEL, block_size=engine.block_size, engine=REFERENCE_ENGINE.name
             )
             self._index.worker(name).start_empty()
-        self._router.set_targets([Target(name, name, frozenset([MODEL])) for name in names])
+        self._router.set_targets(
+            [
+                Target(name, name, frozenset([MODEL]), abilities=_abilities_of(int(name), fleet))
+                for name in names
+            ]
+        )
         self._request_ids = itertools.count()
         self._due_times: list[tuple[float, int]] = []
         """A heap of the times at which workers are due. An entry may be out of date."""
+        self._transfer_ends: list[tuple[float, int, Callable[[float], None]]] = []
+        """A heap of the transfers under way: when each ends, its request, and what follows."""
+        self._second_legs: dict[int, tuple[int, SimulatedSequence]] = {}
+        """For each request that is on a prefiller, its decoder and its sequence there."""
+        self._transfers = Counter[TransferKind]()
         self._event_batches: deque[tuple[float, int, Batch]] = deque()
         """The batches on their way to the index, each with its time of arrival and its worker."""
         self._next_seq = [0] * fleet.workers
@@ -134,7 +173,9 @@ class _Simulation:
             _, number, batch = self._event_batches.popleft()
             self._index.worker(str(number)).apply(batch)
         request_id = next(self._request_ids)
-        variants = [TokenizedRequest(MODEL, len(prompt), [prompt])]
+        variants = [
+            TokenizedRequest(MODEL, len(prompt), [prompt], may_hand_off=True, may_pull=True)
+        ]
         request = RoutingRequest(request_id, variants, shows_first_token=True)
         rejection = self._admission.offer(request_id, NO_TENANT, 0)
         decision = rejection or self._router.decide(request, now)
@@ -142,23 +183,47 @@ class _Simulation:
             self._end(request_id, now)
             return
         number = int(decision.target.name)
-        worker = self.workers[number]
         sequence = SimulatedSequence(
             prompt=prompt, request_id=request_id, arrived=now, decode_steps=decode_steps
         )
-        worker.add(sequence, now)
-        heapq.heappush(self._due_times, (worker.due, number))
+        transfer = decision.transfer
+        if transfer is None:
+            self._add(number, sequence, now)
+            return
+        self._transfers[transfer.kind] += 1
+        source = int(transfer.source.name)
+        if transfer.kind is TransferKind.PULL:
+            sequence.loadable = self.workers[source].cache.probe(prompt)
+            self._transfer(source, number, sequence, now)
+        else:
+            sequence.loadable = len(prompt)
+            sequence.first_leg = SimulatedSequence(
+                prompt=prompt, request_id=request_id, arrived=now, decode_steps=0, is_first_leg=True
+            )
+            self._second_legs[request_id] = number, sequence
+            self._add(source, sequence.first_leg, now)
 
     def run_until(self, end: float) -> None:
-        """Advance every worker up to the time `end`."""
-        while self._due_times and self._due_times[0][0] < end:
+        """Advance every worker and every transfer up to the time `end`."""
+        while True:
+            worker_due = self._due_times[0][0] if self._due_times else math.inf
+            if self._transfer_ends and self._transfer_ends[0][0] < min(worker_due, end):
+                now, _, on_end = heapq.heappop(self._transfer_ends)
+                on_end(now)
+                continue
+            if worker_due >= end:
+                return
             now, number = heapq.heappop(self._due_times)
             worker = self.workers[number]
             if worker.due != now:
                 continue
             for sequence in worker.advance():
-                self._count(sequence, now)
-                self._end(sequence.request_id, now)
+                if sequence.is_first_leg:
+                    self._router.hand_off(sequence.request_id, None, now)
+                    self._transfer(number, *self._second_legs.pop(sequence.request_id), now)
+                else:
+                    self._count(sequence, now)
+                    self._end(sequence.request_id, now)
             if worker.due < math.inf:
                 heapq.heappush(self._due_times, (worker.due, number))
             events = worker.cache.take_events()
@@ -167,6 +232,29 @@ class _Simulation:
                 batch = Batch(self._next_seq[number], 0, events)
                 self._event_batches.append((now + self._event_lag, number, batch))
                 self._next_seq[number] += 1
+
+    def _add(self, number: int, sequence: SimulatedSequence, now: float) -> None:
+        self.workers[number].add(sequence, now)
+        heapq.heappush(self._due_times, (self.workers[number].due, number))
+
+    def _transfer(
+        self, sender: int, receiver: int, sequence: SimulatedSequence, now: float
+    ) -> None:
+        """Move the tokens that the receiver lacks. The sequence joins its queue after that."""
+        lacking = max(sequence.loadable - self.workers[receiver].cache.probe(sequence.prompt), 0)
+        ends_at = self._network.transfer(sender, receiver, lacking, now)
+        on_end: Callable[[float], None] = partial(self._end_transfer, sender, receiver, sequence)
+        heapq.heappush(self._transfer_ends, (ends_at, sequence.request_id, on_end))
+
+    def _end_transfer(
+        self, sender: int, receiver: int, sequence: SimulatedSequence, now: float
+    ) -> None:
+        self._add(receiver, sequence, now)
+        if sequence.first_leg is not None:
+            prefiller = self.workers[sender]
+            prefiller.unpin(sequence.first_leg, now)
+            if prefiller.due < math.inf:
+                heapq.heappush(self._due_times, (prefiller.due, sender))
 
     def _end(self, request_id: int, now: float) -> None:
         # Simulated events are never lost, so there is nothing for `Router.finish` to correct.
@@ -177,8 +265,8 @@ class _Simulation:
     def _count(self, sequence: SimulatedSequence, now: float) -> None:
         assert sequence.first_token is not None
         self._tokens += len(sequence.prompt)
-        self._hits += sequence.cached_tokens or 0
-        self._host_hits += sequence.host_tokens or 0
+        self._hits += sequence.reported_hit
+        self._host_hits += (sequence.first_leg or sequence).host_tokens or 0
         self._ttfts.append(sequence.first_token - sequence.arrived)
         if sequence.decode_steps:
             self._tpots.append((now - sequence.first_token) / sequence.decode_steps)
@@ -199,4 +287,7 @@ class _Simulation:
             refused=requests - len(self._ttfts),
             work_seconds=work,
             ttft_percentiles=[*ttft.values()],
+            handoff_share=self._transfers[TransferKind.PREFILL] / len(self._ttfts),
+            pull_share=self._transfers[TransferKind.PULL] / len(self._ttfts),
+            moved_tokens=self._network.moved_tokens,
         )

@@ -29,6 +29,17 @@ class FleetConfig:
     rate: float | None = None
     """The requests per second. None keeps the trace's own rate."""
     tenants: int = 1
+    prefill_workers: int = 0
+    """How many of the workers are prefillers. The others then take their handoffs."""
+    remote_prefill: str = "auto"
+    pull: str = "never"
+    """These two name the rules for handoffs and for pulls from peers."""
+    link_rate: int = 200_000
+    """The tokens of KV cache that a worker can send in a second, and that it can receive."""
+
+    @property
+    def has_transfers(self) -> bool:
+        return self.prefill_workers > 0 or self.pull != "never"
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ class EngineConfig:
     """The tokens that are loaded from the host tier in a second."""
     event_lag: float = 0.02
     """The seconds that a KV event takes to reach the index."""
+    transfer_seconds: float = 0.005
+    """The fixed cost of a transfer between two workers."""
 
     def for_layout(self, layout: ModelLayout) -> "EngineConfig":
         """Return these settings, with a hybrid model's block size rounded up to whole segments.

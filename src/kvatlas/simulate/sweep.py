@@ -44,6 +44,10 @@ class Sweep:
             if len({getattr(point.fleet, field.name) for point in self.points}) > 1
         ]
 
+    @property
+    def has_transfers(self) -> bool:
+        return any(point.fleet.has_transfers for point in self.points)
+
     def as_json(self) -> dict[str, Any]:
         """Return the JSON output. The first point is repeated at the top, for a single fleet."""
         data = asdict(self)

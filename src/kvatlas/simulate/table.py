@@ -15,7 +15,12 @@ SETTING_TITLES = {
     "layout": "Layout",
     "rate": "Requests/s",
     "tenants": "Tenants",
+    "prefill_workers": "Prefill workers",
+    "remote_prefill": "Remote prefill",
+    "pull": "Pull",
+    "link_rate": "Link tokens/s",
 }
+_TRANSFER_SETTINGS = ("prefill_workers", "remote_prefill", "pull", "link_rate")
 CAVEATS = (
     "All figures are simulated. The times come from the costs below, whose defaults are invented.",
     "The policies named after other routers are our reimplementations of their rules.",
@@ -73,16 +78,21 @@ def summary(sweep: Sweep) -> list[str]:
         f"{sweep.input_tokens:,} prompt tokens; ceiling {sweep.ceiling:.1%}."
     ]
     fixed = [field.name for field in fields(FleetConfig) if field.name not in sweep.varied_settings]
+    if not sweep.has_transfers:
+        fixed = [setting for setting in fixed if setting not in _TRANSFER_SETTINGS]
     if fixed:
         lines.append(f"Fleet: {describe_fleet(sweep.points[0].fleet, fixed)}.")
     engine = sweep.engine
+    transfer_cost = ""
+    if sweep.has_transfers:
+        transfer_cost = f"transfer {format_duration(engine.transfer_seconds)} plus its tokens; "
     lines.append(
         f"Costs: step {format_duration(engine.step_seconds)}; "
         f"prefill {engine.prefill_rate:,.0f} tokens/s, "
         f"halved at position {engine.attention_tokens:,.0f}; "
         f"decode reads {engine.read_rate:,.0f} tokens/s; "
         f"host {engine.host_rate:,.0f} tokens/s; "
-        f"event lag {format_duration(engine.event_lag)}."
+        f"{transfer_cost}event lag {format_duration(engine.event_lag)}."
     )
     return lines
 
@@ -103,20 +113,47 @@ def warnings(sweep: Sweep) -> list[str]:
     return lines
 
 
+def best_splits(sweep: Sweep) -> list[str]:
+    """If the sweep varies the prefill workers, say which number did best on each other setting."""
+    varied = sweep.varied_settings
+    if "prefill_workers" not in varied:
+        return []
+    others = [setting for setting in varied if setting != "prefill_workers"]
+    runs: dict[str, list[tuple[int, SimulationResult]]] = {}
+    for point in sweep.points:
+        for policy, result in point.policies.items():
+            case = "; ".join(filter(None, [policy, describe_fleet(point.fleet, others)]))
+            runs.setdefault(case, []).append((point.fleet.prefill_workers, result))
+    lines = []
+    for case, results in runs.items():
+        soonest, _ = min(results, key=lambda run: run[1].ttft_mean)
+        quickest, _ = min(results, key=lambda run: run[1].tpot_mean or 0)
+        lines.append(
+            f"Best number of prefill workers ({case}): {soonest} for TTFT, and {quickest} for TPOT."
+        )
+    return lines
+
+
 def rows(sweep: Sweep) -> list[list[str]]:
     """Return a row of titles, and then a row for each policy on each fleet."""
     varied = sweep.varied_settings
     table = [["Policy", *(SETTING_TITLES[setting] for setting in varied), *_FIGURE_TITLES]]
+    if sweep.has_transfers:
+        table[0] += ["Handoffs", "Pulls"]
     for point in sweep.points:
         settings = [format_setting(point.fleet, setting) for setting in varied]
         for policy, result in point.policies.items():
             table.append([policy, *settings, *_figures(point, result)])
+            if sweep.has_transfers:
+                table[-1] += [f"{result.handoff_share:.0%}", f"{result.pull_share:.0%}"]
     return table
 
 
 def as_text(sweep: Sweep) -> str:
     table = format_table(rows(sweep))
-    return "\n".join([*CAVEATS, *summary(sweep), "", table, "", LEGEND, *warnings(sweep)])
+    return "\n".join(
+        [*CAVEATS, *summary(sweep), "", table, "", LEGEND, *best_splits(sweep), *warnings(sweep)]
+    )
 
 
 def _figures(point: SweepPoint, result: SimulationResult) -> list[str]:

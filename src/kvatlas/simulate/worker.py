@@ -35,6 +35,17 @@ class SimulatedSequence(Job):
     first_token: float | None = None
     host_tokens: int | None = None
     """The part of the hit that came from the host. A reload after a preemption does not count."""
+    is_first_leg: bool = False
+    """The sequence ends with its prefill, and keeps its pages until `unpin` is called."""
+    first_leg: "SimulatedSequence | None" = None
+    """The sequence that has computed this one's prompt on a prefiller."""
+
+    @property
+    def reported_hit(self) -> int:
+        """The tokens that the answer reports as cached, as vLLM does after a transfer."""
+        if self.first_leg is not None:
+            return self.first_leg.reported_hit
+        return max(self.cached_tokens or 0, self.loadable)
 
     @property
     def context(self) -> int:
@@ -92,9 +103,19 @@ class SimulatedWorker:
 
     def add(self, sequence: SimulatedSequence, now: float) -> None:
         self._scheduler.add(sequence)
+        self._wake(now)
+
+    def unpin(self, sequence: SimulatedSequence, now: float) -> None:
+        """Free the pages of a first leg that has ended, since its decoder has read them."""
+        assert sequence.lease is not None
+        sequence.lease.close()
+        if self._scheduler.waiting:
+            self._wake(now)
+
+    def _wake(self, now: float) -> None:
         if not self._step_count:
             self.due = now
-        elif not self._batch:  # The sequence joins the next step.
+        elif not self._batch:  # A waiting sequence joins the next step.
             self._step_count = min(
                 self._step_count, int((now - self._began) / self._step_seconds) + 1
             )
@@ -111,7 +132,12 @@ class SimulatedWorker:
             assert sequence.lease is not None
             sequence.lease.commit(step)
         for sequence, step in batch:
-            if step.end >= len(sequence.prompt):
+            if step.end < len(sequence.prompt):
+                continue
+            if sequence.is_first_leg:
+                self._scheduler.running.remove(sequence)
+                ended.append(sequence)
+            else:
                 self._begin_decoding(sequence, now)
         while self._decoding and self._decoding[0][0] <= self._steps_done:
             sequence = heapq.heappop(self._decoding)[2]
@@ -152,9 +178,9 @@ class SimulatedWorker:
         for sequence, step in self._batch:
             loads = (c for c in step.copies if c.group == 0 and c.source_tier is Tier.HOST)
             loaded = sum(len(copy.sources) for copy in loads) * engine.block_size
-            self._step_seconds += (
-                engine.prefill_seconds(step.start, step.end) + loaded / engine.host_rate
-            )
+            self._step_seconds += loaded / engine.host_rate
+            if not step.load:  # The time of a transfer has passed before its sequence is added.
+                self._step_seconds += engine.prefill_seconds(step.start, step.end)
             if sequence.host_tokens is None:
                 sequence.host_tokens = loaded
         self.cache.take_offloads()

@@ -16,6 +16,7 @@ from kvatlas._native import json_end
 from kvatlas.api.json_edit import JsonMember, elements, members, with_members
 from kvatlas.api.loose_types import loose_bool
 from kvatlas.api.request import BodyError
+from kvatlas.api.transfers import TRANSFER_FIELDS
 
 MAX_MEMBERS = 256
 MAX_PARTS = 50_000
@@ -26,13 +27,10 @@ Derive = Callable[[str, str | None], str]
 REFUSED_FIELDS = frozenset(
     [
         # These fields name cache or requests in another engine or store.
-        "kv_transfer_params",
+        *TRANSFER_FIELDS,
         "ec_transfer_params",
         "disaggregated_params",
         "session_params",
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
         "conversation",
         "conversation_params",
         # These fields name media or adapters in ways that the gateway does not check.

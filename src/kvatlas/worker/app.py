@@ -6,11 +6,13 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from urllib.parse import urlsplit
 
 from kvatlas.api import chat, completions, embeddings
 from kvatlas.api.route import Route
 from kvatlas.cache import FullAttention
 from kvatlas.engines import POLLED_ENGINE, REFERENCE_ENGINE
+from kvatlas.engines.transfers import PeerAddress
 from kvatlas.feeds.publisher import publishing
 from kvatlas.web.admin_auth import TokenProtectedApp
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
@@ -26,6 +28,9 @@ from kvatlas.worker.loader import LoadedModel
 from kvatlas.worker.metrics import WorkerMetrics, trtllm_registry
 from kvatlas.worker.prompts import prepare_prompts
 from kvatlas.worker.schema import bad_request, decode_fields
+from kvatlas.worker.transfers import wire
+from kvatlas.worker.transfers.connector import Connector
+from kvatlas.worker.transfers.sender import BlockSender
 
 _log = logging.getLogger(__name__)
 _PRIVATE_PATHS = ("/kv_recover", "/kv_cache_events")
@@ -41,13 +46,21 @@ class WorkerApp:
 
     max_body_bytes = 16 << 20
 
-    def __init__(self, loaded: LoadedModel, engine_loop: EngineLoop, events: _EventOutput) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        engine_loop: EngineLoop,
+        events: _EventOutput,
+        connector: Connector | None,
+    ) -> None:
         self._loaded = loaded
+        self._connector = connector
         self._engine_loop = engine_loop
-        self._metrics = WorkerMetrics(loaded)
+        self._metrics = WorkerMetrics(loaded, connector)
         self._routes = {
             **self._basic_routes(events),
             **self._event_routes(events),
+            **self._transfer_routes(),
             **self._inference_routes(),
         }
         self._paths_of_other_runner = {
@@ -90,13 +103,29 @@ class WorkerApp:
             POLLED_ENGINE.metrics.path: ("GET", lambda _: metrics_response(registry)),
         }
 
+    def _transfer_routes(self) -> _Routes:
+        connector = self._connector
+        if connector is None:
+            return {}
+        routes: _Routes = {
+            "/server_info": ("GET", lambda _: json_response(connector.server_info()))
+        }
+        if connector.config.handoff_connector is not None:
+            routes[wire.READ_PATH] = ("POST", connector.sender.read)
+            routes[wire.RELEASE_PATH] = ("POST", connector.sender.release)
+        if connector.config.peer_tier is not None:
+            routes[wire.PULL_PATH] = ("POST", connector.sender.pull)
+        return routes
+
     def _inference_routes(self) -> _Routes:
         handlers: dict[Route, _InferenceHandler]
         if self._loaded.is_embedder:
             handlers = {embeddings.ROUTE: EmbeddingHandler(self._loaded, self._engine_loop).handle}
         else:
             observe_ttft = self._metrics.time_to_first_token.observe
-            generation = GenerationHandler(self._loaded, self._engine_loop, observe_ttft)
+            generation = GenerationHandler(
+                self._loaded, self._engine_loop, observe_ttft, self._connector
+            )
             handlers = {route: partial(generation.handle, route) for route in GENERATION_ROUTES}
         return {
             route.path: (route.method, partial(_with_request_id, handler))
@@ -136,12 +165,34 @@ async def running(loaded: LoadedModel) -> AsyncIterator[str]:
         events = await _open_event_output(stack, loaded)
         engine_loop = EngineLoop(loaded.engine, events.publish if events else lambda: None)
         await stack.enter_async_context(_in_background(engine_loop))
-        app = TokenProtectedApp(
-            WorkerApp(loaded, engine_loop, events), settings.admin_auth, _PRIVATE_PATHS.__contains__
-        )
+        connector = await _open_connector(stack, loaded, engine_loop)
+        routes = WorkerApp(loaded, engine_loop, events, connector)
+        app = TokenProtectedApp(routes, settings.admin_auth, _PRIVATE_PATHS.__contains__)
         url = await stack.enter_async_context(listening(app, settings.host, settings.port))
+        if connector is not None:
+            connector.address = PeerAddress(settings.host, urlsplit(url).port or 0)
+            tier = connector.config.peer_tier
+            if tier is not None and tier.port not in (None, connector.address.port):
+                await stack.enter_async_context(listening(app, settings.host, tier.port or 0))
         _log.info("kvatlas worker serves %s on %s", ", ".join(loaded.variants), url)
         yield url
+
+
+async def _open_connector(
+    stack: contextlib.AsyncExitStack, loaded: LoadedModel, engine_loop: EngineLoop
+) -> Connector | None:
+    config = loaded.settings.transfers
+    if config is None:
+        return None
+    # These are imported here, so that a worker without transfers loads no HTTP client.
+    from kvatlas.clients.session import new_session
+    from kvatlas.worker.transfers.receiver import BlockReceiver
+
+    options = (config.handoff_connector or config).kv_connector_extra_config
+    sender = BlockSender(loaded, engine_loop, options.kv_lease_duration)
+    stack.callback(sender.close)
+    receiver = BlockReceiver(await stack.enter_async_context(new_session()), loaded.engine)
+    return Connector(config, sender, receiver, PeerAddress(loaded.settings.host, 0))
 
 
 async def _open_event_output(stack: contextlib.AsyncExitStack, loaded: LoadedModel) -> _EventOutput:

@@ -40,14 +40,44 @@ class EngineSequence(Job):
     embedding: Array | None = field(init=False, default=None)
     done: bool = field(init=False, default=False)
     failed: bool = field(init=False, default=False)
+    hands_off: bool = field(init=False, default=False)
+    snapshot: ExportedPrefix | None = field(init=False, default=None)
+    """The KV cache of all of the prompt but its last token, if the sequence hands it off."""
+    prefillers_hit: int | None = field(init=False, default=None)
+    is_pull: bool = field(init=False, default=False)
+    """The export is from a peer, and not from a prefiller."""
 
     def __post_init__(self) -> None:
         self.tokens = array("I", bytes(self.prompt))
         if self.export is not None:
-            prefix = self.export.prefix
-            if len(prefix) >= len(self.prompt) or prefix != self.prompt.pieces(len(prefix))[0]:
-                raise ValueError("the export is not of a prefix of this prompt, under its scope")
-            self.loadable = len(prefix)
+            self.load(self.export)
+
+    def load(self, export: ExportedPrefix) -> None:
+        """Have the engine load a prefix. Raise ValueError unless it is one of this prompt."""
+        prefix = export.prefix
+        if len(prefix) >= len(self.prompt) or prefix != self.first_tokens(len(prefix)):
+            raise ValueError("the export is not of a prefix of this prompt, under its scope")
+        self.export = export
+        self.loadable = len(prefix)
+
+    def keep_for_handoff(self) -> None:
+        """Have the engine take a `snapshot`, and keep the sequence's pages until `unpin`."""
+        self.hands_off = True
+        self.stop_at = len(self.prompt) - 1
+
+    def first_tokens(self, count: int) -> Prompt:
+        return self.prompt.pieces(count)[0] if count else Prompt([], self.prompt.scope)
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.sampler is not None and self.sampler.params.prompt_logprobs is not None
+
+    @property
+    def reported_hit(self) -> int:
+        """The `cached_tokens` of the answer, which follow vLLM's rules after a transfer."""
+        if self.prefillers_hit is not None:
+            return self.prefillers_hit
+        return max(self.cached_tokens or 0, self.loadable)
 
     @property
     def generated(self) -> int:
@@ -69,6 +99,9 @@ class TokenCounters:
     prompt: int = 0
     queried: int = 0
     hit: int = 0
+    loaded: int = 0
+    pulled: int = 0
+    """The part of `loaded` that came from peers."""
     generated: int = 0
 
 
@@ -86,9 +119,11 @@ class EngineCore:
         self.cache = cache
         self.scheduler = Scheduler[EngineSequence](cache, max_num_batched_tokens, max_num_seqs)
         self.token_counters = TokenCounters()
-        self._tensors = KvTensors(model, cache.groups)
+        self.tensors = KvTensors(model, cache.groups)
         self._counted: set[EngineSequence] = set()
         """The sequences whose prompts have been counted, so that a preemption counts none twice."""
+        self.pinned: set[EngineSequence] = set()
+        """The sequences that have ended, but keep their pages for a decoder."""
         self._in_flight: set[EngineSequence] = set()
         """The sequences of the batch that has been planned, but not committed."""
 
@@ -103,8 +138,16 @@ class EngineCore:
         """End a sequence. If it is in the running batch, `commit` removes it."""
         if not sequence.done:
             sequence.done = True
+            sequence.hands_off = False
             if sequence not in self._in_flight:
                 self._remove(sequence)
+
+    def unpin(self, sequence: EngineSequence) -> None:
+        """Free the pages that a sequence has kept for a decoder, if it has."""
+        if sequence in self.pinned:
+            assert sequence.lease is not None
+            self.pinned.remove(sequence)
+            sequence.lease.close()
 
     def step(self) -> None:
         """Plan, compute and commit one batch in the calling thread."""
@@ -121,6 +164,9 @@ class EngineCore:
             if sequence.reuse:
                 self.token_counters.queried += len(sequence.prompt)
             self.token_counters.hit += sequence.cached_tokens or 0
+            loaded = max(sequence.loadable - (sequence.cached_tokens or 0), 0)
+            self.token_counters.loaded += loaded
+            self.token_counters.pulled += loaded if sequence.is_pull else 0
         return ScheduledBatch(self.cache.take_offloads(), steps)
 
     def compute(self, batch: ScheduledBatch) -> dict[EngineSequence, int | None]:
@@ -128,11 +174,14 @@ class EngineCore:
 
         A sequence that is still in its prefill is left out, and an embedded one maps to None.
         """
-        tensors = self._tensors
+        tensors = self.tensors
         tensors.copy(batch.offloads)
         inputs = {}
         for sequence, step in batch.steps:
             tensors.copy(step.copies)
+            if sequence.hands_off and step.start == sequence.stop_at:
+                prefix = sequence.first_tokens(step.start)
+                sequence.snapshot = ExportedPrefix(prefix, tensors.read(step))
             if step.load:
                 assert sequence.export is not None
                 tensors.load(step, sequence.export, self.cache.groups)
@@ -182,8 +231,8 @@ class EngineCore:
             step = lease.plan(1) if lease.cached_tokens == len(prefix) else None
             if step is None:
                 return None
-            self._tensors.copy([*self.cache.take_offloads(), *step.copies])
-            return ExportedPrefix(prefix, self._tensors.read(step))
+            self.tensors.copy([*self.cache.take_offloads(), *step.copies])
+            return ExportedPrefix(prefix, self.tensors.read(step))
 
     def _score_prompt(self, sequence: EngineSequence, step: Step, hidden: Array) -> None:
         """Record the logprobs of the prompt tokens that a step predicts, if they are wanted."""
@@ -233,4 +282,8 @@ class EngineCore:
 
     def _remove(self, sequence: EngineSequence) -> None:
         self._counted.discard(sequence)
-        self.scheduler.remove(sequence)
+        if sequence.hands_off and not sequence.failed:
+            self.scheduler.running.remove(sequence)
+            self.pinned.add(sequence)
+        else:
+            self.scheduler.remove(sequence)

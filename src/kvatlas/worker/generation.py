@@ -1,14 +1,16 @@
 """Serves the completions and chat routes, streamed or not."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 
 import msgspec
 
 from kvatlas.api import chat, completions
 from kvatlas.api.route import Route
+from kvatlas.api.transfer_params import PARAMS, TransferParams
 from kvatlas.web.http import HttpError, Request, Response, Write, json_response
 from kvatlas.web.openai import error_body
 from kvatlas.worker.choices import ChoiceOutput
@@ -30,7 +32,9 @@ from kvatlas.worker.schema import (
     CompletionParams,
     bad_request,
     decode_params,
+    decode_transfer_params,
 )
+from kvatlas.worker.transfers.connector import Connector
 
 _Params = CompletionParams | ChatParams
 
@@ -43,20 +47,39 @@ GENERATION_ROUTES: dict[Route, type[_Params]] = {
 _DEFAULT_COMPLETION_TOKENS = 16
 _MAX_PROMPT_TOKENS = 1 << 24
 _MAX_LOGIT_BIAS = 100
+_DONE = b"data: [DONE]\n\n"
 
 
 class GenerationHandler:
     """Runs one sequence for each choice of a request, and sends their output to the client."""
 
     def __init__(
-        self, loaded: LoadedModel, engine_loop: EngineLoop, observe_ttft: Callable[[float], None]
+        self,
+        loaded: LoadedModel,
+        engine_loop: EngineLoop,
+        observe_ttft: Callable[[float], None],
+        connector: Connector | None,
     ) -> None:
         """`observe_ttft` is called with each request's time to its first token, in seconds."""
         self._loaded = loaded
         self._engine_loop = engine_loop
         self._observe_ttft = observe_ttft
+        self._connector = connector
 
     async def handle(self, route: Route, request: Request, request_id: str) -> Response | None:
+        connector = self._connector
+        transfer = None if connector is None else decode_transfer_params(request.body)
+        try:
+            return await self._generate(route, request, request_id, transfer)
+        except HttpError:
+            # As in vLLM, a second leg that is rejected frees its prefiller.
+            if connector is not None and transfer is not None and connector.is_second_leg(transfer):
+                await connector.receiver.release(transfer)
+            raise
+
+    async def _generate(
+        self, route: Route, request: Request, request_id: str, transfer: TransferParams | None
+    ) -> Response | None:
         arrived = time.monotonic()
         params: _Params = decode_params(request.body, GENERATION_ROUTES[route])
         if feature := params.unsupported_feature():
@@ -65,18 +88,31 @@ class GenerationHandler:
         prepared = await self._prepare_prompts(route, request.body, params.n or 1, max_tokens)
         updated: asyncio.Queue[ChoiceOutput] = asyncio.Queue()
         choices = self._make_choices(prepared, params, max_tokens, updated)
+        sequences = [choice.sequence for choice in choices]
+
+        headers = [("x-request-id", request_id)]
+        stream_headers = [*headers, ("content-type", "text/event-stream")]
+        if self._connector is not None and transfer is not None:
+            try:
+                await self._connector.prepare(transfer, prepared.model_name, sequences)
+            except HttpError as error:
+                if error.status < 500 or not params.stream:
+                    raise
+                # vLLM has sent a stream's status by the time that it finds a load to have failed.
+                request.start_stream(200, stream_headers).end(_sse_event(error_body(error)) + _DONE)
+                return None
 
         builder = ResponseBuilder(params, self._loaded.tokenizer)
         common = builder.common_fields(request_id, prepared.model_name, int(time.time()))
-        headers = [("x-request-id", request_id)]
-        with self._engine_loop.running([choice.sequence for choice in choices]):
+        with self._running(sequences, request) as handoff_fields:
             updates = self._updates(len(choices), updated, arrived, stream=bool(params.stream))
             if params.stream:
-                write = request.start_stream(200, [*headers, ("content-type", "text/event-stream")])
-                await _send_stream(write, common, _stream_chunks(updates, choices, builder, params))
+                chunks = _stream_chunks(updates, choices, builder, params, handoff_fields)
+                await _send_stream(request.start_stream(200, stream_headers), common, chunks)
                 return None
             async for _ in updates:
                 pass
+            common |= handoff_fields()
         body = {
             **common,
             "choices": [builder.choice(choice, choice.take_delta()) for choice in choices],
@@ -85,6 +121,31 @@ class GenerationHandler:
         if isinstance(params, ChatParams):
             body.update(builder.prompt_fields(choices[0]))
         return json_response(body, 200, headers)
+
+    @contextlib.contextmanager
+    def _running(
+        self, sequences: list[EngineSequence], request: Request
+    ) -> Iterator[Callable[[], Json]]:
+        """Run the sequences, and yield the function that gives a finished first leg's fields.
+
+        A first leg whose fields nobody has asked for is freed at the end.
+        """
+        sequence = sequences[0]
+        is_offered = False
+
+        def handoff_fields() -> Json:
+            nonlocal is_offered
+            if self._connector is None or not (sequence.hands_off and sequence.done):
+                return {}
+            is_offered = True
+            return {PARAMS: self._connector.offer(sequence, request)}
+
+        try:
+            with self._engine_loop.running(sequences):
+                yield handoff_fields
+        finally:
+            if sequence.hands_off and not is_offered:
+                self._engine_loop.unpin(sequence)
 
     async def _prepare_prompts(
         self, route: Route, body: bytes, samples: int, max_tokens: int | None
@@ -166,7 +227,7 @@ async def _send_stream(write: Write, common: Json, chunks: AsyncIterator[Json]) 
             await write(_sse_event({**common, **chunk}))
     except HttpError as error:
         await write(_sse_event(error_body(error)))
-    await write(b"data: [DONE]\n\n")
+    await write(_DONE)
 
 
 async def _stream_chunks(
@@ -174,10 +235,11 @@ async def _stream_chunks(
     choices: list[ChoiceOutput],
     builder: ResponseBuilder,
     params: _Params,
+    handoff_fields: Callable[[], Json],
 ) -> AsyncIterator[Json]:
     needs_role_chunks = isinstance(params, ChatParams)
     async for choice in updates:
-        chunk = {"choices": [builder.choice(choice, choice.take_delta())]}
+        chunk = {"choices": [builder.choice(choice, choice.take_delta())], **handoff_fields()}
         if needs_role_chunks:
             # These wait for the first token, because routers take any chunk as the end of prefill.
             needs_role_chunks = False
@@ -261,7 +323,7 @@ def _usage(choices: list[ChoiceOutput], params: _Params) -> Json:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": one_per_prompt[-1].cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": one_per_prompt[-1].reported_hit},
     }
 
 

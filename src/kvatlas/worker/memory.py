@@ -120,6 +120,11 @@ class KvTensors:
             self.device.append(tiers[0])
             self._by_page.append([np.moveaxis(tier, page_axis, 0) for tier in tiers])
 
+    @property
+    def page_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of one page or slot of each group."""
+        return [tiers[0].shape[1:] for tiers in self._by_page]
+
     def copy(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
             tiers = self._by_page[copy.group]

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, inspect
 
 from kvatlas.api.loose_types import loose_bool, loose_int
+from kvatlas.api.transfer_params import PARAMS, TransferParams, read_transfer_params
 from kvatlas.web.http import HttpError
 
 MAX_CHOICES = 128
@@ -32,7 +33,7 @@ def bad_request(message: str, code: str = "invalid_request") -> HttpError:
 
 def decode_fields(body: bytes) -> dict[str, Raw]:
     """Split a body into its fields without decoding their values, or raise HttpError."""
-    return _decode_json(body, dict[str, Raw])
+    return decode_json(body, dict[str, Raw])
 
 
 def decode_params(body: bytes, params_type: type[_Params]) -> _Params:
@@ -40,7 +41,7 @@ def decode_params(body: bytes, params_type: type[_Params]) -> _Params:
     field_types = _field_types(params_type)
     try:
         fields = {
-            name: _coerce(_decode_json(value, object), field_types[name], name)
+            name: _coerce(decode_json(value, object), field_types[name], name)
             for name, value in decode_fields(body).items()
             if name in field_types
         }
@@ -49,7 +50,16 @@ def decode_params(body: bytes, params_type: type[_Params]) -> _Params:
         raise bad_request(str(error)) from None
 
 
-def _decode_json(data: bytes | Raw, expected: type[_T]) -> _T:
+def decode_transfer_params(body: bytes) -> TransferParams | None:
+    """Return a request's `kv_transfer_params` if it has any, or raise HttpError."""
+    value = decode_json(decode_fields(body).get(PARAMS, b"null"), object)
+    try:
+        return None if value is None else read_transfer_params(value)
+    except ValueError as error:
+        raise bad_request(str(error)) from None
+
+
+def decode_json(data: bytes | Raw, expected: type[_T]) -> _T:
     try:
         return msgspec.json.decode(data, type=expected)
     except msgspec.ValidationError as error:

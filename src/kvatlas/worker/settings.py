@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from kvatlas.engines.vllm_transfers import ConnectorConfig
 from kvatlas.events.trtllm_encoder import HashAlgorithm
 from kvatlas.feeds.publisher import EventsConfig
 from kvatlas.tokenization.template import ChatTemplate
@@ -54,6 +55,7 @@ class WorkerSettings:
     """This protects the routes that hand out KV events."""
     trtllm_events: HashAlgorithm | None = None
     """If this is set, the worker queues TensorRT-LLM's events with these hashes, and not vLLM's."""
+    transfers: ConnectorConfig | None = None
 
     @property
     def has_events(self) -> bool:

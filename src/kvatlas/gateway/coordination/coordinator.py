@@ -1,6 +1,7 @@
 """The coordinator, which admits requests, chooses their workers, and learns from their answers."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass
 
@@ -18,10 +19,12 @@ from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.coordination.interface import (
     Assignment,
     Ending,
+    LeaseState,
     RequestNeeds,
     StoredResponse,
 )
 from kvatlas.gateway.coordination.response_holders import ResponseHolders
+from kvatlas.gateway.coordination.transfers import TrackedTransfer
 from kvatlas.gateway.errors import rejected
 from kvatlas.gateway.observability.record import FailedAttempt, RequestRecord
 from kvatlas.gateway.observability.recorder import Recorder
@@ -69,6 +72,8 @@ class TrackedRequest:
     _decision: Decision | None = None
     """The router's last decision. A request about a stored response never has one."""
     _is_reserved = False
+    _transfer: TrackedTransfer | None = None
+    """The current attempt's transfer, while that attempt is reserved."""
 
     def __init__(
         self, coordinator: Coordinator, number: int, route: Route, record: RequestRecord
@@ -114,12 +119,14 @@ class TrackedRequest:
                 busy,
                 is_pinned,
                 needs.shows_first_token,
+                restriction.handoff_targets,
+                restriction.pull_targets,
             )
             decision = coordinator.router.decide(request, time.monotonic())
             if isinstance(decision, Rejection):
                 return decision
             worker = coordinator.fleet.workers[decision.target.worker]
-            if coordinator.eligibility.still_allows(restriction, worker):
+            if coordinator.eligibility.still_allows(restriction, decision):
                 return self._assign(decision, worker, needs.pools.index(pools[decision.variant]))
             coordinator.router.release(self._number, time.monotonic())
 
@@ -136,11 +143,7 @@ class TrackedRequest:
         self._coordinator.router.first_token(self._number, time.monotonic())
 
     async def check_worker(self) -> str | None:
-        worker = self._worker
-        problem = None if worker.has_left else await worker.health.after_error()
-        if problem is not None:
-            worker.mark_down(problem)
-        return problem
+        return await self._worker.check_after_error()
 
     def unanswered(self, fault: UpstreamFault, message: str) -> None:
         self._release()
@@ -149,10 +152,7 @@ class TrackedRequest:
         if self._decision is not None:
             self.retrying(message)
             self._coordinator.recorder.metrics.count_worker_failure(self._worker.url)
-        if fault is UpstreamFault.READ_TIMEOUT:
-            self._worker.health.after_timeout()
-        elif fault is UpstreamFault.CONNECT_FAILED:
-            self._worker.mark_down(message)
+        self._worker.after_unanswered(fault, message)
 
     def served(self, usage: TokenUsage | None) -> None:
         coordinator = self._coordinator
@@ -165,6 +165,9 @@ class TrackedRequest:
         may_omit_miss = worker.info.omits_zero_hits and self._route.kind == "generate"
         if usage is not None and may_omit_miss and not self._assignment.predicted_tokens:
             usage = usage._replace(cached_tokens=usage.cached_tokens or 0)
+        if self._transfer is not None:
+            self._transfer.served(usage)
+            self._transfer = None
         explanation = coordinator.router.finish(self._number, usage, time.monotonic())
         prompts = self._needs.pools[self._assignment.pool].tokenized.prompts
         coordinator.recorder.served(self._record, worker.url, explanation, usage, prompts)
@@ -195,6 +198,42 @@ class TrackedRequest:
             if name == self._decision.target.name:
                 await subscription.catch_up()
 
+    # A front's checks run beside its request, so these calls may come after the attempt's end.
+
+    async def prefilled(self, usage: TokenUsage | None) -> float:
+        if self._transfer is None:
+            return -math.inf
+        self._record.prefill_seconds = self._record.elapsed()
+        return self._transfer.prefilled(usage)
+
+    def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:
+        if self._transfer is not None and fault is not UpstreamFault.EXHAUSTED:
+            self._coordinator.recorder.metrics.count_worker_failure(self._transfer.source.url)
+            self._transfer.source.after_unanswered(fault, message)
+
+    async def check_prefiller(self) -> None:
+        if self._transfer is not None:
+            self._transfer.source.progress.request_failed()
+            await self._transfer.source.check_after_error()
+
+    async def check_prefiller_parameters(self) -> None:
+        if self._transfer is not None:
+            await self._transfer.check_prefiller_parameters(self._route)
+
+    async def lease_state(self, ends_at: float) -> LeaseState:
+        if self._transfer is None:
+            return LeaseState.PINNED
+        return await self._transfer.lease_state(ends_at)
+
+    def transfer_failed(self) -> None:
+        if self._transfer is not None:
+            self._coordinator.router.transfer_failed(self._number, time.monotonic())
+
+    def transfer_dropped(self, reason: str) -> None:
+        if self._transfer is not None:
+            self._coordinator.recorder.transfer_dropped(self._record, reason)
+        self._release()
+
     def close(self, ending: Ending) -> None:
         status, error, is_cancelled = ending
         self._release(client_gave_up=is_cancelled and error is None)
@@ -219,7 +258,13 @@ class TrackedRequest:
         self._worker = worker
         self._pool = pool
         self._coordinator.recorder.decided(self._record, decision, pool.display_name, tokenized)
-        if self._route.uses_cache:
+        transfer = None
+        if decision.transfer is not None:
+            source = self._coordinator.fleet.workers[decision.transfer.source.worker]
+            router = self._coordinator.router
+            transfer = TrackedTransfer(router, self._number, decision.transfer, source, worker)
+        self._transfer = transfer
+        if self._route.uses_cache and not (transfer and transfer.is_on_first_leg):
             worker.progress.request_sent(self._number)
         rank = decision.target.rank
         rank_header = worker.rank_header.value_for(rank if self._route.kind == "generate" else None)
@@ -231,6 +276,7 @@ class TrackedRequest:
             rank,
             rank_header,
             worker.subscriptions.are_polled,
+            None if transfer is None else transfer.order,
         )
         return self._assignment
 
@@ -240,3 +286,7 @@ class TrackedRequest:
             self._is_reserved = False
             self._coordinator.router.release(self._number, time.monotonic())
             self._worker.progress.request_ended(self._number, client_gave_up=client_gave_up)
+            if self._transfer is not None:
+                source = self._transfer.source
+                source.progress.request_ended(self._number, client_gave_up=client_gave_up)
+                self._transfer = None

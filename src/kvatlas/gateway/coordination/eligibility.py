@@ -17,12 +17,15 @@ from kvatlas.api.route import Route
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.fleet.models import ModelPool
 from kvatlas.fleet.worker import Worker
-from kvatlas.gateway.canaries import Canaries, RequiredProbe, required_probes
+from kvatlas.gateway.canaries import Canaries, RequiredProbe, required_probes, through_transfer
 from kvatlas.gateway.coordination.interface import RequestNeeds
 from kvatlas.gateway.coordination.response_holders import ResponseHolder, ResponseHolders
+from kvatlas.routing.types import Decision, TokenizedRequest, TransferKind
 from kvatlas.web.http import HttpError
 
 _SHARING_SECONDS = 1.0
+
+_Probes = dict[Worker, list[RequiredProbe]]
 
 
 class Restriction(NamedTuple):
@@ -31,6 +34,10 @@ class Restriction(NamedTuple):
     needs_stored_state: bool = False
     probes: Mapping[Worker, list[RequiredProbe]] = {}
     """The canaries that each allowed worker must have passed."""
+    handoff_targets: frozenset[str] | None = None
+    pull_targets: frozenset[str] | None = None
+    """These two are the targets that may take part in each kind of transfer, or None if all may."""
+    transfer_probes: Mapping[TransferKind, _Probes] = {}
 
 
 _UNRESTRICTED = Restriction()
@@ -65,7 +72,15 @@ class Eligibility:
         if time.monotonic() >= self._shared_until:
             self._shared_until = time.monotonic() + _SHARING_SECONDS
             self._shared.clear()
-        pools = [(one.tokenized.pool, one.may_be_split) for one in needs.pools]
+        pools = [
+            (
+                one.tokenized.pool,
+                one.may_be_split,
+                one.tokenized.may_hand_off,
+                one.tokenized.may_pull,
+            )
+            for one in needs.pools
+        ]
         key = (route.path, needs.features, needs.wanted_rank, *pools)
         if key in self._shared:
             return self._shared[key]
@@ -74,12 +89,18 @@ class Eligibility:
             self._pending[key].add_done_callback(partial(self._share, key))
         return await asyncio.shield(self._pending[key])
 
-    def still_allows(self, restriction: Restriction, worker: Worker) -> bool:
-        """Tell whether a worker's canaries hold now. If not, restrictions are worked out anew."""
-        probes = restriction.probes.get(worker)
+    def still_allows(self, restriction: Restriction, decision: Decision) -> bool:
+        """Tell whether the canaries for a decision hold now. If not, they are looked at anew."""
         if self._canaries is None or restriction.allowed_targets is None:
             return True
-        if probes is not None and self._canaries.trusts(worker, probes):
+        worker = self._fleet.workers[decision.target.worker]
+        needed = [(worker, restriction.probes.get(worker))]
+        if decision.transfer is not None:
+            probes = restriction.transfer_probes[decision.transfer.kind]
+            source = self._fleet.workers[decision.transfer.source.worker]
+            needed += [(one, probes.get(one)) for one in (worker, source)]
+        trusts = self._canaries.trusts
+        if all(canaries is not None and trusts(one, canaries) for one, canaries in needed):
             return True
         self._shared.clear()
         return False
@@ -96,7 +117,8 @@ class Eligibility:
         failed: Container[str],
         holder: ResponseHolder | None,
     ) -> Restriction:
-        probes: dict[Worker, list[RequiredProbe]] = {}
+        probes: _Probes = {}
+        transfer_probes: dict[TransferKind, _Probes] = {kind: {} for kind in TransferKind}
         serves_holder = False
         for pool_needs in needs.pools:
             pool = self._fleet.models.by_id(pool_needs.tokenized.pool)
@@ -114,16 +136,51 @@ class Eligibility:
                 )
             wanted = self._wanted_workers(pool, holder)
             probes.update({worker: needed for worker in wanted if worker.url not in failed})
+            if needed and pool.senders and holder is None:
+                workers = [self._fleet.workers[one.url] for one in pool.workers_up]
+                _add_transfer_probes(transfer_probes, workers, pool_needs.tokenized, needed)
         if holder is not None and not serves_holder:
             message = "the worker that holds the previous response does not serve this model"
             raise HttpError(400, message, "model_not_found")
         workers = list(probes)
+        if self._canaries is not None and any(transfer_probes.values()):
+            return await self._with_transfers(needs, probes, transfer_probes)
         if self._canaries is not None and probes:
             workers = await self._canaries.trusted_workers(probes)
+        no_transfers = None if self._canaries is None else frozenset[str]()
         if holder is not None:
-            return Restriction(frozenset([holder.target] if workers else []), True, probes)
-        names = (name for worker in workers for name in _targets_of(worker, needs.wanted_rank))
-        return Restriction(frozenset(names), False, probes)
+            return Restriction(
+                frozenset([holder.target] if workers else []),
+                True,
+                probes,
+                frozenset(),
+                frozenset(),
+            )
+        names = _targets_of(workers, needs.wanted_rank)
+        return Restriction(names, False, probes, no_transfers, no_transfers)
+
+    async def _with_transfers(
+        self, needs: RequestNeeds, probes: _Probes, transfer_probes: dict[TransferKind, _Probes]
+    ) -> Restriction:
+        """Return the restriction of a tenant's request in a fleet that has transfers."""
+        canaries = self._canaries
+        assert canaries is not None
+        for worker in probes:
+            if not worker.abilities.serves_alone:  # It can be tested only through a handoff.
+                probes[worker] = transfer_probes[TransferKind.PREFILL].get(worker, probes[worker])
+        generators = {one: probes[one] for one in probes if one.abilities.generates}
+        workers = await canaries.trusted_workers(generators or probes) if probes else []
+        for_handoffs = await canaries.trusted_for_transfers(transfer_probes[TransferKind.PREFILL])
+        for_pulls = await canaries.trusted_for_transfers(transfer_probes[TransferKind.PULL])
+        workers += [one for one in for_handoffs if one in probes and not one.abilities.generates]
+        return Restriction(
+            _targets_of(workers, needs.wanted_rank),
+            False,
+            probes,
+            _targets_of(for_handoffs, None),
+            _targets_of(for_pulls, None),
+            transfer_probes,
+        )
 
     def _wanted_workers(self, pool: ModelPool, holder: ResponseHolder | None) -> list[Worker]:
         if holder is not None:
@@ -132,7 +189,27 @@ class Eligibility:
         return [worker for worker in workers if not worker.is_cordoned]
 
 
-def _targets_of(worker: Worker, wanted_rank: str | None) -> list[str]:
-    """Return the wanted rank, or all of the worker's ranks if it has no such rank."""
-    targets = worker.target_names()
-    return [name for name, rank in targets.items() if str(rank) == wanted_rank] or list(targets)
+def _add_transfer_probes(
+    by_kind: dict[TransferKind, _Probes],
+    workers: list[Worker],
+    request: TokenizedRequest,
+    plain: list[RequiredProbe],
+) -> None:
+    """Add the canaries that each of a pool's workers needs before it takes part in a transfer."""
+    for worker in workers:
+        abilities = worker.abilities
+        alone = plain if abilities.serves_alone else []
+        if request.may_hand_off and (abilities.hands_off or abilities.takes_handoffs):
+            handoff = through_transfer(plain, TransferKind.PREFILL)
+            by_kind[TransferKind.PREFILL][worker] = alone + handoff
+        if request.may_pull and abilities.pulls:
+            by_kind[TransferKind.PULL][worker] = alone + through_transfer(plain, TransferKind.PULL)
+
+
+def _targets_of(workers: list[Worker], wanted_rank: str | None) -> frozenset[str]:
+    """Return each worker's wanted rank, or all of its ranks if it has no such rank."""
+    names: list[str] = []
+    for worker in workers:
+        targets = worker.target_names()
+        names += [name for name, rank in targets.items() if str(rank) == wanted_rank] or targets
+    return frozenset(names)

@@ -58,4 +58,6 @@ def _state_of(worker: Worker) -> WorkerState:
         worker.base_model,
         worker.is_up,
         worker.has_left,
+        worker.transfers,
+        worker.abilities,
     )

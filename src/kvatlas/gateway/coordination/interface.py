@@ -6,6 +6,7 @@ socket, so every argument and result here is a plain value.
 """
 
 from collections import Counter
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -14,10 +15,11 @@ from kvatlas.api.usage import TokenUsage
 from kvatlas.clients.upstream import UpstreamFault
 from kvatlas.engines.adapter import EngineInfo
 from kvatlas.engines.models import ServedModel
+from kvatlas.engines.transfers import TransferSetup
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.traffic import Carrier
 from kvatlas.routing.admission import TenantLimits
-from kvatlas.routing.types import Rejection, TokenizedRequest
+from kvatlas.routing.types import Abilities, Rejection, TokenizedRequest, TransferKind
 from kvatlas.tenants.isolation import RequestFeatures
 
 
@@ -50,6 +52,25 @@ class RequestNeeds(Struct):
     previous_response: StoredResponse | None
 
 
+class TransferOrder(Struct):
+    """The worker from which the worker of an attempt gets blocks."""
+
+    kind: TransferKind
+    source: str
+    """The URL of the prefiller or the peer."""
+    rank: int | None
+    rank_header: str | None
+
+
+class LeaseState(Enum):
+    """What is known of the blocks that a prefiller has pinned for a decoder."""
+
+    PINNED = auto()
+    READ = auto()
+    ENDED = auto()
+    """The prefiller has given up some handoff's blocks unread, and they may be these."""
+
+
 class Assignment(Struct):
     """The worker to which an attempt goes."""
 
@@ -63,6 +84,7 @@ class Assignment(Struct):
     """The value that steers the request to that rank, or None if the engine chooses."""
     has_polled_events: bool = False
     """The worker does not push its events, so `catch_up_on_events` follows its answer."""
+    transfer: TransferOrder | None = None
 
 
 class Ending(NamedTuple):
@@ -121,6 +143,29 @@ class RequestHandle(Protocol):
     async def catch_up_on_events(self) -> None:
         """Fetch the last worker's events now, before the client can send its next turn."""
 
+    # The methods from here to `close` are for an attempt with a transfer.
+
+    async def prefilled(self, usage: TokenUsage | None) -> float:
+        """End the first leg. Return the earliest monotonic time at which it can have ended."""
+
+    def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:
+        """Note that the first leg got no answer."""
+
+    async def check_prefiller(self) -> None:
+        """Check the prefiller's health after an error answer."""
+
+    async def check_prefiller_parameters(self) -> None:
+        """Test a prefiller that has returned no parameters, and stop using it if it fails."""
+
+    async def lease_state(self, ends_at: float) -> LeaseState:
+        """Tell what has become of the blocks whose lease may end at this monotonic time."""
+
+    def transfer_failed(self) -> None:
+        """Count a failure against both workers, so that they get fewer transfers."""
+
+    def transfer_dropped(self, reason: str) -> None:
+        """End an attempt whose transfer has not worked."""
+
     def close(self, ending: Ending) -> None:
         """Release all that the request holds, and record it."""
 
@@ -148,6 +193,8 @@ class WorkerState(NamedTuple):
     base_model: ServedModel | None
     is_up: bool
     has_left: bool
+    transfers: TransferSetup
+    abilities: Abilities
 
 
 class TokenizerStatus(NamedTuple):

@@ -119,6 +119,7 @@ function drawWorkers(workers) {
       return one.cordoned ? styled("dim", "cordoned") : styled("good", "up");
     },
     Engine: (one) => (one.models.length ? one.engine : null),
+    Role: (one) => (one.transfer_problem ? styled("warn", one.role) : one.role),
     Models: (one) => one.models.join(", "),
     View: viewCell,
     "#Blocks": (one) => formatCount(one.listeners.reduce((sum, { blocks }) => sum + blocks, 0)),
@@ -139,11 +140,38 @@ function drawTenants(tenants) {
   }, tenants.sort((a, b) => b.requests - a.requests));
 }
 
+// Return sentences about the legs of a request whose blocks came from another worker.
+function legNotes({ worker, prefill_worker, prefill_seconds, pulled_from, transferred_tokens }) {
+  const moved = `${formatCount(transferred_tokens)} tokens`;
+  if (pulled_from) return [`${worker} pulled ${moved} from ${pulled_from}.`];
+  if (!prefill_worker) return [];
+  return [`Prefill on ${prefill_worker}, until ${formatDuration(prefill_seconds)}. Decode on ${worker}, which fetched ${moved}.`];
+}
+
+// Return the table of the ways that were weighed for a request, in a fleet that has transfers.
+function estimateTables({ estimates, prefill_worker, pulled_from }) {
+  if (!estimates.length) return [];
+  const taken = prefill_worker ? "prefill" : pulled_from ? "pull" : null;
+  return [fillTable(element("table"), {
+    Way: (one) => ({ prefill: "remote prefill", pull: "pull" })[one.transfer] ?? "compute locally",
+    Worker: (one) => one.worker,
+    "Blocks from": (one) => one.source,
+    "#Delay": (one) => formatDuration(one.seconds),
+    "#Cost": (one) => formatCount(Math.round(one.cost)),
+  }, estimates, { rows: (row, one) => [Object.assign(row, { className: one.transfer === taken ? "chosen" : "" })] })];
+}
+
+function workerCell({ worker, prefill_worker, pulled_from }) {
+  if (!prefill_worker && !pulled_from) return worker;
+  return styled("", worker, styled("dim", prefill_worker ? `, prefilled on ${prefill_worker}` : `, pulled from ${pulled_from}`));
+}
+
 // Return the row that shows a request's attempts, its missed tokens and the workers' scores.
 function detailsRow(record) {
   const notes = [
     `${record.request_id}: ${record.route}, ${record.model ?? "not routed"}`,
     ...record.failed_attempts.map((one) => `Tried ${one.worker}: ${one.outcome}`),
+    ...legNotes(record),
     ...Object.entries(record.missed_tokens).map(([cause, n]) => `${formatCount(n)} tokens: ${causeMeanings[cause]}`),
   ];
   const scores = fillTable(element("table"), {
@@ -156,9 +184,9 @@ function detailsRow(record) {
     "#Cost": (one) => one.cost?.toLocaleString("en", { maximumFractionDigits: 1 }) ?? "busy",
   }, [...record.scores].sort((a, b) => (a.cost ?? Number.MAX_VALUE) - (b.cost ?? Number.MAX_VALUE)), {
     empty: "No worker was chosen.",
-    rows: (row, one) => [Object.assign(row, { className: one.worker === record.worker ? "chosen" : "" })],
+    rows: (row, one) => [Object.assign(row, { className: one.worker === (record.prefill_worker ?? record.worker) ? "chosen" : "" })],
   });
-  return fullWidthRow("details", 10, ...notes.map((note) => element("p", {}, note)), scores);
+  return fullWidthRow("details", 10, ...notes.map((note) => element("p", {}, note)), scores, ...estimateTables(record));
 }
 
 function outcomeCell({ status, error, cause, cached_tokens }) {
@@ -180,7 +208,7 @@ function drawDecisions(records) {
     Time: (one) => formatTime(one.time),
     Request: (one) => element("button", { onclick: () => toggle(one), ariaExpanded: openRecords.has(key(one)) }, one.request_id),
     Tenant: (one) => one.tenant,
-    Worker: (one) => one.worker,
+    Worker: workerCell,
     "#Prompt": (one) => formatCount(one.prompt_tokens),
     "#Best": (one) => formatCount(one.best_tokens),
     "#Predicted": (one) => formatCount(one.predicted_tokens),

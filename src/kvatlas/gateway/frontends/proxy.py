@@ -18,6 +18,7 @@ from kvatlas.gateway.pipeline import Forward, Pipeline, RequestContext
 from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.retries import BUSY_STATUSES
 from kvatlas.gateway.stored_responses import RESPONSE_ID
+from kvatlas.gateway.transfers.attempt import TransferError
 from kvatlas.web.http import (
     Answer,
     HttpError,
@@ -114,9 +115,16 @@ async def _try_workers(context: RequestContext, request: Request) -> Response | 
     response = None
     while forward := await context.next_attempt():
         try:
-            response = await _attempt(context, forward, request)
+            if forward.transfer is None:
+                response = await _attempt(context, forward, request)
+            else:
+                async with forward.transfer.guarding():
+                    response = await _attempt(context, forward, request)
         except UpstreamError as error:
             context.on_failure(error)
+            continue
+        except TransferError as error:
+            context.on_failed_transfer(error)
             continue
         if not await context.end_attempt():
             return response
@@ -131,7 +139,7 @@ async def _try_workers(context: RequestContext, request: Request) -> Response | 
 async def _attempt(context: RequestContext, forward: Forward, request: Request) -> Response | None:
     """Send a request to one worker, and return its answer, or None once a stream is delivered.
 
-    UpstreamError is raised only while the client has been sent nothing.
+    UpstreamError and TransferError are raised only while the client has been sent nothing.
     """
     with await forward.worker.connections.send(
         forward.method, forward.path_and_query, forward.headers, forward.body
@@ -141,11 +149,17 @@ async def _attempt(context: RequestContext, forward: Forward, request: Request) 
             first_bytes = b""
             while not first_bytes and (chunk := await upstream.read_some()):
                 first_bytes = reader.on_chunk(chunk)
+            while (
+                forward.transfer and reader.awaits_token and (chunk := await upstream.read_some())
+            ):
+                first_bytes += reader.on_chunk(chunk)
         else:
             first_bytes = await upstream.read()
             reader.on_body(first_bytes)
         if reader.is_error:
             await context.check_worker()
+        if forward.transfer is not None:
+            await forward.transfer.confirm(reader)
         if reader.opens_as_busy:  # The stream is held back whole, so that another worker is tried.
             first_bytes += reader.on_last_chunk(await upstream.read())
         if reader.opens_as_busy or not reader.is_stream:

@@ -5,14 +5,16 @@ from datetime import UTC, datetime
 
 from kvatlas.gateway.observability.record import CLIENT_LEFT, RequestRecord
 from kvatlas.routing.miss_causes import MEANINGS
-from kvatlas.routing.types import WorkerScore
+from kvatlas.routing.types import TransferKind, WorkerScore
 from kvatlas.terminal import format_table, printable
+
+_WAYS = {None: "compute locally", TransferKind.PULL: "pull", TransferKind.PREFILL: "remote prefill"}
 
 
 def format_record(record: RequestRecord) -> str:
     sections = ["\n".join(map(printable, _summary(record)))]
     if record.worker is not None:
-        sections += [_token_counts(record), _cause(record), _scores(record)]
+        sections += [_token_counts(record), _cause(record), _scores(record), _estimates(record)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -30,7 +32,25 @@ def _summary(record: RequestRecord) -> list[str]:
     if record.first_token_seconds is not None:
         outcome += f", first token at {1000 * record.first_token_seconds:,.0f} ms"
     attempts = [f"tried {one.worker}: {one.outcome}" for one in record.failed_attempts]
-    return [f"Request {record.request_id} at {when}", ", ".join(subject), outcome, *attempts]
+    return [
+        f"Request {record.request_id} at {when}",
+        ", ".join(subject),
+        outcome,
+        *attempts,
+        *_legs(record),
+    ]
+
+
+def _legs(record: RequestRecord) -> list[str]:
+    moved = f"{record.transferred_tokens:,} tokens"
+    if record.pulled_from is not None:
+        return [f"{record.worker} pulled {moved} from {record.pulled_from}"]
+    if record.prefill_worker is None:
+        return []
+    first_leg = f"prefill on {record.prefill_worker}"
+    if record.prefill_seconds is not None:
+        first_leg += f", which ended at {1000 * record.prefill_seconds:,.0f} ms"
+    return [first_leg, f"decode on {record.worker}, which fetched {moved}"]
 
 
 def _token_counts(record: RequestRecord) -> str:
@@ -56,11 +76,24 @@ def _cause(record: RequestRecord) -> str:
 def _scores(record: RequestRecord) -> str:
     rows = [["  Worker", "Cached", "Credited", "Requests", "Queued", "View", "Cost"]]
     for score in sorted(record.scores, key=_cost):
-        marker = "*" if score.worker == record.worker else " "
+        marker = "*" if score.worker == (record.prefill_worker or record.worker) else " "
         counts = score.cached_tokens, score.likely_tokens, score.requests, score.queued_tokens
         cost = "busy" if score.cost is None else f"{score.cost:,.1f}".removesuffix(".0")
         rows.append([f"{marker} {score.worker}", *(f"{n:,}" for n in counts), score.view, cost])
     return format_table(rows)
+
+
+def _estimates(record: RequestRecord) -> str:
+    """Show the cheapest form of each way that was weighed, and mark the way that was taken."""
+    taken = record.prefill_worker or record.pulled_from
+    rows = [["  Way", "Worker", "Blocks from", "Delay", "Cost"]]
+    for estimate in sorted(record.estimates, key=lambda one: one.cost):
+        kind = TransferKind.PREFILL if record.prefill_worker else TransferKind.PULL
+        marker = "*" if estimate.transfer is (kind if taken else None) else " "
+        delay = "unknown" if estimate.seconds is None else f"{1000 * estimate.seconds:,.0f} ms"
+        way = f"{marker} {_WAYS[estimate.transfer]}"
+        rows.append([way, estimate.worker, estimate.source or "-", delay, f"{estimate.cost:,.0f}"])
+    return format_table(rows) if record.estimates else ""
 
 
 def _cost(score: WorkerScore) -> float:

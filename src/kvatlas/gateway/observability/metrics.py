@@ -14,7 +14,7 @@ from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.routing.admission import Admission
-from kvatlas.routing.types import MissCause
+from kvatlas.routing.types import MissCause, TransferKind
 from kvatlas.tenants.file import TenantFile
 from kvatlas.web.metrics import LargeFamily, index_metrics, label_text, new_registry
 
@@ -34,6 +34,8 @@ _COUNTERS = {
     "predictions": ("Predictions: exact, under, over or unreported", "worker", "outcome"),
     "misses": ("Requests, by the main cause of their miss", "cause"),
     "missed_tokens": ("Prompt tokens that were computed, by cause", "cause"),
+    "transfers": ("Attempts with a transfer: served or dropped", "kind", "outcome"),
+    "transferred_tokens": ("Tokens that served transfers were expected to move", "kind"),
     "tenant_requests": ("Requests that were admitted", "tenant"),
     "tenant_prompt_tokens": ("Prompt tokens", "tenant"),
     "tenant_cached_tokens": ("Cached tokens", "tenant"),
@@ -79,6 +81,12 @@ class GatewayMetrics:
 
     def count_answer(self, worker: str, record: RequestRecord) -> None:
         self._counts["requests"][worker, record.route, str(record.status)] += 1
+
+    def count_transfer(self, record: RequestRecord, outcome: str) -> None:
+        kind = TransferKind.PULL if record.pulled_from else TransferKind.PREFILL
+        self._counts["transfers"][kind, outcome] += 1
+        if outcome == "served":
+            self._counts["transferred_tokens"][kind,] += record.transferred_tokens
 
     def count_served(self, worker: str, record: RequestRecord) -> None:
         self._served.add((worker, record))

@@ -4,7 +4,7 @@ import time
 
 from msgspec import Struct
 
-from kvatlas.routing.types import MissCause, WorkerScore
+from kvatlas.routing.types import Estimate, MissCause, WorkerScore
 
 CLIENT_LEFT = 499
 """The status that is recorded if the client left before the answer was complete."""
@@ -40,6 +40,15 @@ class RequestRecord(Struct):
     seconds: float = 0.0
     failed_attempts: list[FailedAttempt] = []
     scores: list[WorkerScore] = []
+    prefill_worker: str | None = None
+    """The prefiller that computed the prompt, if `worker` did not."""
+    prefill_seconds: float | None = None
+    """When that first leg ended, counted from the request's arrival."""
+    pulled_from: str | None = None
+    transferred_tokens: int = 0
+    """The tokens that were expected to move from either of those two workers."""
+    estimates: list[Estimate] = []
+    """The ways of serving the request that were weighed, in a fleet that has transfers."""
 
     def elapsed(self) -> float:
         """Return the seconds since the request arrived, which are never 0."""

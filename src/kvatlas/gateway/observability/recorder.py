@@ -6,8 +6,8 @@ from kvatlas.api.usage import TokenUsage
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
-from kvatlas.gateway.observability.record import RequestRecord
-from kvatlas.routing.types import Decision, Explanation, TokenizedRequest
+from kvatlas.gateway.observability.record import FailedAttempt, RequestRecord
+from kvatlas.routing.types import Decision, Explanation, TokenizedRequest, TransferKind
 from kvatlas.scope import Prompt
 
 
@@ -27,6 +27,14 @@ class Recorder:
         record.best_tokens = decision.best_tokens
         record.predicted_tokens = decision.predicted_tokens
         record.prompt_tokens = request.tokens if request.prompts else None
+        if decision.estimates or record.estimates:
+            _record_transfer(record, decision)
+
+    def transfer_dropped(self, record: RequestRecord, reason: str) -> None:
+        source = record.prefill_worker or record.pulled_from
+        outcome = f"the transfer from {source} was dropped, since {reason}"
+        record.failed_attempts.append(FailedAttempt(record.worker or "", outcome))
+        self.metrics.count_transfer(record, "dropped")
 
     def served(
         self,
@@ -47,6 +55,8 @@ class Recorder:
             record.output_tokens = usage.output_tokens
         self.metrics.count_answer(worker, record)
         self.metrics.count_served(worker, record)
+        if record.prefill_worker or record.pulled_from:
+            self.metrics.count_transfer(record, "served")
         if self.trace is not None:
             self.trace.add(record, prompts)
 
@@ -55,3 +65,14 @@ class Recorder:
         self.history.add(record)
         if self.request_log is not None:
             self.request_log.add(record)
+
+
+def _record_transfer(record: RequestRecord, decision: Decision) -> None:
+    """Write the latest attempt's transfer into a record, in place of any earlier one."""
+    transfer = decision.transfer
+    sources = {} if transfer is None else {transfer.kind: transfer.source.name}
+    record.estimates = decision.estimates
+    record.prefill_worker = sources.get(TransferKind.PREFILL)
+    record.prefill_seconds = None
+    record.pulled_from = sources.get(TransferKind.PULL)
+    record.transferred_tokens = 0 if transfer is None else transfer.tokens

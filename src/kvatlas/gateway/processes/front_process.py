@@ -69,7 +69,7 @@ class _FrontProcess:
         while not server.done():  # The first cancellation starts the drain, and the next ends it.
             server.cancel()
             await asyncio.wait([server], timeout=_REPORT_SECONDS)
-        await self._front.fleet.close()
+        await self._front.close()
         channel.close()
         await channel.closed
         if not server.cancelled():

@@ -12,7 +12,13 @@ from typing import Any
 
 from kvatlas.api.usage import TokenUsage
 from kvatlas.clients.upstream import UpstreamFault
-from kvatlas.gateway.coordination.interface import Assignment, Ending, RequestNeeds, StoredResponse
+from kvatlas.gateway.coordination.interface import (
+    Assignment,
+    Ending,
+    LeaseState,
+    RequestNeeds,
+    StoredResponse,
+)
 from kvatlas.gateway.processes.channel import Channel
 from kvatlas.routing.admission import TenantLimits
 from kvatlas.routing.types import Rejection
@@ -139,6 +145,29 @@ class RemoteRequest:
 
     async def catch_up_on_events(self) -> None:
         await self._coordinator.ask(self._number, "catch_up_on_events")
+
+    async def prefilled(self, usage: TokenUsage | None) -> float:
+        ended_at: float = await self._coordinator.ask(self._number, "prefilled", usage)
+        return ended_at
+
+    def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:
+        self._tell("prefiller_unanswered", fault, message)
+
+    async def check_prefiller(self) -> None:
+        await self._coordinator.ask(self._number, "check_prefiller")
+
+    async def check_prefiller_parameters(self) -> None:
+        await self._coordinator.ask(self._number, "check_prefiller_parameters")
+
+    async def lease_state(self, ends_at: float) -> LeaseState:
+        state: LeaseState = await self._coordinator.ask(self._number, "lease_state", ends_at)
+        return state
+
+    def transfer_failed(self) -> None:
+        self._tell("transfer_failed")
+
+    def transfer_dropped(self, reason: str) -> None:
+        self._tell("transfer_dropped", reason)
 
     def close(self, ending: Ending) -> None:
         self._coordinator.tell("close", self._number, ending)

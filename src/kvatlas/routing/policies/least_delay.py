@@ -22,21 +22,27 @@ from kvatlas.routing.ledger import Floats
 from kvatlas.routing.policies.candidates import Candidates
 from kvatlas.routing.prefill import prefill_cost
 
-_COST_PER_REQUEST = 16.0
+COST_PER_REQUEST = 16.0
 
 
 def least_delay(candidates: Candidates) -> Floats:
+    return delay_with(candidates, candidates.effective_cached_tokens)
+
+
+def delay_with(candidates: Candidates, cached: Floats) -> Floats:
+    """Return the costs if the candidates had these hits, as they may after a pull."""
     load = candidates.load
-    cached = candidates.effective_cached_tokens
     warmest = candidates.most_cached_tokens
     work: Floats | float = prefill_cost(warmest, candidates.prompt_tokens)
     if warmest > candidates.least_cached_tokens:
         work = work + prefill_cost(cached, warmest) * _recompute_price(candidates, warmest)
+    elif cached is not candidates.effective_cached_tokens:
+        work = work + prefill_cost(cached, warmest)
     if not candidates.total_requests:  # In an idle fleet, every other term is zero.
         return work + load.requests
     usual_requests = 1 + candidates.total_requests / len(cached)
     crowd = 1.0 + load.prefills / 2.0 + load.requests / usual_requests
-    return load.backlog(candidates.now) + work * crowd + _COST_PER_REQUEST * load.requests
+    return load.backlog(candidates.now) + work * crowd + COST_PER_REQUEST * load.requests
 
 
 def _recompute_price(candidates: Candidates, warmest: float) -> float:
