@@ -235,3 +235,29 @@ def test_states_whose_labels_cannot_be_recomputed_give_a_partial_match():
     worker = FedWorker()
     worker.send(mamba_state(6, group=0))
     assert (cached(worker), worker.match(T).view) == (0, "partial")
+
+
+def test_pulled_blocks_reach_the_host_tier_before_their_tokens_are_told():
+    worker = FedWorker()
+    worker.send(*map(offloaded, LABELS))
+    assert (cached(worker, salt="s"), worker.status.view) == (0, "partial")
+    worker.send(removed(6, medium="CPU"))
+    worker.send(stored(LABELS, T, extra_keys=[["s"], *[None] * 5]))
+    worker.send(removed(*LABELS))
+    assert (cached(worker, salt="s"), cached(worker), worker.status.view) == (20, 0, "exact")
+
+
+def test_learning_the_tokens_of_early_offloads_does_not_end_another_doubt():
+    worker = FedWorker()
+    worker.send(offloaded(1), stored([9], T[:4], parent=8))
+    worker.send(stored([1], T[:4]))
+    assert worker.status.view == "partial"
+
+
+def test_only_so_many_early_offloads_are_kept(monkeypatch):
+    monkeypatch.setattr("kvatlas.index.early_offloads.MAX_BLOCKS", 2)
+    worker = FedWorker()
+    worker.send(*map(offloaded, [3, 2, 1]))
+    worker.send(FULL)
+    worker.send(removed(*LABELS))
+    assert (cached(worker), worker.status.view) == (8, "partial")

@@ -16,7 +16,12 @@ ADAPTER = replace(
     owned_by=None,  # The worker can imitate TensorRT-LLM's events, so its pages decide.
     cache_rules=CacheRules(scoped_offloads=True, adapter_versions=True, compares_whole_scope=True),
     recognizes=_recognizes,
-    handoff=replace(vllm_transfers.HANDOFF, prefiller_releases=True, skips_last_token=False),
+    handoff=replace(
+        vllm_transfers.HANDOFF,
+        prefiller_releases=True,
+        skips_last_token=False,
+        loses_window_edge=False,
+    ),
     pull=replace(vllm_transfers.PULL, host_tier_only=False),
     setup_flags=SetupFlags(
         events="--kv-events-config '{}'", caching="start it with --enable-prefix-caching"

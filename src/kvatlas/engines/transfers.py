@@ -67,6 +67,11 @@ class SequentialHandoff(Struct, frozen=True, kw_only=True):
     """The prefiller itself also takes that request."""
     skips_last_token: bool = False
     """If a model has recurrent state, the prefiller looks up the prompt without its last token."""
+    loses_window_edge: bool = False
+    """The prefiller frees a block that has just left a sliding window, before handing off.
+
+    The decoder computes the prompt's last token again, still needs that block, and reads another.
+    """
     safe_hazards: frozenset[Hazard] = frozenset()
 
 

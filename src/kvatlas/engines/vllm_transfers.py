@@ -163,5 +163,6 @@ HANDOFF = SequentialHandoff(
     decode_fields=_decode_fields,
     release_request=_release_request,
     skips_last_token=True,
+    loses_window_edge=True,
 )
 PULL = PullProtocol(fields=_pull_fields, host_tier_only=True)

@@ -44,6 +44,7 @@ def abilities_of(
     is_prefiller = setup.role is Role.PREFILL
     is_source = uses_pulls and setup.peer is not None
     hands_off = uses_handoffs and is_prefiller and may_hand_off
+    quirks = handoff if hands_off and isinstance(handoff, SequentialHandoff) else None
     return Abilities(
         generates=not is_prefiller,
         serves_alone=not needs_partner,
@@ -52,7 +53,6 @@ def abilities_of(
         pulls=uses_pulls,
         is_source=is_source,
         host_tier_only=is_source and engine.pull is not None and engine.pull.host_tier_only,
-        skips_last_token=hands_off
-        and isinstance(handoff, SequentialHandoff)
-        and handoff.skips_last_token,
+        skips_last_token=quirks is not None and quirks.skips_last_token,
+        loses_window_edge=quirks is not None and quirks.loses_window_edge,
     )

@@ -16,9 +16,12 @@ A store is applied in one of four ways.
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from kvatlas._native import Chain
 from kvatlas.events.model import FULL_ATTENTION, Cleared, Event, Hashed, Removed, Run, Stored, Tier
 from kvatlas.index.deferred_stores import DeferredStores
+from kvatlas.index.early_offloads import OFFLOAD_WITHOUT_SALT
 from kvatlas.index.journal.recorder import JournalRecorder
 from kvatlas.index.lookup import UNKNOWN_TAIL, tail_hashes
 from kvatlas.index.rank import Rank, select_labels, split_labels
@@ -30,7 +33,6 @@ _UNKNOWN_PARENT = (
     "blocks continue a parent that the index has missed, so their hits cannot be predicted"
 )
 _BLOCKS_LEFT_OUT = "a store left out some of its blocks, without saying which"
-_OFFLOAD_WITHOUT_SALT = "blocks were offloaded without their salt"
 _DEVICE = Tier.DEVICE
 _MAX_ADAPTERS = 1 << 16
 
@@ -77,6 +79,8 @@ class EventApplier:
                 self._apply_cleared(rank)
         if deferred is not None:
             self._apply_deferred(rank, deferred)
+        if rank.persistent_tiers and rank.early_offloads:
+            self._store_early_offloads(rank, events)
 
     def apply_and_record(self, rank: Rank, events: Sequence[Event | Run]) -> list[Hashed]:
         """Apply the events of one batch, and return them in the form that a journal keeps."""
@@ -100,6 +104,17 @@ class EventApplier:
             self._store(rank, store, can_defer=False)
         for removal in deferred.removals:
             self.blocks.remove(rank, removal)
+
+    def _store_early_offloads(self, rank: Rank, events: Sequence[Event | Run]) -> None:
+        """Store the offloaded blocks whose labels have got their keys from these events."""
+        for event in events:
+            if type(event) is not Stored or event.tier is not _DEVICE:
+                continue
+            keyed = self._table.has_labels(rank.holders_with_keys(), event.labels)
+            for offload, label in rank.early_offloads.take(select_labels(event.labels, keyed, 1)):
+                holder = rank.holder(offload.group, offload.tier)
+                self._store_by_label(rank, holder, replace(offload, labels=label), b"\1")
+        self.blocks.end_wait_for_tokens(rank)
 
     def _apply_cleared(self, rank: Rank) -> None:
         """Apply `AllBlocksCleared`.
@@ -204,7 +219,7 @@ class EventApplier:
             if lineage is None:
                 raise UnusableStoreError(_UNKNOWN_PARENT)
         elif event.tier is not _DEVICE and not self._rules.scoped_offloads:
-            raise UnusableStoreError(_OFFLOAD_WITHOUT_SALT)
+            raise UnusableStoreError(OFFLOAD_WITHOUT_SALT)
         else:
             scope = published_scope(scope, self._scheme)
 
@@ -283,7 +298,11 @@ class EventApplier:
             # The block size that the index assumes may be wrong.
             self._store_label_only(rank, event, label, _tail_hash(event))
         elif event.tier is not _DEVICE and event.parent is None:
-            self.blocks.skip(rank, 1, _OFFLOAD_WITHOUT_SALT)
+            # A journal cannot tell its readers of a block that has no key yet.
+            if rank.early_offloads.add(event, label) and self.blocks.recorder is None:
+                self.blocks.begin_wait_for_tokens(rank)
+            else:
+                self.blocks.skip(rank, 1, OFFLOAD_WITHOUT_SALT)
         elif event.parent is not None and rank.lineage(event.parent) is None:
             self.blocks.skip(rank, 1, _UNKNOWN_PARENT)
         else:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kvatlas._native import Table
 from kvatlas.events.model import Tier
+from kvatlas.index.early_offloads import EarlyOffloads
 
 GroupTier = tuple[int, Tier]
 """This is the number of a layer group, with a tier."""
@@ -47,6 +48,7 @@ class Rank:
         """This says why the engine may hold blocks that the index lacks."""
         self.evicted_holders: list[int] = []
         """These holders have the keys of blocks that have recently left the device."""
+        self.early_offloads = EarlyOffloads()
         self._chunk_blocks = 1
         self._kept_through_clear = False
 

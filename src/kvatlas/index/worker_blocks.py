@@ -12,6 +12,7 @@ from kvatlas.engines.adapter import CacheRules
 from kvatlas.events.model import Layers, Removed, Tier, Watermark
 from kvatlas.index.answers import Counts
 from kvatlas.index.cache_layout import DEFAULT_LAYERS, UNKNOWN_KIND, CacheLayout, Report
+from kvatlas.index.early_offloads import AWAITING_TOKENS, OFFLOAD_WITHOUT_SALT
 from kvatlas.index.journal.recorder import JournalRecorder
 from kvatlas.index.journal.snapshot import RankSnapshot
 from kvatlas.index.rank import Rank
@@ -58,12 +59,18 @@ class WorkerBlocks:
             self.counts.removed_blocks += self.table.remove(rank.device, event.labels)
         elif self.ensure_group(event.group):
             self.counts.removed_blocks += rank.remove((event.group, event.tier), event.labels)
+        if event.tier and rank.early_offloads:
+            rank.early_offloads.remove(event)
+            self.end_wait_for_tokens(rank)
         if self.recorder is not None:
             self.recorder.events.append(event)
 
     def clear(self, rank: Rank, partial_reason: str | None, tiers: set[Tier] | None = None) -> None:
         """Empty some tiers of a rank, or all of them. Without a reason, its view becomes exact."""
         rank.clear(tiers or Tier)
+        rank.early_offloads.clear()
+        if partial_reason == AWAITING_TOKENS:
+            partial_reason = OFFLOAD_WITHOUT_SALT
         rank.partial_reason = partial_reason
         self.clears += 1
         if self.rules.only_windows and not any(other.size() for other in self.ranks):
@@ -73,9 +80,20 @@ class WorkerBlocks:
 
     def mark_partial(self, rank: Rank, reason: str) -> None:
         """Make a rank's view partial. If it is partial already, it keeps its first reason."""
-        if rank.partial_reason is None:
+        if rank.partial_reason in (None, AWAITING_TOKENS):
             rank.partial_reason = reason
             self._report(reason)
+
+    def begin_wait_for_tokens(self, rank: Rank) -> None:
+        """Make a rank's view partial, without a warning, for as long as it has early offloads."""
+        if rank.partial_reason is None:
+            rank.partial_reason = AWAITING_TOKENS
+            self._report(None)
+
+    def end_wait_for_tokens(self, rank: Rank) -> None:
+        if rank.partial_reason == AWAITING_TOKENS and not rank.early_offloads:
+            rank.partial_reason = None
+            self._report(None)
 
     def skip(self, rank: Rank, count: int, reason: str) -> None:
         """Note that the engine has stored blocks that the index leaves out."""

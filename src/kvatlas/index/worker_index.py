@@ -1,6 +1,7 @@
 """`WorkerIndex` is one worker's part of the index: its ranks, their streams, and its view."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from functools import partial
@@ -102,6 +103,14 @@ class WorkerIndex:
     def resets(self) -> int:
         """Count the restarts, clears and disconnects, each of which may have emptied the cache."""
         return self.counts.restarts + self.blocks.clears + self._disconnections
+
+    def is_at_window_edge(self, tokens: int) -> bool:
+        """Tell whether a block leaves a sliding window with the last of so many tokens."""
+        for layers in self.layout.groups.values():
+            outside = tokens - (layers.window or math.inf) + 1
+            if outside > 0 and outside % self.layout.block_size_of(layers) == 0:
+                return True
+        return False
 
     def start_empty(self) -> None:
         """Declare that the worker's cache is empty, so that its view is exact from the start."""

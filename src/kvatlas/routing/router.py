@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvatlas._native import PrefixHistory
 from kvatlas.api.fingerprints import Conversation
@@ -154,6 +155,9 @@ class Router:
             return selection
         decision = selection.decision
         variant = request.variants[decision.variant]
+        if decision.transfer and variant.prompts and self._loses_a_block(decision, variant.tokens):
+            variants = [replace(one, may_hand_off=False) for one in request.variants]
+            return self.decide(replace(request, variants=variants), now)
         work = selection.work
         if decision.transfer is not None and decision.transfer.kind is TransferKind.PULL:
             # A request that followed this one would not wait for the pull, but compute the prefix.
@@ -194,6 +198,10 @@ class Router:
             if not routed.shows_first_token:
                 self._watch(request_id, routed, routed.selection.decision.target)
         return finished_at
+
+    def is_handoff_faulty(self, request_id: int, prompt_tokens: int) -> bool:
+        """Tell whether the length that a prefiller has reported makes its handoff a faulty one."""
+        return self._loses_a_block(self._routed[request_id].selection.decision, prompt_tokens)
 
     def first_token(self, request_id: int, now: float) -> None:
         routed = self._routed[request_id]
@@ -323,6 +331,13 @@ class Router:
         if now >= self._next_expiry:
             self._next_expiry = now + _EXPIRY_INTERVAL_SECONDS
             self.ledger.expire_reports(now)
+
+    def _loses_a_block(self, decision: Decision, prompt_tokens: int) -> bool:
+        prefiller = decision.prefill_target
+        if prefiller is decision.target or not prefiller.abilities.loses_window_edge:
+            return False
+        indexes = map(self._index_of, (prefiller, decision.target))
+        return any(one is not None and one.is_at_window_edge(prompt_tokens) for one in indexes)
 
     def _begin_transfer(self, request_id: int, routed: _Routed, now: float) -> None:
         decision = routed.selection.decision

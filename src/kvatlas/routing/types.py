@@ -24,7 +24,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
     host_tier_only: bool = False
     """As a source, the target hands out only the blocks in its host tier."""
     skips_last_token: bool = False
-    """As the prefiller of a model with recurrent state, it leaves out the prompt's last token."""
+    loses_window_edge: bool = False
+    """These two are a prefiller's quirks, which `SequentialHandoff` describes."""
 
 
 NO_TRANSFERS = Abilities()

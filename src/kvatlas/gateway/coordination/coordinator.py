@@ -1,7 +1,6 @@
 """The coordinator, which admits requests, chooses their workers, and learns from their answers."""
 
 import itertools
-import math
 import time
 from dataclasses import dataclass
 
@@ -200,9 +199,9 @@ class TrackedRequest:
 
     # A front's checks run beside its request, so these calls may come after the attempt's end.
 
-    async def prefilled(self, usage: TokenUsage | None) -> float:
+    async def prefilled(self, usage: TokenUsage | None) -> float | None:
         if self._transfer is None:
-            return -math.inf
+            return None
         self._record.prefill_seconds = self._record.elapsed()
         return self._transfer.prefilled(usage)
 

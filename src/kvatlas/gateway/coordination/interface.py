@@ -145,8 +145,11 @@ class RequestHandle(Protocol):
 
     # The methods from here to `close` are for an attempt with a transfer.
 
-    async def prefilled(self, usage: TokenUsage | None) -> float:
-        """End the first leg. Return the earliest monotonic time at which it can have ended."""
+    async def prefilled(self, usage: TokenUsage | None) -> float | None:
+        """End the first leg. Return the earliest monotonic time at which it can have ended.
+
+        The result is None if the engine is known to hand off a prompt of that length wrongly.
+        """
 
     def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:
         """Note that the first leg got no answer."""

@@ -39,14 +39,16 @@ class TrackedTransfer:
         if self.is_on_first_leg:
             source.progress.request_sent(number)
 
-    def prefilled(self, usage: TokenUsage | None) -> float:
+    def prefilled(self, usage: TokenUsage | None) -> float | None:
         self._prefiller_usage = usage
         self.source.health.after_success()
         self.source.progress.output_received(self._number)
         if self.is_on_first_leg:
             self.is_on_first_leg = False
             self._receiver.progress.request_sent(self._number)
-        return self._router.hand_off(self._number, usage, time.monotonic())
+        ended_at = self._router.hand_off(self._number, usage, time.monotonic())
+        tokens = usage and usage.prompt_tokens
+        return None if tokens and self._router.is_handoff_faulty(self._number, tokens) else ended_at
 
     def served(self, usage: TokenUsage | None) -> None:
         """Warn if the legs have seen different prompts, which a stream shows only at its end."""

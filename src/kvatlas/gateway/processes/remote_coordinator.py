@@ -146,8 +146,8 @@ class RemoteRequest:
     async def catch_up_on_events(self) -> None:
         await self._coordinator.ask(self._number, "catch_up_on_events")
 
-    async def prefilled(self, usage: TokenUsage | None) -> float:
-        ended_at: float = await self._coordinator.ask(self._number, "prefilled", usage)
+    async def prefilled(self, usage: TokenUsage | None) -> float | None:
+        ended_at: float | None = await self._coordinator.ask(self._number, "prefilled", usage)
         return ended_at
 
     def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:

@@ -67,8 +67,11 @@ class SequentialAttempt(TransferAttempt):
         answered_at = time.monotonic()
         # While this process lags, the answer and the events that would date it both lie unread.
         lag = parties.lag.lost_seconds - lag_when_sent
-        prefilled_at = min(await parties.handle.prefilled(reader.usage), answered_at) - lag
-        prefilled_at = max(prefilled_at, sent_at)
+        prefilled_at = await parties.handle.prefilled(reader.usage)
+        if prefilled_at is None:
+            message = "the prompt ends just where a block leaves the model's sliding window"
+            raise TransferError(message, Remedy.NO_TRANSFER)
+        prefilled_at = max(min(prefilled_at, answered_at) - lag, sent_at)
         lease_seconds = parties.source.transfers.lease_seconds
         if time.monotonic() - prefilled_at > USABLE_SHARE_OF_LEASE * lease_seconds:
             raise TransferError("the prefiller's lease may be nearly over", Remedy.NO_TRANSFER)
