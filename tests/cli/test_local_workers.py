@@ -153,3 +153,18 @@ def test_a_model_that_cannot_be_downloaded_says_so(tmp_path):
     assert result.returncode == 1
     assert "config.json cannot be downloaded from Hugging Face" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "header"),
+    [("--remote-prefill", "x-kvatlas-prefill-worker"), ("--pull", "x-kvatlas-pulled-from")],
+)
+async def test_a_transfer_flag_sets_the_local_workers_up_for_it(flag, header):
+    body = {"prompt": "a harbour " * 10, "max_tokens": 2, "temperature": 0}
+    with kvatlas_process("serve", "--model=tiny", "--admin-port=0", flag, "ALWAYS") as (_, urls, _):
+        gateway, admin = urls
+        first, headers = await fetch(f"{gateway}/v1/completions", body)
+        await wait_for_events(admin, headers["x-kvatlas-worker"])
+        second, headers = await fetch(f"{gateway}/v1/completions", body)
+    assert headers[header] != headers["x-kvatlas-worker"]
+    assert second["choices"] == first["choices"]

@@ -9,6 +9,7 @@ from kvatlas.web.admin_auth import AdminAuth
 from tests.support.net import until
 from tests.support.programs import program
 from tests.support.tenants import tenant_file
+from tests.support.transfers import ALWAYS, nixl
 
 HOSTILE = "<img/src=x/onerror=document.title=1>"
 PROMPT = list(range(200))
@@ -91,6 +92,20 @@ async def test_the_dashboard_shows_the_fleet_and_names_stay_text(browser, cluste
     assert await asyncio.to_thread(browser.get_log, "browser") == []
     await gateway.stop()
     await page.shows("#problems", "out of date")
+
+
+async def test_the_dashboard_shows_both_legs_of_a_handoff_and_why(browser, cluster):
+    workers = [await cluster.own_worker(transfers=nixl(role)) for role in ("producer", "consumer")]
+    gateway = await cluster.gateway(*workers, transfer_rules=ALWAYS)
+    await gateway.ask(prompt=PROMPT, max_tokens=1)
+    page = Page(browser)
+    await page.open(gateway.admin)
+    await page.shows("#workers", "prefill")
+    await page.shows("#decisions", f"{workers[1]}, prefilled on {workers[0]}")
+    await page.use("#decisions button")
+    details = await page.shows(".details", f"Decode on {workers[1]}, which fetched")
+    assert "compute locally" in details
+    assert "remote prefill" in await page.shows(".details table:last-child .chosen", workers[0])
 
 
 async def test_the_dashboard_asks_for_the_token(browser, cluster):

@@ -49,9 +49,18 @@ class Sent(NamedTuple):
 class RoutedFleet:
     """Workers of one model. Their blocks have one token by default, so that any hit can be set."""
 
-    def __init__(self, names, policy="kvatlas", *, block_size=1, limit=1 << 40, events=True):
+    def __init__(
+        self,
+        names,
+        policy="kvatlas",
+        *,
+        block_size=1,
+        limit=1 << 40,
+        events=True,
+        transfer_rules=None,
+    ):
         self.index = Index()
-        self.router = Router(self.index, policy, Limits(requests_per_target=limit))
+        self.router = Router(self.index, policy, Limits(requests_per_target=limit), transfer_rules)
         self.block_size = block_size
         self.workers = {name: FedWorker(self.index, name, block_size=block_size) for name in names}
         for name in names:

@@ -3,6 +3,7 @@
 The stand-in shares no code with kvatlas.
 """
 
+import asyncio
 import hashlib
 
 from aiohttp import web
@@ -34,7 +35,11 @@ class Sglang(Engine):
             "dp_size": 1,
         }
         info = {"tokenizer_path": self.root, "enable_cache_report": True, "page_size": 1}
+        info |= self._further_info()
         return web.json_response({**info, "chat_template": self.chat_template, "kv_events": events})
+
+    def _further_info(self):
+        return {}
 
     async def _sources(self, _):
         raise web.HTTPNotFound
@@ -67,6 +72,42 @@ class Sglang(Engine):
             )
             self.publisher.send(event)
         return reusable(held, tokens) * BLOCK_SIZE
+
+
+class SglangPart(Sglang):
+    """A prefiller or a decoder. As the real ones do, each waits until the other is in its room.
+
+    The decoder caches nothing, and reports the prefiller's hit.
+    """
+
+    mode = "null"
+    rooms = None
+    """A dictionary that the servers of one fleet share."""
+    loses_salt = False
+
+    def _further_info(self):
+        return {"disaggregation_mode": self.mode, "disaggregation_bootstrap_port": 8123}
+
+    async def _generate(self, request, body):
+        if self.mode != "null" and "bootstrap_room" not in body:
+            raise web.HTTPBadRequest(text="{}")
+        return await super()._generate(request, body)
+
+    async def _prefill_all(self, prompts, body):
+        if self.mode == "null":
+            return await super()._prefill_all(prompts, body)
+        decoder_came, usages = self.rooms.setdefault(
+            body["bootstrap_room"], (asyncio.Event(), asyncio.Queue())
+        )
+        if self.mode == "decode":
+            decoder_came.set()
+            return await usages.get()
+        await decoder_came.wait()
+        usage = await super()._prefill_all(
+            prompts, {**body, "cache_salt": None} if self.loses_salt else body
+        )
+        usages.put_nowait(usage)
+        return usage
 
 
 def page_hashes(tokens, salt, extra_key):

@@ -47,7 +47,8 @@ def doctor(
 ) -> None:
     """Test each link from a worker's cache to a prediction, and say how to fix a broken one.
 
-    Workers that are set up for handoffs or pulls are also tested in pairs. The exit code is 1 if a link is broken.
+    Workers that are set up for handoffs or pulls are also tested in pairs.
+    The exit code is 1 if a link is broken.
     """
     settings = FleetSettings(
         workers=worker_specs(worker, "--worker"),

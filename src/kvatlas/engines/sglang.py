@@ -155,6 +155,7 @@ ADAPTER = EngineAdapter(
     ready_path="/ready",  # Its /health runs the model, and takes at least a second.
     handoff=ConcurrentHandoff(
         fields=_bootstrap_fields,
+        rank_field="routed_dp_rank",  # Some routes ignore the header that names a rank.
         overriding_headers=tuple(
             f"x-override-{name}"
             for name in (

@@ -83,6 +83,8 @@ class ConcurrentHandoff(Struct, frozen=True, kw_only=True):
 
     fields: Callable[[PeerAddress, int | None], Fields]
     """Gives new fields for both legs, from the prefiller's bootstrap address and its rank."""
+    rank_field: str
+    """The field that steers the first leg to that rank. On another rank it would wait in vain."""
     overriding_headers: tuple[str, ...] = ()
     """The headers with which a client could replace those fields."""
     safe_hazards: frozenset[Hazard] = frozenset()

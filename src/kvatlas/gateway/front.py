@@ -31,11 +31,11 @@ class Front:
         settings = self._settings
         pipeline = Pipeline(
             coordinator,
-            Authenticator(settings.tenants),
             RequestPreparer(coordinator, self.fleet, self._tokenizer),
             self.fleet,
             lag,
             Pacer(lag),
             self._background,
+            Authenticator(settings.tenants),
         )
         return CorsApp(Proxy(pipeline, settings.max_body_bytes), settings.cors)

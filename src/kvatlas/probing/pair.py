@@ -80,9 +80,10 @@ class WorkerPair:
     ) -> HandoffResult:
         assert self.setup.bootstrap is not None
         body = body | protocol.fields(self.setup.bootstrap, self.rank)
+        steering = {} if self.rank is None else {protocol.rank_field: self.rank}
         try:
             async with asyncio.timeout(_CONCURRENT_SECONDS), asyncio.TaskGroup() as group:
-                first = group.create_task(self.sender.post(route, body, 0))
+                first = group.create_task(self.sender.post(route, body | steering, 0))
                 second = group.create_task(self.receiver.post(route, body, 0))
         except TimeoutError:
             raise ProbeError(f"the workers did not meet at {self.setup.bootstrap}") from None

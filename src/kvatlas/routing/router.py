@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from kvatlas._native import PrefixHistory
 from kvatlas.api.fingerprints import Conversation
 from kvatlas.api.usage import TokenUsage
 from kvatlas.index import Index, View
@@ -26,7 +25,8 @@ from kvatlas.routing.ledger import Ledger, Reservation, Work
 from kvatlas.routing.miss_causes import MissEvidence, PriorSend, explain
 from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
 from kvatlas.routing.pool_targets import PoolTargets
-from kvatlas.routing.prefix_history import sample_prefixes
+from kvatlas.routing.prefill_watch import PrefillWatch
+from kvatlas.routing.prefix_history import SendHistory
 from kvatlas.routing.selection import Selection, Selector
 from kvatlas.routing.transfers.legs import TransferLegs
 from kvatlas.routing.transfers.links import Links
@@ -35,20 +35,14 @@ from kvatlas.routing.transfers.rules import TransferRules
 from kvatlas.routing.types import (
     Decision,
     Explanation,
-    MissCause,
     Rejection,
     RoutingRequest,
     Target,
     TokenizedRequest,
     TransferKind,
 )
-from kvatlas.scope import Prompt
 
-_WATCHED_PREFILLS = 16
-"""Only so many of a target's oldest prefills are compared with its events."""
 _EXPIRY_INTERVAL_SECONDS = 1.0
-_STAMP_FIELD_BITS = 21
-_STAMP_FIELD = (1 << _STAMP_FIELD_BITS) - 1
 
 
 @dataclass(slots=True)
@@ -65,8 +59,6 @@ class _Routed:
     prior: PriorSend | None
     shows_first_token: bool
     legs: TransferLegs | None = None
-    watched_target: str | None = None
-    """The target whose events are to show the prompt."""
 
 
 class Router:
@@ -82,9 +74,10 @@ class Router:
         self.ledger = Ledger()
         self._index = index
         self._max_requests = (limits or Limits()).requests_per_target
+        self._by_slot: dict[int, Target] = {}
         self._approximate = ApproximateIndex()
         self._conversations = ConversationIndex()
-        self._history = PrefixHistory()
+        self._history = SendHistory(self._by_slot, self._index_of)
         self._links = Links()
         self._selector = Selector(
             POLICIES[policy],
@@ -96,11 +89,9 @@ class Router:
         )
         self._targets: dict[str, Target] = {}
         self._by_worker: dict[str, list[Target]] = {}
-        self._by_slot: dict[int, Target] = {}
         self._pools: dict[str, PoolTargets] = {}
         self._routed: dict[int, _Routed] = {}
-        self._watched: dict[str, dict[int, Prompt]] = {}
-        """For each target, the prompts that its events are to show, by request and oldest first."""
+        self._watch = PrefillWatch(index)
         self._next_expiry = float("-inf")
 
     def set_targets(self, targets: Sequence[Target]) -> None:
@@ -165,14 +156,14 @@ class Router:
         reservation = self.ledger.reserve(work, now)
         worker_index = self._index_of(decision.prefill_target)
         drops = 0 if worker_index is None else worker_index.drops()
-        prior = self._prior_send(variant, decision)
+        prior = self._history.prior_send(variant, decision)
         routed = self._routed[request.id] = _Routed(
             variant, selection, reservation, worker_index, drops, prior, request.shows_first_token
         )
         if decision.transfer is not None:
             self._begin_transfer(request.id, routed, now)
         elif not request.shows_first_token:
-            self._watch(request.id, routed, decision.target)
+            self._watch_for(request.id, routed, decision.target)
         return decision
 
     def hand_off(self, request_id: int, usage: TokenUsage | None, now: float) -> float:
@@ -188,15 +179,13 @@ class Router:
         finished_at = routed.reservation.reserved_at
         if legs.prefill_seen_at is not None:
             finished_at = legs.prefill_seen_at
-        elif routed.watched_target and routed.selection.is_certain:
-            # An answer that is quicker than the events for its prompt has not been held up.
-            has_same_prompt = usage is not None and usage.prompt_tokens == routed.request.tokens
-            finished_at = now if has_same_prompt else finished_at
+        elif self._watch.has(request_id) and _must_bring_events(routed, usage):
+            finished_at = now  # An answer that overtakes its prompt's events was not held up.
         if legs.is_on_first_leg:
             legs.hand_off(now)
-            self._unwatch(request_id, routed)
+            self._watch.discard(request_id)
             if not routed.shows_first_token:
-                self._watch(request_id, routed, routed.selection.decision.target)
+                self._watch_for(request_id, routed, routed.selection.decision.target)
         return finished_at
 
     def is_handoff_faulty(self, request_id: int, prompt_tokens: int) -> bool:
@@ -208,8 +197,7 @@ class Router:
         self.ledger.end_prefill(routed.reservation, now)
         if routed.legs is not None:
             routed.legs.arrived(now)
-        if routed.watched_target is not None:
-            self._unwatch(request_id, routed)
+        self._watch.discard(request_id)
 
     def transfer_arrived_at(self, request_id: int) -> float | None:
         """Return when a first token or the events showed the end of a request's transfer."""
@@ -227,21 +215,11 @@ class Router:
 
         An answer that is not streamed has no first token that could show the end of its prefill.
         """
-        if target not in self._watched or target not in self._targets:
-            return
-        worker_index = self._index_of(self._targets[target])
-        if worker_index is None:
-            return
-        oldest = itertools.islice(self._watched[target].items(), _WATCHED_PREFILLS)
-        for request_id, prompt in list(oldest):
-            matched = self._index.match_worker(target, prompt).longest_matched
-            if len(prompt) - matched > worker_index.block_size:
-                continue
+        for request_id in self._watch.take_shown(target):
             routed = self._routed[request_id]
             if routed.legs is not None and routed.legs.is_on_first_leg:
                 routed.legs.prefill_seen_at = now
                 self.ledger.end_prefill(routed.reservation, now)
-                self._unwatch(request_id, routed)
             else:
                 self.first_token(request_id, now)
 
@@ -347,7 +325,7 @@ class Router:
         )
         target = decision.prefill_target
         if legs.is_handoff or not routed.shows_first_token:
-            self._watch(request_id, routed, target)
+            self._watch_for(request_id, routed, target)
         hits_last_boundary = 0 < decision.predicted_tokens == routed.request.tokens - 1
         if legs.is_handoff and target.abilities.skips_last_token and hits_last_boundary:
             assert routed.worker_index is not None
@@ -356,27 +334,16 @@ class Router:
                 match = self._index.match_worker(target.name, shorter)
                 decision.predicted_tokens = match.cached_tokens
 
-    def _watch(self, request_id: int, routed: _Routed, target: Target) -> None:
+    def _watch_for(self, request_id: int, routed: _Routed, target: Target) -> None:
         if routed.selection.work.keys and self._index_of(target) is not None:
-            routed.watched_target = target.name
-            prompt = max(routed.request.prompts, key=len)
-            self._watched.setdefault(target.name, {})[request_id] = prompt
-
-    def _unwatch(self, request_id: int, routed: _Routed) -> None:
-        target = routed.watched_target
-        if target is not None:
-            routed.watched_target = None
-            del self._watched[target][request_id]
-            if not self._watched[target]:
-                del self._watched[target]
+            self._watch.add(request_id, target.name, max(routed.request.prompts, key=len))
 
     def _end(self, request_id: int) -> _Routed:
         routed = self._routed.pop(request_id)
         self.ledger.release(routed.reservation)
         if routed.legs is not None:
             routed.legs.release()
-        if routed.watched_target is not None:
-            self._unwatch(request_id, routed)
+        self._watch.discard(request_id)
         return routed
 
     def _correct_index(self, routed: _Routed, reported: int, predicted: int) -> bool:
@@ -403,7 +370,9 @@ class Router:
             if routed.legs is not None and routed.legs.is_handoff:
                 self._remember_conversation(conversation, decision.target, now)
             self._remember_conversation(conversation, decision.prefill_target, now)
-        self._record_in_history(routed)
+        if routed.prior is not None:
+            slot = routed.reservation.load.slot
+            self._history.record(routed.prior, decision.prefill_target, slot, routed.drops)
 
     def _remember_conversation(
         self, conversation: Conversation, target: Target, now: float
@@ -412,43 +381,13 @@ class Router:
         if current is not None and current.epoch == target.epoch:
             self._conversations.add(conversation, target, self.ledger.load(target.name).slot, now)
 
-    def _record_in_history(self, routed: _Routed) -> None:
-        """Stamp a prompt with its target's slot, that target's cache lifetime, and its removals."""
-        if routed.prior is None:
-            return
-        stamp = routed.reservation.load.slot
-        for field in self._cache_lifetime(routed.selection.decision.prefill_target), routed.drops:
-            stamp = stamp << _STAMP_FIELD_BITS | field & _STAMP_FIELD
-        self._history.record(routed.prior.prefixes, stamp)
 
-    def _prior_send(self, request: TokenizedRequest, decision: Decision) -> PriorSend | None:
-        """Consult the history now, since others may send the same prompt before the answer."""
-        if len(request.prompts) != 1:
-            return None
-        prefixes = sample_prefixes(request.prompts[0])
-        sent_tokens, stamp, tokens_in_any_scope = self._history.find(prefixes)
-        cause = MissCause.EVICTED
-        if sent_tokens > decision.best_tokens:
-            cause = self._why_prefix_is_gone(stamp, request.pool, decision.prefill_target)
-        return PriorSend(prefixes, sent_tokens, cause, tokens_in_any_scope)
-
-    def _why_prefix_is_gone(self, stamp: int, pool: str, chosen: Target) -> MissCause:
-        holder = self._by_slot.get(stamp >> 2 * _STAMP_FIELD_BITS)
-        lifetime = stamp >> _STAMP_FIELD_BITS & _STAMP_FIELD
-        if holder is None or pool not in holder.pools or self._cache_lifetime(holder) != lifetime:
-            return MissCause.LOST_STATE
-        worker_index = self._index_of(holder)
-        if worker_index is not None and worker_index.view is View.EXACT:
-            has_evicted = worker_index.drops() & _STAMP_FIELD != stamp & _STAMP_FIELD
-            return MissCause.EVICTED if has_evicted else MissCause.STALE_VIEW
-        # Without events to go by, only a miss on that very target shows an eviction.
-        return MissCause.EVICTED if holder.name == chosen.name else MissCause.STALE_VIEW
-
-    def _cache_lifetime(self, target: Target) -> int:
-        """Return a number that changes whenever the target may have lost its whole cache."""
-        worker_index = self._index_of(target)
-        resets = 0 if worker_index is None else worker_index.resets
-        return hash((target.name, target.epoch, resets)) & _STAMP_FIELD
+def _must_bring_events(routed: _Routed, usage: TokenUsage | None) -> bool:
+    """Tell whether a prefill has surely filled a new block, which the index will then show."""
+    if routed.worker_index is None or usage is None or not routed.selection.is_certain:
+        return False
+    has_new_block = routed.selection.work.uncached_tokens > routed.worker_index.block_size
+    return has_new_block and usage.prompt_tokens == routed.request.tokens
 
 
 def _judge_transfer(routed: _Routed, legs: TransferLegs, reported: int | None, now: float) -> int:

@@ -146,7 +146,7 @@ class Eligibility:
         if self._canaries is not None and any(transfer_probes.values()):
             return await self._with_transfers(needs, probes, transfer_probes)
         if self._canaries is not None and probes:
-            workers = await self._canaries.trusted_workers(probes)
+            workers = await self._canaries.trusted_workers(_of_generators(probes))
         no_transfers = None if self._canaries is None else frozenset[str]()
         if holder is not None:
             return Restriction(
@@ -168,8 +168,7 @@ class Eligibility:
         for worker in probes:
             if not worker.abilities.serves_alone:  # It can be tested only through a handoff.
                 probes[worker] = transfer_probes[TransferKind.PREFILL].get(worker, probes[worker])
-        generators = {one: probes[one] for one in probes if one.abilities.generates}
-        workers = await canaries.trusted_workers(generators or probes) if probes else []
+        workers = await canaries.trusted_workers(_of_generators(probes)) if probes else []
         for_handoffs = await canaries.trusted_for_transfers(transfer_probes[TransferKind.PREFILL])
         for_pulls = await canaries.trusted_for_transfers(transfer_probes[TransferKind.PULL])
         workers += [one for one in for_handoffs if one in probes and not one.abilities.generates]
@@ -187,6 +186,11 @@ class Eligibility:
             return [holder.worker] if holder.worker in pool.workers_up else []
         workers = (self._fleet.workers[one.url] for one in pool.workers_up)
         return [worker for worker in workers if not worker.is_cordoned]
+
+
+def _of_generators(probes: _Probes) -> _Probes:
+    """Leave the prefillers out, unless there are no other workers."""
+    return {one: needed for one, needed in probes.items() if one.abilities.generates} or probes
 
 
 def _add_transfer_probes(

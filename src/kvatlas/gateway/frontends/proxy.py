@@ -14,7 +14,8 @@ from kvatlas.api import ROUTES
 from kvatlas.api.route import Route
 from kvatlas.clients.upstream import UpstreamConnection, UpstreamError
 from kvatlas.gateway.errors import unavailable, worker_failed
-from kvatlas.gateway.pipeline import Forward, Pipeline, RequestContext
+from kvatlas.gateway.pipeline import Pipeline
+from kvatlas.gateway.request_context import Forward, RequestContext
 from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.retries import BUSY_STATUSES
 from kvatlas.gateway.stored_responses import RESPONSE_ID

@@ -8,8 +8,8 @@ and caches the wrong blocks. So these invariants hold for every request:
 2. Both legs of a handoff get the same body, and so the same prompt, adapter and salt. The first leg
    alone is limited to one token (`sequential`).
 3. Nothing is transferred for a request with a hazard, such as several prompts, `n` above 1 or
-   `prompt_logprobs`, unless the engine's protocol lists that hazard as safe (`permission`). Nor is a
-   prompt handed off whose length makes the engine lose a block (`Router.is_handoff_faulty`).
+   `prompt_logprobs`, unless the engine's protocol lists that hazard as safe (`permission`). Nor
+   is a prompt handed off whose length makes the engine lose a block (`Router.is_handoff_faulty`).
 4. A handoff that nears its lease is dropped, and an answer that may have been computed from blocks
    whose lease had ended is never passed on (`sequential`).
 5. The prefiller is freed on every exit, also when the client leaves (`sequential`, `concurrent`).

@@ -98,6 +98,8 @@ class TransferAttempt:
 
     async def confirm(self, reader: ResponseReader) -> None:
         """Check the beginning of the receiver's answer, just before the client gets it."""
+        if self._error is not None:
+            raise self._error
         if reader.is_error and not reader.says_busy:
             self.parties.handle.transfer_failed()
             how = "with an error event" if reader.status == 200 else f"with {reader.status}"

@@ -36,7 +36,8 @@ class ConcurrentAttempt(TransferAttempt):
         bootstrap = parties.source.transfers.bootstrap
         assert bootstrap is not None
         body = with_members(body, self._protocol.fields(bootstrap, parties.order.rank))
-        self._first_leg = asyncio.create_task(self._send_first_leg(body))
+        first_body = with_members(body, {self._protocol.rank_field: parties.order.rank})
+        self._first_leg = asyncio.create_task(self._send_first_leg(first_body))
         self._watch(self._watch_first_leg(self._first_leg))
         return body
 

@@ -61,6 +61,7 @@ class TransferLegs:
     def release(self) -> None:
         """Release the leg that generates. Call this once."""
         self._ledger.release(self.generation)
+        self._booking.speed.under_way.pop(self._booking, None)
         if self.is_handoff:
             self._links.awaited.remove(self._booking.receiver, self._prefill.sampled_keys, 0)
 

@@ -15,7 +15,7 @@ SAMPLE_LIFETIME_SECONDS = 300.0
 FIRST_PAUSE_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 600.0
 
-_SMALL_BACKLOG = 256
+_FEW_TOKENS = 256
 _MAX_SAMPLES = 48
 _FEWEST_SAMPLES = 4
 """The first transfers between two workers include their handshake, so a few prove nothing."""
@@ -39,6 +39,8 @@ class TransferSpeed:
         self._samples: deque[tuple[float, int, float]] = deque(maxlen=_MAX_SAMPLES)
         """Each sample has its time, its tokens and its seconds. The oldest comes first."""
         self._fitted: TransferTime | None = None
+        self.under_way: dict[BookedTransfer, None] = {}
+        """The transfers that will give the next samples, the oldest first."""
 
     def learn(self, tokens: int, seconds: float, now: float) -> None:
         self._samples.append((now, tokens, max(seconds, 0.0)))
@@ -53,6 +55,16 @@ class TransferSpeed:
             self._fitted = self._fit()
         return self._fitted
 
+    def least_per_token(self, now: float) -> float:
+        """Return the seconds that each token of the oldest transfer under way has taken so far.
+
+        On a very slow link, this ends the trials long before the first sample is complete.
+        """
+        oldest = next(iter(self.under_way), None)
+        if oldest is None or oldest.began_at is None:
+            return 0.0
+        return (now - oldest.began_at) / max(oldest.tokens, _FEW_TOKENS)
+
     def _fit(self) -> TransferTime:
         _, tokens, seconds = np.array(self._samples).T
         more_tokens = tokens[:, None] - tokens
@@ -66,7 +78,7 @@ class TransferSpeed:
         return TransferTime(max(float(np.median(seconds - per_token * tokens)), 0.0), per_token)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class BookedTransfer:
     """One transfer, from the decision until the receiver has its first token."""
 
@@ -134,8 +146,10 @@ class Links:
         """Occupy the link of a receiver that has this much prefill work, and is told to fetch."""
         if not backlog:
             transfer.began_at = now
-        elif transfer.prefill_rate and backlog <= _SMALL_BACKLOG + transfer.tokens / 4:
+        elif transfer.prefill_rate and backlog <= _FEW_TOKENS + transfer.tokens / 4:
             transfer.began_at = now + backlog / transfer.prefill_rate
+        if transfer.began_at is not None:
+            transfer.speed.under_way[transfer] = None
         start = max(self._receives_until[transfer.receiver], now)
         self._receives_until[transfer.receiver] = start + transfer.seconds
 
@@ -147,6 +161,7 @@ class Links:
             self._last_received.get(transfer.receiver, -np.inf),
         )
         if transfer.began_at is not None:
+            transfer.speed.under_way.pop(transfer, None)
             transfer.speed.learn(transfer.tokens, now - max(transfer.began_at, link_free_at), now)
         self._last_sent[transfer.sender] = self._last_received[transfer.receiver] = now
 

@@ -311,9 +311,10 @@ class _Comparison:
         return _Option(TransferKind.PREFILL, np.where(is_prefiller, costs, np.inf), decoder)
 
     def _transfer_time(self, kind: TransferKind) -> TransferTime:
-        measured = self.planner.speed(self.variant.pool, kind).estimate(self.now)
-        fixed, per_token = _UNMEASURED_TRANSFER
-        return measured or TransferTime(fixed / self._rate, per_token / self._rate)
+        speed = self.planner.speed(self.variant.pool, kind)
+        fixed, per_token = (cost / self._rate for cost in _UNMEASURED_TRANSFER)
+        guess = TransferTime(fixed, max(per_token, speed.least_per_token(self.now)))
+        return speed.estimate(self.now) or guess
 
     def _transfer_cost(self, time: TransferTime, tokens: Floats, wait: Floats) -> Floats:
         return (wait + time.fixed + time.per_token * tokens) * self._rate
