@@ -16,8 +16,8 @@ DYNAMO := 1.6.1
 ROUTERS := smg==1.13.0 vllm-router==0.1.17
 
 .PHONY: run test lint format fuzz wheel soak clean \
-	bench bench-cache bench-gateway bench-recovery bench-replicas bench-routing bench-scale \
-	bench-transfers bench-worker
+	bench bench-cache bench-gateway bench-overload bench-queue bench-recovery bench-replicas \
+	bench-routing bench-scale bench-transfers bench-worker
 
 run: $(VENV)/run.ok
 	@exec $(BIN)/kvatlas serve $(ARGS)
@@ -71,7 +71,8 @@ bench-scale: $(VENV)/dev.ok $(VENV)/routers.ok $(VENV)/dynamo-$(DYNAMO).ok
 soak: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench-cache bench-replicas bench-routing bench-transfers bench-worker: bench-%: $(VENV)/dev.ok
+bench-cache bench-overload bench-queue bench-replicas bench-routing bench-transfers \
+		bench-worker: bench-%: $(VENV)/dev.ok
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 clean:

@@ -11,9 +11,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from kvatlas.routing.policies import DEFAULT_POLICY, POLICIES
-from kvatlas.simulate.run import SimulationResult, simulate
+from kvatlas.simulate.requests import TraceError, TraceRequest, mean_rate
+from kvatlas.simulate.results import SimulationResult
+from kvatlas.simulate.run import simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig
-from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate, read_trace
+from kvatlas.simulate.trace import read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
 SIZES = (8, 32)
@@ -102,7 +104,7 @@ def main() -> None:
     workloads = {}
     for path in args.trace:
         try:
-            workloads[path.stem] = read_trace(path, args.requests)
+            workloads[path.stem] = read_trace(path, args.requests).requests
             if mean_rate(workloads[path.stem]) is None:
                 raise TraceError("its requests all have one timestamp")
         except TraceError as error:

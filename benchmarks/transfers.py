@@ -16,9 +16,11 @@ from typing import NamedTuple
 from benchmarks.routing import LOADS, SIZES, header, row
 from kvatlas.routing.policies import DEFAULT_POLICY
 from kvatlas.routing.transfers.rules import PULL_RULES, REMOTE_PREFILL_RULES
-from kvatlas.simulate.run import SimulationResult, simulate
+from kvatlas.simulate.requests import TraceError, TraceRequest, mean_rate
+from kvatlas.simulate.results import SimulationResult
+from kvatlas.simulate.run import simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig
-from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate, read_trace
+from kvatlas.simulate.trace import read_trace
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
 LINKS = {"slow": 20_000, "fast": 200_000}
@@ -50,7 +52,7 @@ class Cell(NamedTuple):
 def requests_of(workload: Workload) -> list[TraceRequest]:
     if workload.source in WORKLOADS:
         return generate(workload.source, workload.requests)
-    return read_trace(Path(workload.source), workload.requests)
+    return read_trace(Path(workload.source), workload.requests).requests
 
 
 def with_rule(fleet: FleetConfig, rule: str) -> FleetConfig:

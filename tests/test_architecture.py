@@ -192,7 +192,11 @@ def test_the_source_passes(check):
 )
 def test_a_check_finds_the_module_that_breaks_it(check, code):
     broken = "kvatlas.gateway.errors"
-    others = ["kvatlas.gateway.pipeline", "kvatlas.routing.router"]
+    others = [
+        "kvatlas.gateway.pipeline",
+        "kvatlas.gateway.routed_context",
+        "kvatlas.routing.router",
+    ]
     modules = dict.fromkeys(source_modules(), ast.parse(""))
     modules |= {name: source_modules()[name] for name in others}
     assert check(modules) == []

@@ -101,6 +101,7 @@ EXAMPLES = {
         info=EngineInfo(
             sources=[EventSource(0, "tcp://127.0.0.1:33439", False, "tcp://127.0.0.1:38413")],
             block_size=32,
+            cache_tokens=8672,
             ranks=1,
         ),
         hit_totals=(22852, 128),
@@ -112,6 +113,7 @@ EXAMPLES = {
         info=EngineInfo(
             sources=[EventSource(0, "tcp://127.0.0.1:57359", False, "tcp://127.0.0.1:57363")],
             block_size=1,
+            cache_tokens=8192,
             ranks=1,
             tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
             template_file="/path/chatml_tools.jinja",

@@ -393,10 +393,12 @@ async def test_a_trace_has_the_shape_of_the_traffic_and_nothing_else(cluster, tm
     first, longer, other = lines
     assert [
         (one["input_length"], one["output_length"], len(one["hash_ids"]), len(one)) for one in lines
-    ] == [(600, 3, 2, 4), (1100, 3, 3, 4), (600, 3, 2, 4)]
+    ] == [(600, 3, 2, 7), (1100, 3, 3, 7), (600, 3, 2, 7)]
     assert set(first["hash_ids"]) & {*longer["hash_ids"], *other["hash_ids"]} == {
         longer["hash_ids"][0]
     }
+    shared = set(first["fine_hash_ids"]) & {*longer["fine_hash_ids"], *other["fine_hash_ids"]}
+    assert shared == set(longer["fine_hash_ids"][: 600 // first["fine_block_size"]])
     assert first["timestamp"] <= longer["timestamp"] <= other["timestamp"]
     with pytest.raises(StartupError, match="not empty"):
         await cluster.gateway(worker, record_trace=path)

@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from kvatlas.clients import upstream
-from kvatlas.gateway import pacing, pipeline, response_reader
+from kvatlas.gateway import pacing, request_context, response_reader
 from kvatlas.gateway.pacing import Pacer
 from kvatlas.web.http import HttpError
 from kvatlas.web.loop_lag import LoopLag
@@ -74,8 +74,8 @@ async def test_a_connect_timeout_counts_against_a_worker_only_without_lag(
     cluster, monkeypatch, is_lagging, status, failures
 ):
     gateway = await cluster.gateway(await cluster.engine(), poll_seconds=60)
-    monkeypatch.setattr(pipeline, "CONNECT_SECONDS", 0)
-    monkeypatch.setattr(pipeline, "_EXCUSING_LAG_SECONDS", 0.2 if is_lagging else 60)
+    monkeypatch.setattr(request_context, "CONNECT_SECONDS", 0)
+    monkeypatch.setattr(request_context, "_EXCUSING_LAG_SECONDS", 0.2 if is_lagging else 60)
 
     async def time_out(_):
         block_the_loop(0.4 if is_lagging else 0)

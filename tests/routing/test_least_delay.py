@@ -92,3 +92,14 @@ def test_a_worker_that_stops_answering_gets_next_to_nothing():
         if sent.worker == "a":
             sent.first_token(now + 1).release()
     assert fleet.load("b").requests == 1
+
+
+def test_a_long_conversation_whose_turns_overlap_stays_on_its_worker():
+    fleet = RoutedFleet("abc", block_size=16)
+    prompt = list(range(20_000))
+    fleet.cache("a", prompt)
+    workers = set()
+    for added in [2600, 10, 10, 10] * 4:
+        prompt += [added] * added
+        workers.add(fleet.send(prompt).worker)
+    assert workers == {"a"}

@@ -117,3 +117,17 @@ def test_a_missing_trace_is_named():
     result = invoke("chats")
     assert result.exit_code == 1
     assert "chats: No such file" in result.stderr
+
+
+def test_a_reports_fleets_share_one_scale_and_a_sorted_axis_under_a_summary(tmp_path):
+    options = ["--requests=150", "--rate=60", "--policy=kvatlas", "--workers=2,1,4", "--json"]
+    result = invoke("chat", *options, "--html", tmp_path / "out.html")
+    means = [one["policies"]["kvatlas"]["ttft_mean"] for one in json.loads(result.stdout)["points"]]
+    page = (tmp_path / "out.html").read_text("utf-8")
+    charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
+    assert [text.text for text in charts[0].iter("text")][:4] == ["Workers", "1", "2", "4"]
+    widths = [float(chart.find("rect").get("width")) for chart in charts[3::4]]
+    expected = [max(widths) * mean / max(means) for mean in means]
+    assert widths == pytest.approx(expected, abs=0.1)
+    assert re.search("best mean time to the first token was .*workers 4.*worst .*workers 1", page)
+    assert all(text in page for text in ("The ceiling is", "Utilization is", "Costs (invented)"))

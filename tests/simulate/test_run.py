@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from kvatlas.simulate.reuse import assign_tenants, ceiling
+from kvatlas.simulate.requests import TraceRequest
+from kvatlas.simulate.reuse import assign_sessions, assign_tenants, ceiling
 from kvatlas.simulate.run import simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
-from kvatlas.simulate.trace import TraceRequest
 from kvatlas.simulate.workloads import WORKLOADS, generate
 
 ONE_WORKER = FleetConfig(workers=1)
@@ -63,7 +63,11 @@ def test_one_unlimited_cache_reaches_the_ceiling(name, tenants):
     result = run(
         requests, FleetConfig(workers=1, cache_tokens=None, tenants=tenants), EngineConfig()
     )
-    assert result.hit_rate == ceiling(requests, assign_tenants(requests, tenants), 16) > 0.05
+    assert (
+        result.hit_rate
+        == ceiling(requests, assign_tenants(assign_sessions(requests), tenants), 16)
+        > 0.05
+    )
 
 
 def test_the_ceiling_counts_whole_blocks_of_prefixes_without_the_last_token():
@@ -80,10 +84,10 @@ def test_the_ceiling_counts_whole_blocks_of_prefixes_without_the_last_token():
 def test_a_conversation_keeps_its_tenant_but_a_system_prompt_has_many():
     openings = [request(n, 0, 100 + n) for n in range(20)]
     replies = [request(20 + n, 0, 100 + n, 200 + n) for n in range(20)]
-    tenants = assign_tenants(openings + replies, 1000)
+    tenants = assign_tenants(assign_sessions(openings + replies), 1000)
     assert tenants[:20] == tenants[20:]
     assert len(set(tenants)) > 15
-    named = assign_tenants([request(n, n, session=n % 2) for n in range(4)], 1000)
+    named = assign_tenants(assign_sessions([request(n, n, session=n % 2) for n in range(4)]), 1000)
     assert named[0] == named[2] != named[1] == named[3]
 
 

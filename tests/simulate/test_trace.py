@@ -4,7 +4,8 @@ import json
 import pytest
 
 from kvatlas.simulate import trace
-from kvatlas.simulate.trace import TraceError, TraceRequest, read_trace
+from kvatlas.simulate.requests import TraceError, TraceRequest
+from kvatlas.simulate.trace import read_trace
 
 LINES = [
     '{"timestamp": 500, "input_length": 600, "output_length": 5, "hash_ids": [70, 71]}',
@@ -19,7 +20,7 @@ def read(tmp_path):
     def read(content, count=None):
         path = tmp_path / "trace"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(path, count)
+        return read_trace(path, count).requests
 
     return read
 
@@ -59,12 +60,13 @@ def test_a_count_keeps_the_earliest_requests(read):
         (LINES[0].replace("600", "2000"), "one hash id for each 512 tokens"),
         (LINES[0].replace("500", '"nan"'), "timestamp"),
         (LINES[0].replace("71", "null"), "hash_ids"),
-        ("[" * 100_000, "recursion"),
+        ('{"a":' * 100_000, "recursion"),
         ("x" * 2_000_000, "longer than"),
     ],
     ids=range(9),
 )
-def test_an_error_names_its_line_and_cause(read, line, cause):
+def test_an_error_names_its_line_and_cause(read, monkeypatch, line, cause):
+    monkeypatch.setattr(trace, "MAX_RECORD_LENGTH", 1 << 20)
     with pytest.raises(TraceError, match=f"line 4: .*{cause}"):
         read(f"{CLEAN}\n{line}\n")
 

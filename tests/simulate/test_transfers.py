@@ -5,9 +5,9 @@ from typer.testing import CliRunner
 
 from kvatlas.cli import app
 from kvatlas.routing.policies import DEFAULT_POLICY
+from kvatlas.simulate.requests import TraceRequest
 from kvatlas.simulate.run import simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
-from kvatlas.simulate.trace import TraceRequest
 from kvatlas.simulate.workloads import generate
 
 ENGINE = EngineConfig()

@@ -8,7 +8,7 @@ import xxhash
 
 from kvatlas import Index, Prompt
 from kvatlas.api.usage import TokenUsage
-from kvatlas.routing.admission import Limits
+from kvatlas.routing.admission.limits import Limits
 from kvatlas.routing.ledger import LoadArrays
 from kvatlas.routing.router import Router
 from kvatlas.routing.types import Decision, RoutingRequest, Target, TokenizedRequest

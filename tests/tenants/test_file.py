@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from kvatlas.cli import app
 from kvatlas.tenants.config import Tenant, TenantConfig, key_digest
 from kvatlas.tenants.file import TenantFile, editing, read
+from tests.support.tenants import add_tenant
 
 # A file of version 1 must open, and give the same salts, in every later release.
 VERSION_1 = f"""{{"version": 1, "secret": "{"ab" * 32}", "tenants": {{
@@ -156,3 +157,36 @@ def test_a_missing_file_is_logged_once_each_time_that_it_goes_missing(tmp_path, 
         path.write_text(VERSION_1)
         watched.refresh()
         assert watched.problem is None
+
+
+def test_flow_control_is_set_without_a_new_key_and_written_only_where_it_is_used(tmp_path):
+    path = tmp_path / "tenants"
+    for name in "alice", "bob":
+        add_tenant(path, name)
+    flags = ["--no-new-key", "--priority=low", "--weight=2.5", "--tokens-per-minute=9"]
+    assert add_tenant(path, "bob", *flags) == {"authorization": "Bearer "}
+    add_tenant(path, "bob", "--no-new-key", "--tokens-per-minute=0", "--requests-per-minute=5")
+    alice, bob = json.loads(path.read_text())["tenants"].values()
+    added = {name: bob[name] for name in bob.keys() - alice.keys()}
+    assert added == {"priority": "low", "weight": 2.5, "requests_per_minute": 5}
+    assert len(bob["keys"]) == 1
+    assert (
+        TenantConfig.parse(path.read_bytes().replace(b"low", b"LOW")).tenants["bob"].priority
+        == "low"
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("priority", "urgent", "low, normal or high"),
+        ("weight", 0, "weight"),
+        ("tokens_per_minute", 0, "tokens_per_minute"),
+        ("tenant_header", "x user", "a header's name"),
+        ("tenant_header", "Authorization", "holds secrets"),
+    ],
+)
+def test_a_bad_setting_of_flow_control_is_named(field, value, cause):
+    document = {"version": 1, "secret": "a" * 64, "tenants": {"alice": {"keys": [], field: value}}}
+    with pytest.raises(ValueError, match=cause):
+        TenantConfig.parse(json.dumps(document).encode())

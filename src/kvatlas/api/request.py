@@ -49,7 +49,7 @@ class ParsedRequest(Struct, kw_only=True):
     truncate_to: int | None = None
     truncate_side: Literal["left", "right"] | None = None
     streamed: bool = False
-    has_stream_options: bool = False
+    stream_options: Any = UNSET
     previous_response_id: str | None = None
     has_request_id: bool = False
     """The client has chosen the id of its response."""
@@ -157,7 +157,7 @@ def require_object(data: bytes) -> None:
 def _from_head(head: RequestHead) -> ParsedRequest:
     request = ParsedRequest(
         model=head.model,
-        has_stream_options=head.stream_options is not UNSET,
+        stream_options=head.stream_options,
         has_request_id=head.request_id is not None,
     )
     if head.previous_response_id is not None:

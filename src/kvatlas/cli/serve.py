@@ -186,7 +186,7 @@ def serve(
         str | None,
         typer.Option(
             metavar="URL",
-            help="Valkey or Redis, through which replicas share their work in flight.",
+            help="Valkey or Redis, through which replicas share their quotas and work in flight.",
         ),
     ] = None,
     tenants: Annotated[
@@ -210,8 +210,21 @@ def serve(
         int, typer.Option(min=1, help="Answer 429 beyond so many requests in flight.")
     ] = GatewaySettings.max_in_flight,
     max_worker_requests: Annotated[
-        int, typer.Option(min=1, help="The limit on each worker's requests, whoever sent them.")
+        int,
+        typer.Option(
+            min=1,
+            help="The limit on each worker's requests. Without a queue, those of other senders "
+            "count too.",
+        ),
     ] = GatewaySettings.max_worker_requests,
+    queue_seconds: Annotated[
+        float,
+        _seconds(
+            "How long a request may wait in the gateway for a worker with room, by priority and "
+            "fair share. With 0, requests go to the workers at once.",
+            0,
+        ),
+    ] = GatewaySettings.queue_seconds,
     worker_timeout: Annotated[
         float, _seconds("How long a worker may be silent, before or within an answer.")
     ] = GatewaySettings.worker_timeout,
@@ -295,6 +308,7 @@ def serve(
         ca_file=ca_file,
         max_in_flight=max_in_flight,
         max_worker_requests=max_worker_requests,
+        queue_seconds=queue_seconds,
         worker_timeout=worker_timeout,
         client_timeout=client_timeout,
         drain_seconds=drain_seconds,

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -15,8 +16,10 @@ from kvatlas.cli.common import fail, split_commas
 from kvatlas.cli.config import Config
 from kvatlas.routing.policies import POLICIES
 from kvatlas.routing.transfers.rules import PULL_RULES, REMOTE_PREFILL_RULES
+from kvatlas.simulate.requests import TraceError, TraceRequest
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
-from kvatlas.simulate.trace import MAX_REQUESTS, TraceError, TraceRequest, read_trace
+from kvatlas.simulate.trace import MAX_REQUESTS, read_trace
+from kvatlas.simulate.trace_formats import TIME_UNITS
 from kvatlas.simulate.workloads import WORKLOADS, generate
 from kvatlas.terminal import printable
 
@@ -46,8 +49,8 @@ def simulate(
         str,
         typer.Argument(
             metavar="TRACE",
-            help="A JSONL file in Mooncake's format, or a built-in workload: "
-            "chat, agent or documents.",
+            help="A file or folder in the format of Mooncake, aiperf, Bailian, LMCache or "
+            "kv-cache-tester, or a built-in workload: chat, agent or documents.",
         ),
     ],
     workers: Annotated[str, _list_option("The number of workers.")] = "8",
@@ -74,6 +77,36 @@ def simulate(
     link_rate: Annotated[
         str, _list_option("The tokens of KV cache that a worker sends or receives per second.")
     ] = "200k",
+    queue_seconds: Annotated[
+        str, _list_option("How long a request may wait in the gateway. 0 means no queue.")
+    ] = "0",
+    closed_loop: Annotated[
+        bool,
+        typer.Option(
+            "--closed-loop",
+            help="Each turn of a session waits for the previous answer, and then for its pause.",
+        ),
+    ] = False,
+    sessions: Annotated[
+        str | None,
+        _list_option(
+            "Run so many sessions at once, in a closed loop.  [default: each starts as recorded]"
+        ),
+    ] = None,
+    high_share: Annotated[
+        float, _cost_option("The share of the sessions that have the high priority.", 0, 1)
+    ] = 0.0,
+    low_share: Annotated[
+        float, _cost_option("The share of the sessions that have the low priority.", 0, 1)
+    ] = 0.0,
+    time_unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="UNIT",
+            help=f"The unit of the trace's times: {', '.join(TIME_UNITS)}.  "
+            "[default: that of its format]",
+        ),
+    ] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -162,7 +195,19 @@ def simulate(
         ),
         pull=_parse_list(pull, "--pull", partial(_parse_choice, choices=PULL_RULES)),
         link_rate=_parse_list(link_rate, "--link-rate", partial(_parse_count, low=1, high=10**15)),
+        queue_seconds=_parse_list(queue_seconds, "--queue-seconds", _parse_seconds),
+        closed_loop=[closed_loop or sessions is not None],
+        sessions=[None]
+        if sessions is None
+        else _parse_list(sessions, "--sessions", _parse_sessions),
+        high_share=[high_share],
+        low_share=[low_share],
     )
+    if high_share + low_share > 1:
+        raise typer.BadParameter("it and --high-share add up to over 1", param_hint="--low-share")
+    if time_unit is not None:
+        parse_unit = partial(_parse_choice, choices=TIME_UNITS)
+        [time_unit] = _parse_list(time_unit.replace(",", " "), "--time-unit", parse_unit)
     if any(fleet.prefill_workers >= fleet.workers for fleet in fleets):
         message = "they must be fewer than --workers, so that some worker decodes"
         raise typer.BadParameter(message, param_hint="--prefill-workers")
@@ -185,9 +230,10 @@ def simulate(
     if html is not None and not html.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {html.parent}", param_hint="--html")
     try:
-        name, trace_requests = _load_trace(trace, requests, seed)
+        name, trace_requests, trace_format = _load_trace(trace, requests, seed, time_unit)
         with SweepProgress(len(fleets) * len(policies), len(trace_requests)) as progress:
             result = run_sweep(name, trace_requests, fleets, engine, policies, progress.advance)
+        result = replace(result, trace_format=trace_format)
     except TraceError as error:
         fail(TraceError(printable(f"{trace}: {error}")))
     except MemoryError:
@@ -200,13 +246,18 @@ def simulate(
             fail(OSError(f"cannot write {html}: {error.strerror}"))
 
 
-def _load_trace(trace: str, count: int | None, seed: int) -> tuple[str, list[TraceRequest]]:
-    """Return a trace's name and requests. A file takes precedence over a built-in workload."""
+def _load_trace(
+    trace: str, count: int | None, seed: int, time_unit: str | None
+) -> tuple[str, list[TraceRequest], str | None]:
+    """Return a trace's name, requests and format. A file comes before a built-in workload."""
     path = Path(trace)
     workload = trace.lower()
     if workload in WORKLOADS and not path.is_file():
-        return f"{workload} (built in)", generate(workload, count, seed)
-    return path.name, read_trace(path, count)
+        return f"{workload} (built in)", generate(workload, count, seed), None
+    requests, description, warning = read_trace(path, count, time_unit)
+    if warning is not None:
+        typer.echo(warning, err=True)
+    return path.name, requests, description
 
 
 def _every_fleet(**settings: list[Any]) -> list[FleetConfig]:
@@ -266,3 +317,14 @@ def _parse_rate(text: str) -> float:
     if not 1e-6 <= rate <= 1e9:
         raise ValueError(f"expected from 0.000001 to 1,000,000,000 requests a second, not {text!r}")
     return rate
+
+
+def _parse_seconds(text: str) -> float:
+    seconds = float(text)
+    if not (seconds == 0 or 0.01 <= seconds <= 1e6):
+        raise ValueError(f"expected 0, or from 0.01 to 1,000,000 seconds, not {text!r}")
+    return seconds
+
+
+def _parse_sessions(text: str) -> int:
+    return _parse_count(text, 1, MAX_REQUESTS)

@@ -61,6 +61,8 @@ class MetricNames(Struct, frozen=True, kw_only=True):
     path: str = "/metrics"
     request_gauges: tuple[str, ...]
     """The gauges that add up to the engine's running and waiting requests."""
+    waiting_gauges: tuple[str, ...] = ()
+    """Those of the request gauges that count the requests in the engine's own queue."""
     rank_label: str | None = None
     """The label that gives a sample's data-parallel rank."""
     progress_metrics: tuple[str, ...] = ()
@@ -114,6 +116,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     sources: Sequence[EventSource] = ()
     block_size: int = GUESSED_BLOCK_SIZE
     match_unit: int | None = None
+    cache_tokens: int | None = None
+    """The size of each rank's device cache, or None if the server has not stated it."""
     ranks: int | None = None
     """The number of data-parallel ranks, or None if the server has not stated it."""
     tokenizer: str | None = None

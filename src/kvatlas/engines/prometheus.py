@@ -32,6 +32,8 @@ class LoadReport(NamedTuple):
     """Numbers that change while the engine computes. It is empty if the metrics have none."""
     is_asleep: bool
     expired_leases: int = 0
+    waiting_by_rank: Counter[int] | None = None
+    """The part of the requests that waits in the engine, or None if the metrics do not tell."""
 
 
 class HitTotals(NamedTuple):
@@ -86,9 +88,12 @@ def read_load(text: bytes, names: MetricNames) -> LoadReport:
             key = (int(rank) if re.fullmatch("[0-9]{1,4}", rank) else 0, name)
             gauges[key] = max(gauges.get(key, 0), int(value))
     requests = Counter[int]()
-    for (rank_number, _), count in gauges.items():
+    waiting = Counter[int]()
+    for (rank_number, name), count in gauges.items():
         requests[rank_number] += count
-    return LoadReport(requests, start_time, progress, is_asleep, expired_leases)
+        if name in names.waiting_gauges:
+            waiting[rank_number] += count
+    return LoadReport(requests, start_time, progress, is_asleep, expired_leases, waiting or None)
 
 
 def read_hit_totals(text: bytes, candidates: Iterable[MetricNames]) -> HitTotals | None:

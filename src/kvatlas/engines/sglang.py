@@ -45,6 +45,7 @@ class _SglangInfo(Struct):
     kv_events: _KvEvents | UnsetType | None = UNSET
     page_size: BlockSize | None = None
     dp_size: RankCount | None = None
+    max_total_num_tokens: int | None = None
     tokenizer_path: str | None = None
     chat_template: str | None = None
     enable_cache_report: bool = False
@@ -71,6 +72,7 @@ def _describe(pages: ServerPages) -> EngineInfo:
     return EngineInfo(
         sources=sources,
         block_size=block_size or GUESSED_BLOCK_SIZE,
+        cache_tokens=info.max_total_num_tokens or None,
         ranks=len(sources) or info.dp_size,
         tokenizer=info.tokenizer_path,
         template_file=info.chat_template if is_jinja else None,
@@ -134,6 +136,7 @@ ADAPTER = EngineAdapter(
             "sglang_num_running_reqs",
             "sglang_num_queue_reqs",
         ),
+        waiting_gauges=("sglang:num_queue_reqs", "sglang_num_queue_reqs"),
         rank_label="dp_rank",
         progress_metrics=(
             "sglang:realtime_tokens_total",

@@ -61,6 +61,7 @@ ADAPTER = EngineAdapter(
     metrics=MetricNames(
         path="/prometheus/metrics",
         request_gauges=("trtllm_num_requests_running", "trtllm_num_requests_waiting"),
+        waiting_gauges=("trtllm_num_requests_waiting",),
         hit_counters=(
             HitCounter("trtllm_kv_cache_missed_blocks_total", queried_tokens=_DEFAULT_BLOCK_SIZE),
             HitCounter(

@@ -30,6 +30,7 @@ _ANY_HOST = re.compile(r"(?<=^tcp://)(\*|\[::\]|0\.0\.0\.0)(?=:)")
 
 _METRICS = MetricNames(
     request_gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    waiting_gauges=("vllm:num_requests_waiting",),
     rank_label="engine",
     progress_metrics=(
         "vllm:generation_tokens_total",
@@ -83,9 +84,17 @@ def _describe(pages: ServerPages) -> EngineInfo:
         sources=sources,
         block_size=block_size or GUESSED_BLOCK_SIZE,
         match_unit=match_unit,
+        cache_tokens=_cache_tokens(labels),
         ranks=len(configs) or len(sources) or None,
         transfers=vllm_transfers.describe_transfers(pages),
     )
+
+
+def _cache_tokens(labels: dict[str, str]) -> int | None:
+    """Return the size of the cache, which newer versions state with regard to all layer groups."""
+    pages = _first_number(labels, "num_gpu_blocks", digits=10) or 0
+    in_pages = pages * (_first_number(labels, "block_size") or 0)
+    return _first_number(labels, "kv_cache_size_tokens", digits=12) or in_pages or None
 
 
 def _event_sources(pages: ServerPages) -> list[EventSource]:
@@ -105,10 +114,10 @@ def _event_sources(pages: ServerPages) -> list[EventSource]:
     return sources
 
 
-def _first_number(labels: dict[str, str], *names: str) -> int | None:
+def _first_number(labels: dict[str, str], *names: str, digits: int = 6) -> int | None:
     """Return the value of the first of these labels that holds a plausible size."""
     for name in names:
-        if re.fullmatch("[1-9][0-9]{0,5}", labels.get(name, "")):
+        if re.fullmatch(f"[1-9][0-9]{{0,{digits - 1}}}", labels.get(name, "")):
             return int(labels[name])
     return None
 

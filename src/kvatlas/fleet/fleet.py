@@ -44,6 +44,10 @@ class Fleet:
         self.on_leave: list[Callable[[Worker], None]] = []
         self.on_change: list[Callable[[Worker], None]] = []
         """Called when a worker has been added, has left, or has changed its state or models."""
+        self.on_engine_queue: list[Callable[[str, int, int], None]] = []
+        """Called with a target's name, and the requests that it reports as running and waiting."""
+        self.on_events: list[Callable[[], None]] = []
+        """Called when the router has taken in a worker's events."""
         self.carriers: list[Carrier] = []
         """The fronts that carry the clients' requests to the workers."""
         self._settings = settings
@@ -95,6 +99,10 @@ class Fleet:
             await self._polling.poll_one(workers[0])
         else:
             await self._polling.poll_all()
+
+    def scrape_now(self, worker: Worker) -> None:
+        """Start to read a worker's load, unless that is under way."""
+        self._polling.scrape(worker)
 
     def has_worker_up(self) -> bool:
         return any(worker.is_up for worker in self.workers.values())
@@ -167,6 +175,7 @@ class Fleet:
                 worker.info.block_size,
                 worker.is_cordoned,
                 abilities,
+                worker.info.cache_tokens,
             )
             for name, rank in worker.target_names().items()
         ]
@@ -174,6 +183,8 @@ class Fleet:
 
     def _on_events(self, target: str) -> None:
         self._router.events_arrived(target, time.monotonic())
+        for callback in self.on_events:
+            callback()
 
     async def _poll(self, worker: Worker) -> None:
         if await worker.refresh(lambda: self._has_backup(worker)):
@@ -188,6 +199,11 @@ class Fleet:
         for name, rank in worker.target_names().items():
             requests = by_rank.total() if rank is None else by_rank[rank]
             self._router.report_load(name, requests, time.monotonic())
+            if report.waiting_by_rank is not None:
+                waiting_by_rank = report.waiting_by_rank
+                waiting = waiting_by_rank.total() if rank is None else waiting_by_rank[rank]
+                for callback in self.on_engine_queue:
+                    callback(name, requests - waiting, waiting)
 
     def _prefill_seconds(self, worker: Worker) -> float:
         """Return a generous estimate of how long the prefills that are booked on a worker take."""

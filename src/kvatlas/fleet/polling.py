@@ -74,6 +74,9 @@ class Polling:
             poll = self._pollers[worker].poll_early(kept_credit=0)
             await asyncio.wait([poll], timeout=POLL_WAIT_SECONDS)
 
+    def scrape(self, worker: Worker) -> None:
+        self._pollers[worker].scrape()
+
     async def poll_all(self) -> None:
         """Wait briefly for polls of all workers that begin after this call. Callers share them."""
         if self._fleet_poll is None or self._has_fleet_poll_begun:
@@ -118,6 +121,11 @@ class _WorkerPoller:
             self._next_poll_done = asyncio.get_running_loop().create_future()
         return self._next_poll_done
 
+    def scrape(self) -> None:
+        is_scraping = self.scrape_task is not None and not self.scrape_task.done()
+        if self._worker.answers_polls and not is_scraping:
+            self.scrape_task = asyncio.create_task(self._scrape(self._worker))
+
     def close(self) -> list[asyncio.Task[None]]:
         if self._next_poll_done is not None:
             self._next_poll_done.set_result(None)
@@ -142,6 +150,4 @@ class _WorkerPoller:
             finally:
                 if done is not None:
                     done.set_result(None)
-            is_scraping = self.scrape_task is not None and not self.scrape_task.done()
-            if self._worker.answers_polls and not is_scraping:
-                self.scrape_task = asyncio.create_task(self._scrape(self._worker))
+            self.scrape()

@@ -134,7 +134,8 @@ class AdminApp:
     def _overview(self, request: Request) -> Response:
         overview = self.coordinator.recorder.history.overview()
         for tenant in overview["tenants"]:
-            tenant["in_flight"] = self.coordinator.admission.in_flight(tenant["name"])
+            name, _, named = tenant["name"].partition("/")
+            tenant["in_flight"] = self.coordinator.admission.in_flight(name, named or None)
         sync = self.replica_sync
         overview["policy"] = self.settings.policy
         overview["replicas"] = 1 if sync is None else 1 + len(sync.replicas)

@@ -11,6 +11,8 @@ from kvatlas.gateway.admin import AdminApp, needs_token
 from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.coordination.coordinator import Coordinator
 from kvatlas.gateway.coordination.fronts import Fronts
+from kvatlas.gateway.coordination.quotas import QuotaKeeper
+from kvatlas.gateway.coordination.waiting import WaitingRequests
 from kvatlas.gateway.front import Front
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
@@ -20,7 +22,8 @@ from kvatlas.gateway.processes.supervisor import running_fronts
 from kvatlas.gateway.replicas.dump import start_from_peers
 from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings
 from kvatlas.index import Index
-from kvatlas.routing.admission import Admission, Limits
+from kvatlas.routing.admission.admission import Admission
+from kvatlas.routing.admission.limits import Limits
 from kvatlas.routing.router import Router
 from kvatlas.web.admin_auth import TokenProtectedApp, is_loopback
 from kvatlas.web.loop_lag import LoopLag
@@ -51,11 +54,13 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         stack.enter_context(lag.measuring())
         index = Index()
         limits = _limits(settings)
-        admission = Admission(limits)
         router = Router(index, settings.policy, limits, settings.transfer_rules)
+        admission = Admission(limits, router)
         replica_sync = await _start_replica_sync(stack, settings, router)
 
         fleet = Fleet(settings.fleet, index, router)
+        queue = admission.queue
+        waiting = None if queue is None else WaitingRequests(admission, queue, router, fleet)
         fronts = Fronts(fleet)
         own_front = Front(settings) if settings.processes == 1 else None
         if own_front is not None:
@@ -71,7 +76,10 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         metrics = GatewayMetrics(fleet, admission, fronts, settings.tenants, canaries, replica_sync)
         fleet.on_leave.append(lambda worker: metrics.drop_departed_workers())
         recorder = Recorder(History(settings.history), metrics, request_log, trace)
-        coordinator = Coordinator(fleet, fronts, admission, router, canaries, recorder)
+        quotas = QuotaKeeper(None if replica_sync is None else replica_sync.quotas)
+        coordinator = Coordinator(
+            fleet, fronts, admission, router, canaries, recorder, quotas, waiting
+        )
 
         # The admin port opens first, so that it can still be watched while the public one drains.
         admin = AdminApp(settings, coordinator, membership, replica_sync)
@@ -100,7 +108,9 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
 
 def _limits(settings: GatewaySettings) -> Limits:
     body_bytes = max(_LARGEST_BODIES_IN_FLIGHT * settings.max_body_bytes, _LEAST_BYTES_IN_FLIGHT)
-    return Limits(settings.max_in_flight, body_bytes, settings.max_worker_requests)
+    return Limits(
+        settings.max_in_flight, body_bytes, settings.max_worker_requests, settings.queue_seconds
+    )
 
 
 async def _open_logs(

@@ -9,8 +9,9 @@ from urllib.parse import parse_qsl, urlencode
 from kvatlas.api.request import require_object
 from kvatlas.api.route import Route
 from kvatlas.fleet.models import ModelPool
+from kvatlas.gateway.flow_headers import MAX_NAME_LENGTH, with_flow_headers
 from kvatlas.gateway.headers import TENANT_HEADERS, headers_for_worker
-from kvatlas.routing.admission import NO_TENANT, TenantLimits
+from kvatlas.routing.admission.limits import NO_TENANT, Quota, TenantLimits
 from kvatlas.tenants.config import TenantConfig
 from kvatlas.tenants.file import TenantFile
 from kvatlas.tenants.isolation import IsolatedBody, RequestFeatures, isolate_body
@@ -26,9 +27,16 @@ class Caller:
     """The sender of a request. At a gateway without tenants, anyone may do anything."""
 
     tenant: str | None = None
-    limits: TenantLimits = NO_TENANT
+    """The name in records and metrics. It is `PROXY/NAME` for a tenant that a proxy has named."""
 
-    def __init__(self, request: Request, request_id: str, takes_form: bool = False) -> None:
+    def __init__(
+        self,
+        request: Request,
+        request_id: str,
+        takes_form: bool = False,
+        limits: TenantLimits = NO_TENANT,
+    ) -> None:
+        self.limits = with_flow_headers(limits, request.headers)
         self.request_id = request_id
         self.worker_headers = headers_for_worker(request.headers, request_id, takes_form)
         self.worker_query = request.query
@@ -65,11 +73,11 @@ class TenantCaller(Caller):
     """A tenant. Everything that names something in an engine is derived from its identity."""
 
     def __init__(self, request: Request, request_id: str, config: TenantConfig, name: str) -> None:
-        super().__init__(request, request_id)
-        self.tenant = name
         self._entry = config.tenants[name]
-        self._derive = partial(config.derive, name)
-        self.limits = TenantLimits(name, self._entry.max_in_flight, len(config.tenants) > 1)
+        named = _named_tenant(request, self._entry.tenant_header)
+        super().__init__(request, request_id, limits=_limits_of(config, name, named))
+        self.tenant = name if named is None else f"{name}/{named}"
+        self._derive = partial(config.derive, name, named=named)
         headers = self.worker_headers
         self.worker_headers = {key: headers[key] for key in headers if key in TENANT_HEADERS}
         self.worker_headers["content-type"] = "application/json"
@@ -132,6 +140,36 @@ class Authenticator:
         if name is None:
             raise _unauthorized("this API key is not valid")
         return TenantCaller(request, request_id, self._tenants.config, name)
+
+
+def _named_tenant(request: Request, header: str | None) -> str | None:
+    """Return the tenant that a trusted proxy has named in its header, if it has named any."""
+    name = request.headers.get(header, "") if header else ""
+    if not name:
+        return None
+    # A repeated header has commas, and one of its values may be the end user's own. Bytes that are
+    # not UTF-8 have been replaced, so two such names could have become one.
+    is_plain = name.isprintable() and "," not in name and "\ufffd" not in name
+    if len(name) > MAX_NAME_LENGTH or not is_plain:
+        message = (
+            f"{header} must be sent once, with at most {MAX_NAME_LENGTH} printable characters of "
+            "UTF-8 and no comma"
+        )
+        raise HttpError(400, message, "invalid_header")
+    return name
+
+
+def _limits_of(config: TenantConfig, name: str, named: str | None) -> TenantLimits:
+    """Return a tenant's limits, which all the tenants that it names have together."""
+    tenant = config.tenants[name]
+    quota = None
+    if tenant.requests_per_minute or tenant.tokens_per_minute:
+        key = config.derive(name, "quota", None)[:32]
+        quota = Quota(key, tenant.requests_per_minute, tenant.tokens_per_minute)
+    has_rivals = len(config.tenants) > 1
+    return TenantLimits(
+        name, tenant.max_in_flight, has_rivals, tenant.priority, tenant.weight, named, quota
+    )
 
 
 def _unauthorized(message: str) -> HttpError:

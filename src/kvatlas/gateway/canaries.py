@@ -129,7 +129,7 @@ class Canaries:
         self._fleet = fleet
         self._allow_inconclusive = allow_inconclusive
         self._by_worker: dict[Worker, _WorkerCanaries] = {}
-        self.on_verdict: Callable[[], None] = lambda: None
+        self.on_verdict: list[Callable[[], None]] = []
         """Called whenever a canary has ended."""
 
     def trusts(self, worker: Worker, probes: Collection[RequiredProbe]) -> bool:
@@ -263,10 +263,14 @@ class Canaries:
             probes = [probe._replace(variant=variant) for variant in variants]
             due = {one: canaries.state(one) for one in probes if canaries.state(one).is_due}
             task = asyncio.create_task(_run(self._fleet, worker, canaries, due))
-            task.add_done_callback(lambda _: self.on_verdict())
+            task.add_done_callback(self._announce_verdict)
             for one in due.values():
                 one.task = task
         return state.task
+
+    def _announce_verdict(self, task: asyncio.Task[None]) -> None:
+        for callback in self.on_verdict:
+            callback()
 
 
 async def _run(

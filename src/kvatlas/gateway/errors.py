@@ -13,6 +13,9 @@ def unavailable(reason: str = NO_WORKER.message) -> HttpError:
 def rejected(rejection: Rejection) -> HttpError:
     if rejection.kind == "overloaded":
         return too_busy(rejection.message)
+    if rejection.kind == "timed_out":
+        headers = [("retry-after", str(rejection.retry_seconds))]
+        return HttpError(429, rejection.message, "queue_timeout", headers)
     return unavailable(rejection.message)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import UNSET
+
 from kvatlas.api import multipart
 from kvatlas.api.fingerprints import fingerprint
 from kvatlas.api.json_edit import with_members, with_new_member
 from kvatlas.api.limits import within_limits
+from kvatlas.api.loose_types import loose_bool
 from kvatlas.api.request import BodyError, ParsedRequest
 from kvatlas.api.route import Route
 from kvatlas.engines.transfers import ConcurrentHandoff
@@ -51,10 +54,17 @@ class PreparedRequest:
 
     @property
     def needs_usage_option(self) -> bool:
-        """Whether the stream would have no usage unless the gateway asks for it."""
+        """Whether the gateway asks for the usage that the stream would not have otherwise.
+
+        A client's own stream options are left alone, unless it is a tenant, whose use is counted.
+        """
         stream = self.route.stream
-        is_optional = stream is not None and stream.usage_is_optional
-        return is_optional and self.parsed.streamed and not self.parsed.has_stream_options
+        if stream is None or not stream.usage_is_optional or not self.parsed.streamed:
+            return False
+        options = self.parsed.stream_options
+        if options is UNSET or self.caller.tenant is None:
+            return options is UNSET
+        return options is None or (isinstance(options, dict) and not _asks_for_usage(options))
 
     @property
     def shows_first_token(self) -> bool:
@@ -88,7 +98,15 @@ class PreparedRequest:
             self.isolated.features,
             self.caller.worker_headers.get(RANK_HEADER),
             None if previous_id is None else readable_response(previous_id, self.caller),
+            self._most_output_tokens(),
         )
+
+    def _most_output_tokens(self) -> int | None:
+        parsed = self.parsed
+        if self.route.kind != "generate":
+            return 0
+        answers = max(parsed.samples, 1) * max(len(parsed.inputs), 1)
+        return parsed.max_output_tokens * answers if parsed.max_output_tokens > 0 else None
 
     def forgo_transfers(self) -> None:
         """Have later attempts make no transfer, unless their workers cannot serve alone."""
@@ -111,9 +129,13 @@ class PreparedRequest:
         that the engine expects.
         """
         body = self.isolated.body
-        if self.needs_usage_option:
-            body = with_new_member(body, b'"stream_options":{"include_usage":true}')
         changes: dict[str, Any] = {}
+        if self.needs_usage_option:
+            options = self.parsed.stream_options
+            if options is UNSET:
+                body = with_new_member(body, b'"stream_options":{"include_usage":true}')
+            else:
+                changes["stream_options"] = {**(options or {}), "include_usage": True}
         if self.route.stores_responses and not self.parsed.has_request_id:
             changes["request_id"] = new_response_id(self.caller, worker.base_url, rank)
         if pool.adapter is not None:
@@ -222,6 +244,13 @@ class RequestPreparer:
             raise HttpError(400, f"model is required; choose one of: {choices}", "model_required")
         message = f"the model `{name[:200]}` does not exist; choose one of: {choices}"
         raise HttpError(404, message, "model_not_found")
+
+
+def _asks_for_usage(stream_options: dict[str, Any]) -> bool:
+    try:
+        return bool(loose_bool(stream_options.get("include_usage"), "include_usage"))
+    except ValueError:
+        return True  # The engine will refuse the value.
 
 
 def _add_routing_facts(

@@ -72,7 +72,7 @@ class RequestContext:
     _forward: Forward
     _sent_at: float
     _lag_when_sent: float
-    _reader: ResponseReader
+    _reader: ResponseReader | None = None
     _transfer: TransferAttempt | None = None
 
     def __init__(self, parts: FrontParts, route: Route, request: Request, caller: Caller) -> None:
@@ -96,7 +96,10 @@ class RequestContext:
     ) -> None:
         if self._transfer is not None:
             self._transfer.close()
-        self._handle.close(_ORDINARY_ENDING if error is None else _ending_of(error))
+        ending = _ORDINARY_ENDING if error is None else _ending_of(error)
+        if ending.is_cancelled and self._reader is not None:
+            ending = ending._replace(output_events=self._reader.output_events)
+        self._handle.close(ending)
 
     async def prepare(self) -> None:
         """Do all that comes before the choice of a worker."""

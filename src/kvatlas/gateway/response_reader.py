@@ -53,6 +53,8 @@ class ResponseReader:
         """Why a stream failed."""
         self.opens_as_busy = False
         """The stream's first events hold an error that stands for the status 429 or 503."""
+        self.output_events = 0
+        """The events from the first token on, which stand for the output if no usage comes."""
         self._progress = progress
         self._withhold_usage = withhold_usage
         self._on_first_token = on_first_token
@@ -109,10 +111,12 @@ class ResponseReader:
                 self.opens_as_busy = _BUSY_EVENT.search(events) is not None
             self._awaits_token = False
         elif not self._awaits_token:
+            self.output_events += events.count(b"data:")
             if self._progress is not None and self.failure is None:
                 self._progress.outputs += 1
         elif self._format.token_event.search(events):
             self._awaits_token = False
+            self.output_events = events.count(b"data:")
             self._on_first_token()
         self._latest_events = events
         if events.find(self._format.usage_hint) >= 0:

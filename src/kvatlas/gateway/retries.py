@@ -34,6 +34,8 @@ class Retries:
 
         A refusal that was the gateway's mistake must not hide that the right worker is only full.
         """
+        if rejection.kind == "timed_out":
+            return True
         if self._refusals:
             return rejection.kind == "overloaded"
         if self._failed_transfers and rejection.kind == "overloaded":

@@ -83,6 +83,7 @@ class RoutedContext(RequestContext):
         if self._transfer is not None:
             client_headers.append((self._transfer.header, self._transfer.parties.source.url))
         client_headers.append(("x-kvatlas-predicted-tokens", str(assignment.predicted_tokens)))
+        client_headers += assignment.quota_headers
         self._reader = ResponseReader(
             status,
             headers,
@@ -100,8 +101,9 @@ class RoutedContext(RequestContext):
 
     async def end_attempt(self) -> bool:
         reader = self._reader
+        assert reader is not None
         if reader.status == 200 and reader.failure is None and self._route.uses_cache:
-            self._handle.served(reader.usage)
+            self._handle.served(reader.usage, reader.output_events)
             if reader.usage is not None:
                 self._prepared.by_pool[self._assignment.pool].check_against(reader.usage)
             if self._assignment.has_polled_events:
@@ -160,6 +162,7 @@ class RoutedContext(RequestContext):
     async def _was_sent_in_error(self) -> bool:
         """Tell whether a refusal is the gateway's mistake, and not the request's own."""
         reader = self._reader
+        assert reader is not None
         avoided = await self._handle.workers_to_avoid(reader.status, reader.body[:TEXT_BYTES])
         if avoided is not None:
             self._retries.after_refusal(avoided)

@@ -60,6 +60,7 @@ class GatewaySettings:
     ca_file: str | None = None
     max_in_flight: int = 10_000
     max_worker_requests: int = 1024
+    queue_seconds: float = 0.0
     worker_timeout: float = FleetSettings.worker_timeout
     client_timeout: float = STALL_SECONDS
     drain_seconds: float = 25.0

@@ -91,6 +91,14 @@ class Rank:
         yield from self.holders.items()
         yield from self.label_only_holders.items()
 
+    def offloaded_blocks(self) -> int:
+        """Return the blocks of the first layer group in all tiers but the device."""
+        return sum(
+            self._table.size(holder)
+            for (group, tier), holder in self.all_holders()
+            if not group and tier is not Tier.DEVICE
+        )
+
     def holders_with_keys(self) -> list[int]:
         """Return the holders that can give a label's key, including those of recent evictions.
 

@@ -175,6 +175,10 @@ class WorkerIndex:
     def shape_of(self, rank: Rank) -> RankShape:
         return RankShape.of(rank, self.layout, self._engine.cache_rules, self.labels_recomputable)
 
+    def offloaded_tokens(self) -> int:
+        """Return the tokens that the slower tiers hold of the first layer group."""
+        return self.block_size * sum(rank.offloaded_blocks() for rank in self.blocks.ranks)
+
     def drops(self) -> int:
         """Return a number that rises whenever the worker evicts blocks or is cleared."""
         return self.blocks.counts.removed_blocks + self.blocks.clears

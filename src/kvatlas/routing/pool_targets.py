@@ -1,5 +1,6 @@
 """The targets of one model pool, and what the index shows of a request on each."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -83,6 +84,11 @@ class PoolTargets:
     def abilities(self) -> AbilityMasks:
         return AbilityMasks.of(self._targets)
 
+    @cached_property
+    def cache_tokens(self) -> Floats:
+        """The size of each target's device cache, which is infinite where it is not known."""
+        return np.array([target.cache_tokens or np.inf for target in self._targets], float)
+
     def look_up(self, request: TokenizedRequest) -> HitCredit:
         """Write a request's hits on the scoreboard."""
         board = self.board
@@ -107,6 +113,13 @@ class PoolTargets:
             board.predicted[:] = 0
         return HitCredit(credited, uncertain)
 
+    def warmest(self, request: TokenizedRequest) -> tuple[int, frozenset[str]]:
+        """Return a request's longest hit, and the names of the targets that have that hit."""
+        self.look_up(request)
+        hit = int(self.board.predicted.max(initial=0))
+        has_hit = self.board.predicted >= max(hit, 1)
+        return hit, frozenset(itertools.compress(self._by_name, has_hit.tobytes()))
+
     def excludes_some(self, request: RoutingRequest) -> bool:
         """Return False if every target is sure to be eligible."""
         if self._has_cordoned or request.failed_workers:
@@ -124,7 +137,10 @@ class PoolTargets:
         return eligible
 
     def busy(self, request: RoutingRequest) -> Mask:
-        return self._mask(self._by_worker, request.busy_workers)
+        busy = self._mask(self._by_worker, request.busy_workers)
+        if request.closed_targets:
+            busy |= self._mask(self._by_name, request.closed_targets)
+        return busy
 
     def failed(self, request: RoutingRequest) -> Mask:
         return self._mask(self._by_worker, request.failed_workers)

@@ -9,6 +9,7 @@ If a prefiller computes the prompt, `hand_off` ends that leg before the first to
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from kvatlas.api.fingerprints import Conversation
 from kvatlas.api.usage import TokenUsage
 from kvatlas.index import Index, View
 from kvatlas.index.worker_index import WorkerIndex
-from kvatlas.routing.admission import Limits
+from kvatlas.routing.admission.limits import UNLIMITED, Limits
 from kvatlas.routing.approximate import ApproximateIndex
 from kvatlas.routing.conversations import ConversationIndex
 from kvatlas.routing.in_flight import ROUTING_BLOCK_SIZE, routing_keys
@@ -43,6 +44,16 @@ from kvatlas.routing.types import (
 )
 
 _EXPIRY_INTERVAL_SECONDS = 1.0
+
+
+class StartObserver(Protocol):
+    """Hears how far the requests that the router has placed have come."""
+
+    def start(self, request_id: int, is_from_events: bool, now: float) -> None:
+        """Note a request's first token, or that the events show its prompt."""
+
+    def hand_off(self, request_id: int, now: float) -> None:
+        """Note that a request's prefiller has answered."""
 
 
 @dataclass(slots=True)
@@ -72,8 +83,13 @@ class Router:
         transfer_rules: TransferRules | None = None,
     ) -> None:
         self.ledger = Ledger()
+        self.observer: StartObserver | None = None
+        self.targets: dict[str, Target] = {}
+        self.targets_version = 0
+        """A number that rises whenever `targets` changes."""
         self._index = index
-        self._max_requests = (limits or Limits()).requests_per_target
+        limits = limits or Limits()
+        self._max_requests = UNLIMITED if limits.queue_seconds else limits.requests_per_target
         self._by_slot: dict[int, Target] = {}
         self._approximate = ApproximateIndex()
         self._conversations = ConversationIndex()
@@ -87,7 +103,6 @@ class Router:
             self._max_requests,
             TransferPlanner(POLICIES[policy], transfer_rules or TransferRules(), self._links),
         )
-        self._targets: dict[str, Target] = {}
         self._by_worker: dict[str, list[Target]] = {}
         self._pools: dict[str, PoolTargets] = {}
         self._routed: dict[int, _Routed] = {}
@@ -108,7 +123,7 @@ class Router:
     def set_worker_targets(self, worker: str, targets: list[Target]) -> None:
         """Replace one worker's targets. Ties go to the worker that was first named here."""
         if self._replace_targets(worker, targets):
-            self.ledger.keep_only(self._targets)
+            self.ledger.keep_only(self.targets)
 
     def remove_workers(self, workers: Iterable[str]) -> None:
         has_lost_targets = False
@@ -116,11 +131,11 @@ class Router:
             has_lost_targets |= self._replace_targets(worker, [])
             del self._by_worker[worker]
         if has_lost_targets:
-            self.ledger.keep_only(self._targets)
+            self.ledger.keep_only(self.targets)
 
     def report_load(self, target: str, requests: int, now: float) -> None:
         """Take in the requests that a target says it has. A failed scrape reports nothing."""
-        if target in self._targets:
+        if target in self.targets:
             self.ledger.report(target, requests, now)
 
     def free_places(self, pools: Iterable[str], now: float) -> int:
@@ -136,6 +151,29 @@ class Router:
             return places - self.ledger.total_requests
         requests = self.ledger.requests(np.concatenate(slots))
         return places - int(np.minimum(requests, self._max_requests).sum())
+
+    def eligible_targets(self, request: RoutingRequest) -> list[Target]:
+        """Return the targets that may have a request, however full they are."""
+        targets: list[Target] = []
+        for variant in request.variants:
+            pool = self._pool(variant.pool)
+            targets += itertools.compress(pool.board.targets, pool.eligible(request).tobytes())
+        return targets
+
+    def warmest_targets(self, request: TokenizedRequest) -> tuple[int, frozenset[str]]:
+        """Return a request's longest hit, and the names of the targets that have that hit."""
+        return self._pool(request.pool).warmest(request)
+
+    def cache_tokens(self, name: str) -> int | None:
+        """Return how many tokens a target's tiers can hold, or None if its cache cannot be seen.
+
+        A slower tier counts with what it holds now, since engines do not state its size.
+        """
+        target = self.targets[name]
+        worker_index = self._index_of(target)
+        if worker_index is None or target.cache_tokens is None:
+            return None
+        return target.cache_tokens + worker_index.offloaded_tokens()
 
     def decide(self, request: RoutingRequest, now: float) -> Decision | Rejection:
         """Choose a target and reserve the load there, so that the next request already sees it."""
@@ -183,6 +221,8 @@ class Router:
             finished_at = now  # An answer that overtakes its prompt's events was not held up.
         if legs.is_on_first_leg:
             legs.hand_off(now)
+            if self.observer is not None:
+                self.observer.hand_off(request_id, now)
             self._watch.discard(request_id)
             if not routed.shows_first_token:
                 self._watch_for(request_id, routed, routed.selection.decision.target)
@@ -192,8 +232,10 @@ class Router:
         """Tell whether the length that a prefiller has reported makes its handoff a faulty one."""
         return self._loses_a_block(self._routed[request_id].selection.decision, prompt_tokens)
 
-    def first_token(self, request_id: int, now: float) -> None:
+    def first_token(self, request_id: int, now: float, *, is_from_events: bool = False) -> None:
         routed = self._routed[request_id]
+        if self.observer is not None:
+            self.observer.start(request_id, is_from_events, now)
         self.ledger.end_prefill(routed.reservation, now)
         if routed.legs is not None:
             routed.legs.arrived(now)
@@ -221,7 +263,7 @@ class Router:
                 routed.legs.prefill_seen_at = now
                 self.ledger.end_prefill(routed.reservation, now)
             else:
-                self.first_token(request_id, now)
+                self.first_token(request_id, now, is_from_events=True)
 
     def finish(self, request_id: int, usage: TokenUsage | None, now: float) -> Explanation:
         """End a request that was served. `usage` is what the engine reported, if it did."""
@@ -236,7 +278,7 @@ class Router:
         evicted_meanwhile = False
         if reported is not None and 0 <= reported < own_prediction:
             evicted_meanwhile = self._correct_index(routed, reported, own_prediction)
-        if not routed.selection.is_certain and target.name in self._targets:
+        if not routed.selection.is_certain and target.name in self.targets:
             self._remember_approximately(routed, reported, now)
         self._remember_computed(routed, now)
         worker_index = routed.worker_index
@@ -257,7 +299,7 @@ class Router:
 
     def served_by_replica(self, work: Work, now: float) -> None:
         """Take in a request that another replica of the gateway has finished."""
-        target = self._targets.get(work.target)
+        target = self.targets.get(work.target)
         if target is not None and self._view_of(target) is not View.EXACT:
             self._approximate.add(self.ledger.load(target.name).slot, work.keys, None, now)
 
@@ -278,17 +320,18 @@ class Router:
         self._by_worker[worker] = targets
         if targets == before:
             return False
+        self.targets_version += 1
         epochs = {target.name: target.epoch for target in targets}
         for old in before:
             slot = self.ledger.load(old.name).slot
-            del self._targets[old.name], self._by_slot[slot]
+            del self.targets[old.name], self._by_slot[slot]
             if epochs.get(old.name) != old.epoch:
                 self._approximate.forget(slot)
                 self._conversations.forget(slot)
         old_epochs = {old.name: old.epoch for old in before}
         for target in targets:
             slot = self.ledger.load(target.name).slot
-            self._targets[target.name] = self._by_slot[slot] = target
+            self.targets[target.name] = self._by_slot[slot] = target
             if old_epochs.get(target.name) != target.epoch:
                 self._links.reset(slot)
         for pool in {pool for target in (*before, *targets) for pool in target.pools}:
@@ -377,7 +420,7 @@ class Router:
     def _remember_conversation(
         self, conversation: Conversation, target: Target, now: float
     ) -> None:
-        current = self._targets.get(target.name)
+        current = self.targets.get(target.name)
         if current is not None and current.epoch == target.epoch:
             self._conversations.add(conversation, target, self.ledger.load(target.name).slot, now)
 

@@ -11,7 +11,6 @@ import numpy as np
 from msgspec import Struct
 
 from kvatlas._native import fill_scoreboard
-from kvatlas.routing.admission import WORKERS_FULL
 from kvatlas.routing.approximate import ApproximateIndex
 from kvatlas.routing.conversations import ConversationIndex
 from kvatlas.routing.in_flight import ROUTING_BLOCK_SIZE, routing_keys, sampled_keys
@@ -20,7 +19,14 @@ from kvatlas.routing.policies.candidates import Policy
 from kvatlas.routing.pool_targets import PoolTargets
 from kvatlas.routing.scoreboard import Scoreboard
 from kvatlas.routing.transfers.planner import Plan, TransferPlanner
-from kvatlas.routing.types import NO_WORKER, Decision, Rejection, RoutingRequest, TokenizedRequest
+from kvatlas.routing.types import (
+    NO_WORKER,
+    WORKERS_FULL,
+    Decision,
+    Rejection,
+    RoutingRequest,
+    TokenizedRequest,
+)
 
 
 class Selection(Struct):
@@ -56,7 +62,7 @@ class Selector:
         most_tokens = 0
         has_transfers = False
         for pool, variant in zip(pools, variants, strict=True):
-            keys.append(_keys_of(variant))
+            keys.append(routing_keys_of(variant))
             most_tokens = max(most_tokens, variant.tokens)
             self._fill(pool, variant, keys[-1], now)
             has_transfers |= pool.has_transfers
@@ -143,7 +149,7 @@ class Selector:
         return None if blocks is None else blocks * ROUTING_BLOCK_SIZE * uncertain
 
 
-def _keys_of(variant: TokenizedRequest) -> bytes:
+def routing_keys_of(variant: TokenizedRequest) -> bytes:
     """Return the routing keys of a request's longest prompt, if the engine will look that up."""
     if not variant.predictable:
         return b""
@@ -157,7 +163,7 @@ def _close_busy_targets(request: RoutingRequest, pools: list[PoolTargets]) -> No
 
 def _eligible_targets(request: RoutingRequest, pools: list[PoolTargets]) -> Scoreboard:
     """Return one scoreboard with the targets that may have the request, with busy ones closed."""
-    if request.busy_workers:
+    if request.busy_workers or request.closed_targets:
         _close_busy_targets(request, pools)
     board = pools[0].board if len(pools) == 1 else Scoreboard.joined([one.board for one in pools])
     for pool in pools:

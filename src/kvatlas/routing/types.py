@@ -51,6 +51,8 @@ class Target(Struct, frozen=True):
     is_cordoned: bool = False
     """The target takes only requests that no other can serve. It is still a source for pulls."""
     abilities: Abilities = NO_TRANSFERS
+    cache_tokens: int | None = None
+    """The size of the target's device cache, if the worker states it."""
 
 
 class TokenizedRequest(Struct):
@@ -101,6 +103,8 @@ class RoutingRequest(Struct):
     """The only targets that may take part in a handoff of the request, or None if all may."""
     pull_targets: frozenset[str] | None = None
     """The only targets that may take part in a pull for the request, or None if all may."""
+    closed_targets: frozenset[str] = frozenset()
+    """The targets that the queue has found to be full. They are treated like busy workers."""
 
 
 class WorkerScore(Struct, gc=False):
@@ -177,12 +181,14 @@ class Decision(Struct):
 class Rejection(Struct, frozen=True):
     """The reason why a request cannot be served now."""
 
-    kind: Literal["overloaded", "unavailable"]
-    """`overloaded` means that a limit is reached, and `unavailable` that no worker can serve it."""
+    kind: Literal["overloaded", "timed_out", "unavailable"]
+    """A limit is reached, the request has waited for too long, or no worker can serve it."""
     message: str
+    retry_seconds: int = 1
 
 
 NO_WORKER = Rejection("unavailable", "no worker that serves this model is up, or all are cordoned")
+WORKERS_FULL = Rejection("overloaded", "the workers for this request have too many in flight")
 
 
 class MissCause(StrEnum):

@@ -20,10 +20,15 @@ _BOTTOM = 216
 
 
 def bar_chart(
-    values: Mapping[str, float], format_value: FormatValue, ceiling: float | None = None
+    values: Mapping[str, float],
+    format_value: FormatValue,
+    largest: float,
+    ceiling: float | None = None,
 ) -> str:
-    """Draw a horizontal bar for each named value, and a dashed line at the `ceiling`."""
-    largest = max(*values.values(), ceiling or 0)
+    """Draw a horizontal bar for each named value, and a dashed line at the `ceiling`.
+
+    A bar of the value `largest` has the whole width.
+    """
     scale = (_RIGHT - _LEFT) / (largest or 1)
     height = _BAR_ROW_HEIGHT * len(values) + 24
     parts = []
@@ -50,12 +55,14 @@ def line_chart(
     x_title: str,
     format_value: FormatValue,
     logarithmic: bool,
+    extent: Sequence[float] = (),
 ) -> str:
     """Draw a line for each series, which has one value for each of the `positions`.
 
-    Positions, including the keys of `x_labels`, run from 0 at the left edge to 1 at the right.
+    Positions, including the keys of `x_labels`, run from 0 at the left edge to 1 at the right. The
+    vertical axis covers the values in `extent` too.
     """
-    all_values = [value for values in series.values() for value in values]
+    all_values = [*extent, *(value for values in series.values() for value in values)]
     if logarithmic:
         ticks = _logarithmic_ticks(min(all_values), max(all_values))
     else:

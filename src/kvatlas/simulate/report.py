@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from kvatlas.simulate import charts, table
-from kvatlas.simulate.run import PERCENTILES
+from kvatlas.simulate.results import PERCENTILES
 from kvatlas.simulate.settings import FleetConfig
 from kvatlas.simulate.sweep import Sweep, SweepPoint
 
@@ -29,6 +29,7 @@ def as_html(sweep: Sweep) -> str:
     varied = sweep.varied_settings
     return template.render(
         trace=sweep.trace,
+        verdict=table.verdict(sweep),
         caveats=table.CAVEATS,
         summary=table.summary(sweep),
         rows=table.rows(sweep),
@@ -36,15 +37,21 @@ def as_html(sweep: Sweep) -> str:
         warnings=[*table.best_splits(sweep), *table.warnings(sweep)],
         policies=list(sweep.points[0].policies),
         trends=[section for setting in varied for section in _trend_sections(sweep, setting)],
-        points=[_point_section(point, varied) for point in sweep.points],
+        points=[_point_section(point, sweep) for point in sweep.points],
     )
 
 
-def _point_section(point: SweepPoint, varied: list[str]) -> _ChartSection:
-    """Return the charts that compare the policies on one fleet."""
+def _point_section(point: SweepPoint, sweep: Sweep) -> _ChartSection:
+    """Return the charts that compare the policies on one fleet, on the scale of all fleets."""
+    results = [result for other in sweep.points for result in other.policies.values()]
+    times = [seconds for result in results for seconds in result.ttft_percentiles]
 
     def by_policy(figure: str) -> dict[str, Any]:
         return {policy: getattr(result, figure) for policy, result in point.policies.items()}
+
+    def bars(figure: str, format_value: charts.FormatValue) -> str:
+        largest = max(getattr(result, figure) for result in results)
+        return charts.bar_chart(by_policy(figure), format_value, largest)
 
     percentiles = charts.line_chart(
         by_policy("ttft_percentiles"),
@@ -53,16 +60,16 @@ def _point_section(point: SweepPoint, varied: list[str]) -> _ChartSection:
         x_title="Percentile",
         format_value=table.format_duration,
         logarithmic=True,
+        extent=(min(times), max(times)),
     )
-    hit_rates = charts.bar_chart(by_policy("hit_rate"), _format_percent, point.ceiling)
-    mean_times = charts.bar_chart(by_policy("ttft_mean"), table.format_duration)
+    hit_rates = charts.bar_chart(by_policy("hit_rate"), _format_percent, 1.0, point.ceiling)
     return _ChartSection(
-        table.describe_fleet(point.fleet, varied).capitalize() or "Policies",
+        table.describe_fleet(point.fleet, sweep.varied_settings).capitalize() or "Policies",
         {
             "Hit rate": hit_rates,
-            "Mean time to the first token": mean_times,
+            "Mean time to the first token": bars("ttft_mean", table.format_duration),
             "Time to the first token": percentiles,
-            "Load skew": charts.bar_chart(by_policy("load_skew"), "{:.2f}".format),
+            "Load skew": bars("load_skew", "{:.2f}".format),
         },
     )
 
@@ -95,6 +102,9 @@ def _trend_sections(sweep: Sweep, setting: str) -> Iterator[_ChartSection]:
 
 
 def _trend_chart(points: list[SweepPoint], setting: str, figure: str) -> str:
+    values = [getattr(point.fleet, setting) for point in points]
+    if not any(isinstance(value, str) for value in values):  # None stands for unlimited.
+        points = sorted(points, key=lambda point: _or_infinity(getattr(point.fleet, setting)))
     positions = [number / (len(points) - 1) for number in range(len(points))]
     labels = [
         (position, table.format_setting(point.fleet, setting))
@@ -116,6 +126,10 @@ def _trend_chart(points: list[SweepPoint], setting: str, figure: str) -> str:
         format_value=_format_percent if is_hit_rate else table.format_duration,
         logarithmic=not is_hit_rate,
     )
+
+
+def _or_infinity(value: float | None) -> float:
+    return math.inf if value is None else value
 
 
 def _format_percent(share: float) -> str:

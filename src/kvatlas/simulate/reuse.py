@@ -3,8 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from kvatlas.simulate.settings import SEGMENT_TOKENS
-from kvatlas.simulate.trace import TraceRequest
+from kvatlas.simulate.requests import TraceRequest
 
 
 class _PrefixIds:
@@ -23,33 +22,38 @@ class _PrefixIds:
         return prefix_ids
 
 
-def assign_tenants(requests: Sequence[TraceRequest], count: int) -> list[int]:
-    """Return one of `count` tenants for each request, drawn at random once for each session.
+def assign_sessions(requests: Sequence[TraceRequest]) -> list[int]:
+    """Return, for each request, the position of its session's first request.
 
     A request without a session id continues the longest earlier prompt whose whole segments it
     begins with. Each prompt can be continued only once, so that a shared system prompt does not
     turn all its users into one session.
     """
-    if count == 1:
-        return [0] * len(requests)
-    rng = random.Random(0)
     prefixes = _PrefixIds()
     by_session: dict[int | str, int] = {}
     by_last_prefix: dict[int, int] = {}
-    tenants = []
-    for request in requests:
-        tenant = rng.randrange(count)
+    firsts = []
+    for position, request in enumerate(requests):
+        first = position
+        whole_segments = request.input_length // request.segment_tokens
         if request.session is not None:
-            tenant = by_session.setdefault(request.session, tenant)
-        elif request.input_length >= SEGMENT_TOKENS:
-            whole_prefixes = prefixes.of(request)[: request.input_length // SEGMENT_TOKENS]
+            first = by_session.setdefault(request.session, position)
+        elif whole_segments:
+            whole_prefixes = prefixes.of(request)[:whole_segments]
             for prefix in reversed(whole_prefixes):
                 if prefix in by_last_prefix:
-                    tenant = by_last_prefix.pop(prefix)
+                    first = by_last_prefix.pop(prefix)
                     break
-            by_last_prefix[whole_prefixes[-1]] = tenant
-        tenants.append(tenant)
-    return tenants
+            by_last_prefix[whole_prefixes[-1]] = first
+        firsts.append(first)
+    return firsts
+
+
+def assign_tenants(sessions: Sequence[int], count: int) -> list[int]:
+    """Draw one of `count` tenants for each session that `assign_sessions` has found."""
+    rng = random.Random(0)
+    drawn = [rng.randrange(count) for _ in sessions]
+    return [drawn[first] for first in sessions]
 
 
 def ceiling(requests: Sequence[TraceRequest], tenants: Sequence[int], block_size: int) -> float:
@@ -61,7 +65,7 @@ def ceiling(requests: Sequence[TraceRequest], tenants: Sequence[int], block_size
     for request, tenant in zip(requests, tenants, strict=True):
         shared = 0
         for number, prefix in enumerate(prefixes.of(request, tenant), 1):
-            end = min(number * SEGMENT_TOKENS, request.input_length)
+            end = min(number * request.segment_tokens, request.input_length)
             cached = cached_lengths.get(prefix, 0)
             shared = max(shared, min(end, cached))
             cached_lengths[prefix] = max(end, cached)

@@ -4,9 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-SEGMENT_TOKENS = 512
-"""The number of tokens in a segment, which is the part of a prompt that one hash id stands for."""
-
 
 class ModelLayout(StrEnum):
     """The kind of layers that a model has in addition to full attention. `FULL` has no others."""
@@ -36,6 +33,20 @@ class FleetConfig:
     """These two name the rules for handoffs and for pulls from peers."""
     link_rate: int = 200_000
     """The tokens of KV cache that a worker can send in a second, and that it can receive."""
+    queue_seconds: float = 0.0
+    closed_loop: bool = False
+    """Each turn of a session waits for the previous answer, and then for its pause."""
+    sessions: int | None = None
+    """In a closed loop, so many sessions run at once. None starts each at its recorded time."""
+    high_share: float = 0.0
+    low_share: float = 0.0
+    """These two are the shares of the sessions that get the high and the low priority."""
+
+    @property
+    def has_flow_control(self) -> bool:
+        """Whether the fleet has a queue, or clients that wait or that have priorities."""
+        has_priorities = self.high_share > 0 or self.low_share > 0
+        return bool(self.queue_seconds or self.closed_loop or has_priorities)
 
     @property
     def has_transfers(self) -> bool:
@@ -71,7 +82,7 @@ class EngineConfig:
     transfer_seconds: float = 0.005
     """The fixed cost of a transfer between two workers."""
 
-    def for_layout(self, layout: ModelLayout) -> "EngineConfig":
+    def for_layout(self, layout: ModelLayout, segment_tokens: int) -> "EngineConfig":
         """Return these settings, with a hybrid model's block size rounded up to whole segments.
 
         A hybrid model keeps a state or a window at a prompt's last block boundary. In a trace, the
@@ -80,7 +91,7 @@ class EngineConfig:
         if layout is ModelLayout.FULL:
             return self
         return replace(
-            self, block_size=math.ceil(self.block_size / SEGMENT_TOKENS) * SEGMENT_TOKENS
+            self, block_size=math.ceil(self.block_size / segment_tokens) * segment_tokens
         )
 
     def prefill_seconds(self, start: int, end: int) -> float:

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, fields
 from functools import cache, partial
 from typing import Any
 
-from kvatlas.simulate.reuse import assign_tenants, ceiling
-from kvatlas.simulate.run import PERCENTILES, SimulationResult, simulate
+from kvatlas.simulate.requests import TraceError, TraceRequest, mean_rate
+from kvatlas.simulate.results import PERCENTILES, SimulationResult
+from kvatlas.simulate.reuse import assign_sessions, assign_tenants, ceiling
+from kvatlas.simulate.run import simulate
 from kvatlas.simulate.settings import EngineConfig, FleetConfig
-from kvatlas.simulate.trace import TraceError, TraceRequest, mean_rate
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Sweep:
     """The highest possible hit rate, with a single tenant."""
     engine: EngineConfig
     points: list[SweepPoint]
+    trace_format: str | None = None
+    """The format of the trace's file, and the unit in which its times were read."""
 
     @property
     def varied_settings(self) -> list[str]:
@@ -47,6 +50,10 @@ class Sweep:
     @property
     def has_transfers(self) -> bool:
         return any(point.fleet.has_transfers for point in self.points)
+
+    @property
+    def has_flow_control(self) -> bool:
+        return any(point.fleet.has_flow_control for point in self.points)
 
     def as_json(self) -> dict[str, Any]:
         """Return the JSON output. The first point is repeated at the top, for a single fleet."""
@@ -77,13 +84,16 @@ def run_sweep(
     if rate is None and any(fleet.rate for fleet in fleets):
         raise TraceError("all requests have one timestamp, so --rate has nothing to stretch")
 
+    sessions = assign_sessions(requests)
+
     @cache
     def ceiling_with(tenants: int, block_size: int) -> float:
-        return ceiling(requests, assign_tenants(requests, tenants), block_size)
+        return ceiling(requests, assign_tenants(sessions, tenants), block_size)
 
     points = []
     for fleet in fleets:
-        fleet_ceiling = ceiling_with(fleet.tenants, engine.for_layout(fleet.layout).block_size)
+        block_size = engine.for_layout(fleet.layout, requests[0].segment_tokens).block_size
+        fleet_ceiling = ceiling_with(fleet.tenants, block_size)
         results = {
             policy: simulate(requests, fleet, engine, policy, partial(on_request, policy))
             for policy in policies

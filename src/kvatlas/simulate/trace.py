@@ -1,114 +1,130 @@
-"""Reads a trace in Mooncake's format, which has one JSON object for each request on a line."""
+"""Reads a trace from a file, or from a folder of files. `trace_formats` reads each record."""
 
 import gzip
 import io
 import itertools
-import math
+import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from kvatlas.simulate.settings import SEGMENT_TOKENS
+from kvatlas.simulate.requests import TraceError, TraceRequest, mean_rate
+from kvatlas.simulate.trace_formats import (
+    TIME_UNITS,
+    MooncakeLine,
+    TraceRecord,
+    TraceState,
+    read_record,
+    refuse_unusable,
+)
 
 MAX_REQUESTS = 1_000_000
-MAX_LENGTH = 1 << 24
-"""The most tokens that a request's input may have, and also its output."""
-_MAX_LINE_LENGTH = 1 << 20
+MAX_RECORD_LENGTH = 1 << 27
+"""The most characters in one line, or in one JSON object that spans a whole file."""
+
 _GZIP_MAGIC = b"\x1f\x8b"
+_SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+_LFS_POINTER = re.compile(r"version https://git-lfs\S*\s*", re.IGNORECASE)
+_ARRAY_HEAD_LENGTH = 4096
+_LIKELY_RATE = 50.0
+"""A trace that seems to have more requests a second than this may have its times in seconds."""
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
-class TraceError(ValueError):
-    """A trace cannot be read, or cannot be simulated with the given settings."""
+class Trace(NamedTuple):
+    requests: list[TraceRequest]
+    description: str
+    """The format that was recognised, and the unit in which times were read."""
+    warning: str | None = None
 
 
-class TraceRequest(NamedTuple):
-    """One request of a trace. Requests sort by their arrival."""
+def read_trace(path: Path, count: int | None = None, time_unit: str | None = None) -> Trace:
+    """Return the earliest `count` requests that have a prompt, in order. Raise TraceError.
 
-    arrival: float
-    """The request's arrival, in seconds after the first request's."""
-    input_length: int
-    output_length: int
-    segments: list[int]
-    """The prompt's hash ids, renumbered from 0 across the trace."""
-    session: int | str | None = None
-
-
-class _TraceLine(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
-    input_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_LENGTH)]
-    output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_LENGTH)]
-    hash_ids: list[int | str]
-    session_id: int | str | None = None
-
-
-def read_trace(path: Path, count: int | None = None) -> list[TraceRequest]:
-    """Return the earliest `count` requests that have a prompt, in order. Raise TraceError."""
+    `time_unit` is a key of `TIME_UNITS`, and replaces the unit that the format usually has.
+    """
+    state = TraceState(None if time_unit is None else TIME_UNITS[time_unit])
+    formats: dict[type[TraceRecord], None] = {}
     try:
-        lines = list(itertools.islice(_read_lines(path), MAX_REQUESTS + 1))
+        requests = list(itertools.islice(_read_path(path, state, formats), MAX_REQUESTS + 1))
     except (OSError, EOFError, zlib.error) as error:
         raise TraceError(getattr(error, "strerror", None) or str(error)) from None
-    if len(lines) > MAX_REQUESTS:
+    if len(requests) > MAX_REQUESTS:
         raise TraceError(f"the trace has more than {MAX_REQUESTS:,} requests; split it")
-    if not lines:
+    if not requests:
         raise TraceError("the trace has no requests")
-    lines.sort(key=lambda line: line.timestamp)
-    numbers: dict[int | str, int] = {}
-    return [
-        TraceRequest(
-            arrival=(line.timestamp - lines[0].timestamp) / 1000,
-            input_length=line.input_length,
-            output_length=line.output_length,
-            segments=[numbers.setdefault(hash_id, len(numbers)) for hash_id in line.hash_ids],
-            session=line.session_id,
-        )
-        for line in lines[:count]
-    ]
+    if len(sizes := {request.segment_tokens for request in requests}) > 1:
+        raise TraceError(f"the trace mixes hash ids for {min(sizes)} and for {max(sizes)} tokens")
+    requests.sort(key=lambda request: request.arrival)
+    start = requests[0].arrival
+    requests = [one._replace(arrival=one.arrival - start) for one in requests[:count]]
+    record_type = list(formats)[-1]
+    unit = _UNIT_NAMES[time_unit or record_type.time_unit]
+    trace = Trace(requests, f"{record_type.format_name}, with times in {unit}")
+    if time_unit is None and record_type is MooncakeLine:
+        return trace._replace(warning=_doubt_about_unit(requests))
+    return trace
 
 
-def mean_rate(requests: list[TraceRequest]) -> float | None:
-    """Return the requests per second, or None if all requests arrive at once."""
-    return (len(requests) - 1) / requests[-1].arrival if requests[-1].arrival else None
+def _doubt_about_unit(requests: list[TraceRequest]) -> str | None:
+    rate = mean_rate(requests) or 0
+    has_fractions = any(round(1000 * one.arrival, 2) % 1 for one in requests)
+    if rate <= _LIKELY_RATE and not has_fractions:
+        return None
+    return (
+        f"The timestamps were read as milliseconds, which gives {rate:,.3g} requests a second. "
+        "If they are seconds, pass --time-unit s."
+    )
 
 
-def _read_lines(path: Path) -> Iterator[_TraceLine]:
+def _read_path(
+    path: Path, state: TraceState, formats: dict[type[TraceRecord], None]
+) -> Iterator[TraceRequest]:
+    """Yield the requests of a file or a folder, and note the formats of its records."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(one for one in path.iterdir() if one.name.lower().endswith(_SUFFIXES))
+    for file in files:
+        for number, text in _read_records(file):
+            try:
+                record = read_record(_decode(text))
+                formats[type(record)] = None
+                yield from (one for one in record.requests_in(state) if one.input_length)
+            except (ValueError, RecursionError) as error:
+                place = f"line {number}" if file == path else f"{file.name}, line {number}"
+                raise TraceError(f"{place}: {error}") from None
+
+
+def _read_records(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, or all of a file that is one indented JSON value."""
     with path.open("rb") as file:
         data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
         # Only field names and numbers matter, so other fields may be in any encoding.
         with io.TextIOWrapper(data, "utf-8-sig", "replace") as text:
-            read_line = partial(text.readline, _MAX_LINE_LENGTH)
-            for number, line in enumerate(iter(read_line, ""), 1):
-                if not line.strip():
-                    continue
-                try:
-                    parsed = _parse_line(line)
-                except (ValueError, RecursionError) as error:
-                    raise TraceError(f"line {number}: {error}") from None
-                if parsed.input_length:
-                    yield parsed
+            for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_LENGTH), ""), 1):
+                if line.strip() in ("{", "["):
+                    yield number, line + text.read(MAX_RECORD_LENGTH)
+                elif line.strip():
+                    yield number, line
 
 
-def _parse_line(text: str) -> _TraceLine:
-    if len(text) == _MAX_LINE_LENGTH:
-        raise ValueError(
-            f"the line is longer than {_MAX_LINE_LENGTH:,} characters; put each request on its own"
-        )
+def _decode(text: str) -> dict[str, object]:
     if "\0" in text:
         raise ValueError("the line is not UTF-8 text; save the trace as UTF-8, plain or gzipped")
+    if _LFS_POINTER.fullmatch(text):
+        raise ValueError("this is a Git LFS pointer, which lacks the data; run `git lfs pull`")
+    if text.lstrip().startswith("["):
+        refuse_unusable(set(re.findall(r'"(\w+)"\s*:', text[:_ARRAY_HEAD_LENGTH].lower())))
+        raise ValueError(
+            "expected a JSON object on each line; put each request on a line of its own"
+        )
+    if len(text) >= MAX_RECORD_LENGTH:
+        raise ValueError(f"the record is longer than {MAX_RECORD_LENGTH:,} characters; split it")
     try:
-        fields = msgspec.json.decode(text)
+        return msgspec.json.decode(text, type=dict[str, object])
     except msgspec.DecodeError as error:
         raise ValueError(f"expected a whole JSON object on each line ({error})") from None
-    if not isinstance(fields, dict):
-        raise ValueError("expected a JSON object; put each request on a line of its own")
-    normalized = {name.strip().lower(): value for name, value in fields.items()}
-    line = msgspec.convert(normalized, _TraceLine, strict=False)
-    if len(line.hash_ids) != math.ceil(line.input_length / SEGMENT_TOKENS):
-        raise ValueError(
-            f"input_length {line.input_length} needs one hash id for each {SEGMENT_TOKENS} tokens "
-            f"or part of them, but there are {len(line.hash_ids)}"
-        )
-    return line

@@ -22,14 +22,13 @@ from kvatlas.cache import (
 )
 from kvatlas.cache.groups import MAX_PAGES
 from kvatlas.scheduling.scheduler import Job, Scheduler
+from kvatlas.simulate.requests import TraceError
 from kvatlas.simulate.settings import EngineConfig, FleetConfig, ModelLayout
-from kvatlas.simulate.trace import TraceError
 
 
 @dataclass(eq=False, kw_only=True)
 class SimulatedSequence(Job):
     request_id: int
-    arrived: float
     decode_steps: int
     """The steps after the one that gives the first token."""
     first_token: float | None = None
@@ -104,6 +103,10 @@ class SimulatedWorker:
     def add(self, sequence: SimulatedSequence, now: float) -> None:
         self._scheduler.add(sequence)
         self._wake(now)
+
+    def running_and_waiting(self) -> tuple[int, int]:
+        """Return the two counts that an engine's metrics would give."""
+        return len(self._scheduler.running) + len(self._decoding), len(self._scheduler.waiting)
 
     def unpin(self, sequence: SimulatedSequence, now: float) -> None:
         """Free the pages of a first leg that has ended, since its decoder has read them."""

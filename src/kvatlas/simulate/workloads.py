@@ -7,8 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvatlas.simulate.settings import SEGMENT_TOKENS
-from kvatlas.simulate.trace import TraceRequest
+from kvatlas.simulate.requests import SEGMENT_TOKENS, TraceRequest
 
 DEFAULT_REQUESTS = 4000
 

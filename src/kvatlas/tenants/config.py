@@ -12,18 +12,30 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvatlas.keys.own import tagged
+from kvatlas.routing.admission.limits import Priority
 
 VERSION = 1
+MIN_WEIGHT = 0.001
+MAX_WEIGHT = 1e6
+MAX_ALLOWANCE = 10**12
 
+_ALWAYS_WRITTEN = ("keys", "id", "models", "adapters", "max_in_flight")
+_HEADER_NAME = re.compile(r"[a-z0-9_-]{1,100}")
+_SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization", "x-api-key")
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
 _LOOKUP_DIGITS = 16
 """A key is looked up by the start of its hash. The whole hash is then compared in constant time."""
 
 _Hex64 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
+_Allowance = Annotated[int, Meta(ge=1, le=MAX_ALLOWANCE)]
 
 
-class Tenant(Struct, forbid_unknown_fields=True):
-    """One tenant's keys and limits, as the file stores them."""
+class Tenant(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One tenant's keys and limits, as the file stores them.
+
+    The fields from `priority` on are written only if they are set, so that replicas of an earlier
+    release can still read a file that does not use them.
+    """
 
     keys: list[_Hex64]
     """The SHA-256 hash of each of the tenant's API keys."""
@@ -37,6 +49,27 @@ class Tenant(Struct, forbid_unknown_fields=True):
     adapters: list[str] | None = None
     """The LoRA adapters that the tenant may use. None allows all."""
     max_in_flight: Annotated[int, Meta(ge=1)] | None = None
+    priority: Priority = Priority.NORMAL
+    """The priority of the tenant's requests, unless a header lowers it."""
+    weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)] = 1.0
+    requests_per_minute: _Allowance | None = None
+    tokens_per_minute: _Allowance | None = None
+    tenant_header: str | None = None
+    """The header in which this tenant, which is a trusted proxy, names a tenant of its own."""
+
+    def __post_init__(self) -> None:
+        if self.tenant_header is not None:
+            self.tenant_header = checked_tenant_header(self.tenant_header)
+
+
+def checked_tenant_header(name: str) -> str:
+    """Return a header's name in lower case. Raise ValueError if it cannot name tenants."""
+    name = name.strip().lower()
+    if not _HEADER_NAME.fullmatch(name):
+        raise ValueError(f"a header's name has only letters, digits, - and _, unlike {name[:80]!r}")
+    if name in _SECRET_HEADERS:
+        raise ValueError(f"{name} holds secrets, and tenants' names are shown in metrics and logs")
+    return name
 
 
 class _TenantDocument(Struct, forbid_unknown_fields=True):
@@ -84,7 +117,9 @@ class TenantConfig:
                 _check_version(fields.get("version", VERSION))
                 tenants = fields.get("tenants")
                 if isinstance(tenants, dict):
-                    fields["tenants"] = {name: _lowercase_fields(tenants[name]) for name in tenants}
+                    fields["tenants"] = {
+                        name: _normalized_tenant(tenants[name]) for name in tenants
+                    }
             document = msgspec.convert(fields, _TenantDocument)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
@@ -96,7 +131,12 @@ class TenantConfig:
         return cls(document.tenants, document.secret)
 
     def __bytes__(self) -> bytes:
-        document = _TenantDocument(VERSION, self.secret, self.tenants)
+        tenants = {
+            name: {field: getattr(tenant, field) for field in _ALWAYS_WRITTEN}
+            | msgspec.to_builtins(tenant)
+            for name, tenant in self.tenants.items()
+        }
+        document = {"version": VERSION, "secret": self.secret, "tenants": tenants}
         return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
     def identity(self, name: str) -> str:
@@ -109,12 +149,15 @@ class TenantConfig:
         stored, name = self._keys_by_prefix.get(digest[:_LOOKUP_DIGITS], ("", None))
         return name if hmac.compare_digest(stored, digest) else None
 
-    def derive(self, name: str, purpose: str, given: str | None) -> str:
+    def derive(self, name: str, purpose: str, given: str | None, named: str | None = None) -> str:
         """Return 64 hex digits to replace a value, such as a salt, that a tenant has `given`.
 
-        No other tenant can arrive at the same digits, whatever value it gives.
+        No other tenant can arrive at the same digits, whatever value it gives. `named` is the
+        tenant that this one has named in its trusted header.
         """
         message = tagged(self.identity(name)) + tagged(purpose) + tagged(given)
+        if named is not None:
+            message += tagged(named)
         return hmac.digest(bytes.fromhex(self.secret), message, "sha256").hex()
 
 
@@ -131,6 +174,15 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields) < len(pairs):
         [(repeated, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"{repeated[:80]!r} is given twice")
+    return fields
+
+
+def _normalized_tenant(value: Any) -> Any:
+    fields = _lowercase_fields(value)
+    if isinstance(fields, dict) and isinstance(fields.get("priority"), str):
+        priority = fields["priority"] = fields["priority"].strip().lower()
+        if priority not in list(Priority):
+            raise ValueError(f"a priority must be low, normal or high, not {priority[:80]!r}")
     return fields
 
 

@@ -22,12 +22,16 @@ from kvatlas.gateway.coordination.interface import (
     RequestNeeds,
     StoredResponse,
 )
+from kvatlas.gateway.coordination.quotas import QuotaKeeper, QuotaReservation
 from kvatlas.gateway.coordination.response_holders import ResponseHolders
 from kvatlas.gateway.coordination.transfers import TrackedTransfer
+from kvatlas.gateway.coordination.waiting import WaitingRequests
 from kvatlas.gateway.errors import rejected
 from kvatlas.gateway.observability.record import FailedAttempt, RequestRecord
 from kvatlas.gateway.observability.recorder import Recorder
-from kvatlas.routing.admission import Admission, TenantLimits
+from kvatlas.routing.admission.admission import Admission
+from kvatlas.routing.admission.limits import Quota, TenantLimits
+from kvatlas.routing.admission.quotas import QuotaUse
 from kvatlas.routing.router import Router
 from kvatlas.routing.types import Decision, Rejection, RoutingRequest
 
@@ -42,11 +46,16 @@ class Coordinator:
     router: Router
     canaries: Canaries | None
     recorder: Recorder
+    quotas: QuotaKeeper
+    waiting: WaitingRequests | None
+    """The requests in the queue, or None if there is no queue."""
 
     def __post_init__(self) -> None:
         self.holders = ResponseHolders(self.fleet)
         self.eligibility = Eligibility(self.fleet, self.canaries, self.holders)
         self._numbers = itertools.count()
+        if self.waiting is not None and self.canaries is not None:
+            self.canaries.on_verdict.append(self.waiting.refresh_restrictions)
 
     def open(self, request_id: str, path: str, tenant: str | None, at: float) -> "TrackedRequest":
         record = RequestRecord(request_id, at, path, tenant)
@@ -73,6 +82,11 @@ class TrackedRequest:
     _is_reserved = False
     _transfer: TrackedTransfer | None = None
     """The current attempt's transfer, while that attempt is reserved."""
+    _quota: Quota | None = None
+    _quota_reservation: QuotaReservation | None = None
+    _has_asked_queue = False
+    _was_computed = False
+    """A worker has run the model for the request, so that its tokens count."""
 
     def __init__(
         self, coordinator: Coordinator, number: int, route: Route, record: RequestRecord
@@ -85,15 +99,18 @@ class TrackedRequest:
 
     def admit(self, tenant: TenantLimits, body_bytes: int) -> None:
         coordinator = self._coordinator
+        self._record.priority = tenant.priority
+        if tenant.quota is not None and self._route.uses_cache:
+            self._quota = tenant.quota
+            coordinator.quotas.refuse_if_used_up(tenant.quota)
         rejection = coordinator.admission.offer(self._number, tenant, body_bytes)
         if rejection is not None:
             raise rejected(rejection)
-        coordinator.recorder.metrics.count_admitted(tenant.name)
+        coordinator.recorder.metrics.count_admitted(self._record.tenant)
 
     def assign_model(self, pools: list[str], model: str) -> None:
-        coordinator = self._coordinator
-        places = coordinator.router.free_places(pools, time.monotonic())
-        rejection = coordinator.admission.assign_model(self._number, model, places)
+        admission = self._coordinator.admission
+        rejection = admission.assign_model(self._number, model, pools, time.monotonic())
         if rejection is not None:
             raise rejected(rejection)
 
@@ -105,6 +122,8 @@ class TrackedRequest:
     ) -> Assignment | Rejection:
         coordinator = self._coordinator
         self._needs = needs
+        if self._quota is not None and self._quota_reservation is None:
+            self._quota_reservation = await coordinator.quotas.reserve(self._quota, needs)
         while True:
             restriction = await coordinator.eligibility.restriction_of(self._route, needs, failed)
             # A follow-up has only one worker to go to, whether or not it fits there.
@@ -121,13 +140,30 @@ class TrackedRequest:
                 restriction.handoff_targets,
                 restriction.pull_targets,
             )
-            decision = coordinator.router.decide(request, time.monotonic())
+            if coordinator.waiting is None:
+                decision = coordinator.admission.route(request, time.monotonic())
+            else:
+                decision = await self._wait_in_queue(coordinator.waiting, request)
+            if decision is None:
+                continue
             if isinstance(decision, Rejection):
                 return decision
-            worker = coordinator.fleet.workers[decision.target.worker]
             if coordinator.eligibility.still_allows(restriction, decision):
+                worker = coordinator.fleet.workers[decision.target.worker]
                 return self._assign(decision, worker, needs.pools.index(pools[decision.variant]))
             coordinator.router.release(self._number, time.monotonic())
+            self._end_attempt(None)
+
+    async def _wait_in_queue(
+        self, waiting: WaitingRequests, request: RoutingRequest
+    ) -> Decision | Rejection | None:
+        began = time.monotonic()
+        self._has_asked_queue = True
+        try:
+            return await waiting.route(request)
+        finally:
+            waited = self._record.queue_seconds + time.monotonic() - began
+            self._record.queue_seconds = round(waited, 3)
 
     async def locate(self, response: StoredResponse) -> Assignment | None:
         holder = await self._coordinator.holders.find(response)
@@ -140,6 +176,7 @@ class TrackedRequest:
         self._record.first_token_seconds = self._record.elapsed()
         self._worker.progress.output_received(self._number)
         self._coordinator.router.first_token(self._number, time.monotonic())
+        self._wake_queue()
 
     async def check_worker(self) -> str | None:
         return await self._worker.check_after_error()
@@ -153,7 +190,7 @@ class TrackedRequest:
             self._coordinator.recorder.metrics.count_worker_failure(self._worker.url)
         self._worker.after_unanswered(fault, message)
 
-    def served(self, usage: TokenUsage | None) -> None:
+    def served(self, usage: TokenUsage | None, output_events: int) -> None:
         coordinator = self._coordinator
         worker = self._worker
         self._is_reserved = False
@@ -168,6 +205,10 @@ class TrackedRequest:
             self._transfer.served(usage)
             self._transfer = None
         explanation = coordinator.router.finish(self._number, usage, time.monotonic())
+        self._end_attempt(usage)
+        self._was_computed = True
+        if usage is None:
+            coordinator.recorder.unreported(self._record, output_events)
         prompts = self._needs.pools[self._assignment.pool].tokenized.prompts
         coordinator.recorder.served(self._record, worker.url, explanation, usage, prompts)
 
@@ -203,6 +244,7 @@ class TrackedRequest:
         if self._transfer is None:
             return None
         self._record.prefill_seconds = self._record.elapsed()
+        self._wake_queue()
         return self._transfer.prefilled(usage)
 
     def prefiller_unanswered(self, fault: UpstreamFault, message: str) -> None:
@@ -234,18 +276,39 @@ class TrackedRequest:
         self._release()
 
     def close(self, ending: Ending) -> None:
-        status, error, is_cancelled = ending
-        self._release(client_gave_up=is_cancelled and error is None)
-        self._coordinator.admission.release(self._number)
+        coordinator = self._coordinator
+        record = self._record
+        status, error, is_cancelled, output_events = ending
+        client_gave_up = is_cancelled and error is None
+        usage = None
+        if client_gave_up and self._is_reserved and self._route.uses_cache:
+            self._was_computed = True
+            coordinator.recorder.unreported(record, output_events)
+            usage = TokenUsage(None, None, False, output_events)
+        self._release(usage, client_gave_up=client_gave_up)
+        coordinator.admission.release(self._number, time.monotonic())
+        if coordinator.waiting is not None and self._has_asked_queue:
+            coordinator.waiting.forget(self._number)
+            coordinator.recorder.metrics.count_wait(record)
+        if self._quota_reservation is not None:
+            coordinator.quotas.settle(self._quota_reservation, self._quota_use())
         if self._route.kind == "stored":
             return
-        record = self._record
         if is_cancelled and error is not None:
             status = 200 if record.first_token_seconds else 503
         if status is not None:
             record.status = status
             record.error = error
-        self._coordinator.recorder.end(record)
+        coordinator.recorder.end(record)
+
+    def _quota_use(self) -> QuotaUse:
+        """Return what the request has used. One that no worker has seen has used nothing."""
+        record = self._record
+        tokens = 0
+        if self._was_computed:
+            prompt_tokens = record.prompt_tokens or self._needs.pools[0].tokenized.tokens
+            tokens = max(prompt_tokens, 0) + max(record.output_tokens or 0, 0)
+        return QuotaUse(self._decision is not None, tokens)
 
     def _assign(self, decision: Decision, worker: Worker, position: int) -> Assignment:
         """Begin the attempt that the router has decided on, in the pool at this position."""
@@ -276,16 +339,26 @@ class TrackedRequest:
             rank_header,
             worker.subscriptions.are_polled,
             None if transfer is None else transfer.order,
+            () if self._quota_reservation is None else self._quota_reservation.headers,
         )
         return self._assignment
 
-    def _release(self, *, client_gave_up: bool = False) -> None:
+    def _release(self, usage: TokenUsage | None = None, *, client_gave_up: bool = False) -> None:
         """End the current attempt's load. It does nothing if that has ended."""
         if self._is_reserved:
             self._is_reserved = False
             self._coordinator.router.release(self._number, time.monotonic())
+            self._end_attempt(usage)
             self._worker.progress.request_ended(self._number, client_gave_up=client_gave_up)
             if self._transfer is not None:
                 source = self._transfer.source
                 source.progress.request_ended(self._number, client_gave_up=client_gave_up)
                 self._transfer = None
+
+    def _end_attempt(self, usage: TokenUsage | None) -> None:
+        self._coordinator.admission.end_attempt(self._number, usage, time.monotonic())
+        self._wake_queue()
+
+    def _wake_queue(self) -> None:
+        if self._coordinator.waiting is not None:
+            self._coordinator.waiting.wake()

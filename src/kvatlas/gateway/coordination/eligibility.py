@@ -53,7 +53,7 @@ class Eligibility:
         self._pending: dict[Hashable, asyncio.Task[Restriction]] = {}
         fleet.on_change.append(lambda worker: self._shared.clear())
         if canaries is not None:
-            canaries.on_verdict = self._shared.clear
+            canaries.on_verdict.append(self._shared.clear)
 
     async def restriction_of(
         self, route: Route, needs: RequestNeeds, failed: frozenset[str]

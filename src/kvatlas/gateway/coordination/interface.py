@@ -18,9 +18,10 @@ from kvatlas.engines.models import ServedModel
 from kvatlas.engines.transfers import TransferSetup
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.traffic import Carrier
-from kvatlas.routing.admission import TenantLimits
+from kvatlas.routing.admission.limits import TenantLimits
 from kvatlas.routing.types import Abilities, Rejection, TokenizedRequest, TransferKind
 from kvatlas.tenants.isolation import RequestFeatures
+from kvatlas.web.http import Headers
 
 
 class StoredResponse(NamedTuple):
@@ -50,6 +51,8 @@ class RequestNeeds(Struct):
     features: RequestFeatures
     wanted_rank: str | None
     previous_response: StoredResponse | None
+    most_output_tokens: int | None = 0
+    """The limit on all of its outputs together, or None if the client has set none."""
 
 
 class TransferOrder(Struct):
@@ -85,6 +88,7 @@ class Assignment(Struct):
     has_polled_events: bool = False
     """The worker does not push its events, so `catch_up_on_events` follows its answer."""
     transfer: TransferOrder | None = None
+    quota_headers: Headers = ()
 
 
 class Ending(NamedTuple):
@@ -94,6 +98,8 @@ class Ending(NamedTuple):
     error: str | None = None
     is_cancelled: bool = False
     """The client has left, or else `error` says why the server has cancelled the request."""
+    output_events: int = 0
+    """The events that a cancelled stream has had since its first token."""
 
 
 class RequestHandle(Protocol):
@@ -114,7 +120,7 @@ class RequestHandle(Protocol):
     async def choose_worker(
         self, needs: RequestNeeds, failed: frozenset[str], busy: frozenset[str]
     ) -> Assignment | Rejection:
-        """Begin an attempt, once the canaries allow it, and reserve its load."""
+        """Begin an attempt, once the quota, the canaries and the queue allow it."""
 
     async def locate(self, response: StoredResponse) -> Assignment | None:
         """Begin an attempt on the worker that has stored a response, if one has."""
@@ -128,7 +134,7 @@ class RequestHandle(Protocol):
     def unanswered(self, fault: UpstreamFault, message: str) -> None:
         """End an attempt that got no answer."""
 
-    def served(self, usage: TokenUsage | None) -> None:
+    def served(self, usage: TokenUsage | None, output_events: int) -> None:
         """End an attempt in which the worker has run the model, and learn from its usage."""
 
     def answered(self, status: int, error: str | None, is_error: bool) -> None:

@@ -10,7 +10,10 @@ _ANY = "*"
 _ALL_METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT")
 _SAFELISTED_HEADERS = ("accept", "accept-language", "content-language", "content-type")
 _EXPOSED_HEADERS = (
-    "x-kvatlas-worker, x-kvatlas-rank, x-kvatlas-predicted-tokens, x-request-id, retry-after"
+    "x-kvatlas-worker, x-kvatlas-rank, x-kvatlas-predicted-tokens, x-request-id, retry-after, "
+    "x-kvatlas-prefill-worker, x-kvatlas-pulled-from, "
+    "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
+    "x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )
 _MAX_AGE_SECONDS = 600
 

@@ -4,6 +4,7 @@ import math
 from datetime import UTC, datetime
 
 from kvatlas.gateway.observability.record import CLIENT_LEFT, RequestRecord
+from kvatlas.routing.admission.limits import Priority
 from kvatlas.routing.miss_causes import MEANINGS
 from kvatlas.routing.types import TransferKind, WorkerScore
 from kvatlas.terminal import format_table, printable
@@ -25,12 +26,16 @@ def _summary(record: RequestRecord) -> list[str]:
         subject.append(record.model)
     if record.tenant is not None:
         subject.append(f"tenant {record.tenant}")
+    if record.priority is not Priority.NORMAL:
+        subject.append(f"{record.priority} priority")
     outcome = "the client left" if record.status == CLIENT_LEFT else f"status {record.status}"
     if record.error:
         outcome += f" ({record.error})"
     outcome += f" after {1000 * record.seconds:,.0f} ms"
     if record.first_token_seconds is not None:
         outcome += f", first token at {1000 * record.first_token_seconds:,.0f} ms"
+    if record.queue_seconds:
+        outcome += f", of which {1000 * record.queue_seconds:,.0f} ms were spent in the queue"
     attempts = [f"tried {one.worker}: {one.outcome}" for one in record.failed_attempts]
     return [
         f"Request {record.request_id} at {when}",

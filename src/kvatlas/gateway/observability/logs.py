@@ -7,7 +7,7 @@ import logging
 import secrets
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -22,8 +22,9 @@ from kvatlas.web.server import StartupError
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.2
 _FINAL_FLUSH_SECONDS = 3
-_MAX_PENDING_LINES = 50_000
-_TRACE_BLOCK_SIZE = 512
+_MAX_PENDING_BYTES = 256 << 20
+_MOONCAKE_BLOCK_SIZE = 512
+_FINE_BLOCK_SIZE = 16
 
 
 class JsonLines:
@@ -35,11 +36,16 @@ class JsonLines:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pending = deque[bytes]()
+        self._added_bytes = 0
+        self._taken_bytes = 0
+        """Each of these two counts is changed by one thread only."""
         self._warnings = WarnOnce(_log)
 
     def add(self, value: object) -> None:
-        if len(self._pending) < _MAX_PENDING_LINES:
-            self._pending.append(msgspec.json.encode(value) + b"\n")
+        if self._added_bytes - self._taken_bytes < _MAX_PENDING_BYTES:
+            line = msgspec.json.encode(value) + b"\n"
+            self._added_bytes += len(line)
+            self._pending.append(line)
         else:
             self._warn("it is too slow")
 
@@ -62,6 +68,7 @@ class JsonLines:
     def _write_until(self, stopping: threading.Event) -> None:
         while not stopping.wait(_FLUSH_SECONDS) or self._pending:
             lines = [self._pending.popleft() for _ in range(len(self._pending))]
+            self._taken_bytes += sum(map(len, lines))
             try:
                 if lines:
                     self._append(b"".join(lines))
@@ -81,6 +88,9 @@ class JsonLines:
 class TraceWriter:
     """Writes the shape of the traffic in Mooncake's format, for `kvatlas simulate`.
 
+    Mooncake's ids stand for 512 tokens each, which hides much of what short prompts share. So each
+    line also has ids for 16 tokens each.
+
     Block ids are keyed with a secret that ends with the process, so they cannot confirm a guess.
     """
 
@@ -95,21 +105,31 @@ class TraceWriter:
 
     def add(self, record: RequestRecord, prompts: list[Prompt]) -> None:
         for prompt in prompts:
+            ids = self._block_ids(prompt)
+            stride = _MOONCAKE_BLOCK_SIZE // _FINE_BLOCK_SIZE
             self.lines.add(
                 {
                     "timestamp": max(round(1000 * (record.time - self._start)), 0),
                     "input_length": len(prompt),
                     "output_length": max((record.output_tokens or 0) // len(prompts), 1),
-                    "hash_ids": self._block_ids(prompt),
+                    "hash_ids": [*ids[stride - 1 : -1 : stride], *ids[-1:]],
+                    "fine_block_size": _FINE_BLOCK_SIZE,
+                    "fine_hash_ids": ids,
+                    "priority": record.priority,
                 }
             )
 
     def _block_ids(self, prompt: Prompt) -> list[int]:
+        """Return an id for each fine block, which stands for the whole prefix up to its end."""
         digest = hashlib.blake2b(scope_digest(prompt.scope), key=self._key, digest_size=6)
+        tokens = prompt.tokens
+        media_by_block = defaultdict(list)
+        for item in prompt.media:
+            media_by_block[item.offset // _FINE_BLOCK_SIZE].append(item)
         ids = []
-        for start in range(0, len(prompt), _TRACE_BLOCK_SIZE):
-            end = start + _TRACE_BLOCK_SIZE
-            media = [item for item in prompt.media if start <= item.offset < end]
-            digest.update(prompt.tokens[start:end].tobytes() + ascii(media).encode())
+        for block, start in enumerate(range(0, len(prompt), _FINE_BLOCK_SIZE)):
+            digest.update(tokens[start : start + _FINE_BLOCK_SIZE])
+            if block in media_by_block:
+                digest.update(ascii(media_by_block[block]).encode())
             ids.append(int.from_bytes(digest.digest()))
         return ids

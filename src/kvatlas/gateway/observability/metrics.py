@@ -1,4 +1,7 @@
-"""The gateway's Prometheus metrics. No label takes its value from a client."""
+"""The gateway's Prometheus metrics.
+
+No label takes its value from a client, except the names that a trusted proxy gives its tenants.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +16,8 @@ from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
-from kvatlas.routing.admission import Admission
+from kvatlas.routing.admission.admission import Admission
+from kvatlas.routing.admission.limits import Priority
 from kvatlas.routing.types import MissCause, TransferKind
 from kvatlas.tenants.file import TenantFile
 from kvatlas.web.metrics import LargeFamily, index_metrics, label_text, new_registry
@@ -39,7 +43,13 @@ _COUNTERS = {
     "tenant_requests": ("Requests that were admitted", "tenant"),
     "tenant_prompt_tokens": ("Prompt tokens", "tenant"),
     "tenant_cached_tokens": ("Cached tokens", "tenant"),
+    "usage_prompt_tokens": ("Prompt tokens in answers' usage, cached or not", "tenant", "model"),
+    "usage_cached_tokens": ("Cached prompt tokens in answers' usage", "tenant", "model"),
+    "usage_output_tokens": ("Output tokens in answers' usage", "tenant", "model"),
+    "estimated_tokens": ("Tokens of answers that gave no usage", "tenant", "model", "kind"),
 }
+MAX_NAMED_TENANTS = 10_000
+"""Further tenants that proxies name are counted together, as `PROXY/*`."""
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
@@ -60,6 +70,7 @@ class GatewayMetrics:
             self._counts[name].update({(cause,): 0 for cause in MissCause})
         self._served = Batcher(self._sum_served)
         self._workers_at_last_drop: object = None
+        self._named_tenants: set[str] = set()
         # The registry calls `_collect`, which flushes the batch, before it reads the histogram.
         self.registry = new_registry(self._collect)
         self._first_token = Histogram(
@@ -69,12 +80,28 @@ class GatewayMetrics:
             registry=self.registry,
         )
 
+        self._queue_seconds = Histogram(
+            "kvatlas_queue_seconds",
+            "Time that requests waited in the queue, also if they then left or were refused",
+            ["priority"],
+            buckets=_FIRST_TOKEN_BUCKETS,
+            registry=self.registry if self.admission.queue else None,
+        )
+
+    def count_wait(self, record: RequestRecord) -> None:
+        self._queue_seconds.labels(record.priority).observe(record.queue_seconds)
+
+    def count_estimated(self, record: RequestRecord) -> None:
+        labels = self._tenant_label(record.tenant), record.model or ""
+        self._counts["estimated_tokens"][*labels, "prompt"] += record.prompt_tokens or 0
+        self._counts["estimated_tokens"][*labels, "output"] += record.output_tokens or 0
+
     def count_refusal(self, code: str | None) -> None:
         self._counts["refusals"][str(code),] += 1
 
     def count_admitted(self, tenant: str | None) -> None:
         if tenant is not None:
-            self._counts["tenant_requests"][tenant,] += 1
+            self._counts["tenant_requests"][self._tenant_label(tenant),] += 1
 
     def count_worker_failure(self, worker: str) -> None:
         self._counts["worker_failures"][worker,] += 1
@@ -101,14 +128,27 @@ class GatewayMetrics:
         counts["best_tokens"][worker,] += record.best_tokens
         counts["predicted_tokens"][worker,] += record.predicted_tokens
         counts["cached_tokens"][worker,] += cached_tokens
-        if record.tenant is not None:
-            counts["tenant_prompt_tokens"][record.tenant,] += prompt_tokens
-            counts["tenant_cached_tokens"][record.tenant,] += cached_tokens
+        tenant = self._tenant_label(record.tenant)
+        if tenant:
+            counts["tenant_prompt_tokens"][tenant,] += prompt_tokens
+            counts["tenant_cached_tokens"][tenant,] += cached_tokens
+        if not record.is_usage_estimated:
+            labels = tenant, record.model or ""
+            counts["usage_prompt_tokens"][labels] += prompt_tokens
+            counts["usage_cached_tokens"][labels] += cached_tokens
+            counts["usage_output_tokens"][labels] += max(record.output_tokens or 0, 0)
         if record.cause is not None:
             counts["misses"][record.cause,] += 1
         for cause, tokens in record.missed_tokens.items():
             counts["missed_tokens"][cause,] += max(tokens, 0)
         self._first_token.observe(record.first_token_seconds or 0)
+
+    def _tenant_label(self, tenant: str | None) -> str:
+        if tenant is None or "/" not in tenant:
+            return tenant or ""
+        if len(self._named_tenants) < MAX_NAMED_TENANTS:
+            self._named_tenants.add(tenant)
+        return tenant if tenant in self._named_tenants else f"{tenant.partition('/')[0]}/*"
 
     def drop_departed_workers(self) -> None:
         """Drop the series of workers that have left, since pods come under ever new addresses."""
@@ -128,6 +168,7 @@ class GatewayMetrics:
         yield from self._worker_gauges()
         yield from self._request_counters()
         yield self._tokenizer_counter()
+        yield from self._queue_gauges()
         yield from self._replica_gauges()
         yield from self._tenant_gauges()
 
@@ -165,6 +206,20 @@ class GatewayMetrics:
         for labels, count in self.fronts.tokenizer_status().counts.items():
             family.add_metric(labels, count)
         return family
+
+    def _queue_gauges(self) -> Iterator[Metric]:
+        if self.admission.queue is None:
+            return
+        waiting = self.admission.queue.waiting
+        requests = GaugeMetricFamily(
+            "kvatlas_queue_requests", "Requests in the gateway's queue", labels=["priority"]
+        )
+        for priority in Priority:
+            requests.add_metric([priority], waiting.by_priority[priority])
+        yield requests
+        yield GaugeMetricFamily(
+            "kvatlas_queue_tokens", "Prompt tokens in the gateway's queue", waiting.tokens
+        )
 
     def _replica_gauges(self) -> Iterator[Metric]:
         sync = self.replica_sync

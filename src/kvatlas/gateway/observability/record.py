@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from kvatlas.routing.admission.limits import Priority
 from kvatlas.routing.types import Estimate, MissCause, WorkerScore
 
 CLIENT_LEFT = 499
@@ -49,6 +50,11 @@ class RequestRecord(Struct):
     """The tokens that were expected to move from either of those two workers."""
     estimates: list[Estimate] = []
     """The ways of serving the request that were weighed, in a fleet that has transfers."""
+    priority: Priority = Priority.NORMAL
+    queue_seconds: float = 0.0
+    """How long the request waited in the gateway's queue."""
+    is_usage_estimated: bool = False
+    """No usage came, so the prompt is as tokenized, and the stream's events count as output."""
 
     def elapsed(self) -> float:
         """Return the seconds since the request arrived, which are never 0."""

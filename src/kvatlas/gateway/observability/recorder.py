@@ -36,6 +36,12 @@ class Recorder:
         record.failed_attempts.append(FailedAttempt(record.worker or "", outcome))
         self.metrics.count_transfer(record, "dropped")
 
+    def unreported(self, record: RequestRecord, output_events: int) -> None:
+        """Estimate the tokens of an answer that the engine has worked on, but given no usage of."""
+        record.is_usage_estimated = True
+        record.output_tokens = output_events or None
+        self.metrics.count_estimated(record)
+
     def served(
         self,
         record: RequestRecord,

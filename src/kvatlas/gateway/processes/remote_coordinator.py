@@ -20,7 +20,7 @@ from kvatlas.gateway.coordination.interface import (
     StoredResponse,
 )
 from kvatlas.gateway.processes.channel import Channel
-from kvatlas.routing.admission import TenantLimits
+from kvatlas.routing.admission.limits import TenantLimits
 from kvatlas.routing.types import Rejection
 from kvatlas.web.http import HttpError
 
@@ -128,8 +128,8 @@ class RemoteRequest:
     def unanswered(self, fault: UpstreamFault, message: str) -> None:
         self._tell("unanswered", fault, message)
 
-    def served(self, usage: TokenUsage | None) -> None:
-        self._tell("served", usage)
+    def served(self, usage: TokenUsage | None, output_events: int) -> None:
+        self._tell("served", usage, output_events)
 
     def answered(self, status: int, error: str | None, is_error: bool) -> None:
         self._tell("answered", status, error, is_error)

@@ -1,6 +1,6 @@
 """Sharing the work in flight between replicas, through a Valkey or Redis channel.
 
-Nothing is stored on the server. Each replica publishes numbered messages, at least one a second,
+No work is stored on the server. Each replica publishes numbered messages, at least one a second,
 and reserves the others' requests in its own ledger. A replica that misses a number asks the others
 for all their work. The work of a replica that falls silent is released. Without the server, the
 workers' own load metrics stand in, as they do for requests from any other sender.
@@ -25,6 +25,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from kvatlas.gateway.replicas.shared_quotas import SharedQuotas
 from kvatlas.routing.in_flight import KEY_BYTES
 from kvatlas.routing.ledger import Reservation, Work
 from kvatlas.routing.router import Router
@@ -78,6 +79,7 @@ class ReplicaSync:
         self._unsent = _Message(self._name)
         self._has_news = asyncio.Event()
         self._client = _new_client(url, ca_file)
+        self.quotas = SharedQuotas(self._client, lambda: self.connected)
         # The server does not keep the channels of its databases apart, as a user would expect.
         database = self._client.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"kvatlas:{database}:work:1"
@@ -94,6 +96,7 @@ class ReplicaSync:
         try:
             yield
         finally:
+            await self.quotas.close()
             if self.connected:
                 with contextlib.suppress(RedisError, OSError):
                     await self._publish(self._unsent)

@@ -10,9 +10,10 @@ All work is measured by `prefill_cost`, so no clock or hardware sets a scale, an
 - `price` is the price of computing something twice. Doing so uses up time and cache that other
   requests want, the more so the busier the fleet is. But a copy of a prefix that many requests
   share serves those that follow, so the price falls with their number, until the prefix has spread
-  as far as its load needs.
+  as far as its load needs. A long prefix needs more such requests, in proportion to its length.
 - `crowd` counts who else is held up: the prefills that may share a batch with this request, and the
-  answers in progress, relative to the fleet's mean.
+  answers in progress, relative to the fleet's mean. On a worker that is still computing a long
+  prefix of this request, the prefills are mostly the same conversation's, and are left out.
 - Each request in flight slows every step a little, which decides when there is almost no prefill.
 """
 
@@ -23,6 +24,7 @@ from kvatlas.routing.policies.candidates import Candidates
 from kvatlas.routing.prefill import prefill_cost
 
 COST_PER_REQUEST = 16.0
+_LONG_PREFIX = 8192
 
 
 def least_delay(candidates: Candidates) -> Floats:
@@ -41,7 +43,10 @@ def delay_with(candidates: Candidates, cached: Floats) -> Floats:
     if not candidates.total_requests:  # In an idle fleet, every other term is zero.
         return work + load.requests
     usual_requests = 1 + candidates.total_requests / len(cached)
-    crowd = 1.0 + load.prefills / 2.0 + load.requests / usual_requests
+    prefills = load.prefills
+    if warmest > _LONG_PREFIX:
+        prefills = prefills * (candidates.in_flight_tokens <= candidates.cached_tokens)
+    crowd = 1.0 + prefills / 2.0 + load.requests / usual_requests
     return load.backlog(candidates.now) + work * crowd + COST_PER_REQUEST * load.requests
 
 
@@ -58,5 +63,5 @@ def _recompute_price(candidates: Candidates, warmest: float) -> float:
         return 2 * scarcity
     # A prefix that is still being computed spreads more slowly: n requests go to about √n workers.
     computing = int(np.count_nonzero(candidates.cached_tokens[is_warm] < warmest))
-    demand = sharers / (warm * max(computing, 1))
+    demand = sharers / (warm * max(computing, 1)) * min(_LONG_PREFIX / warmest, 1.0)
     return 2 * scarcity / (1 + demand)

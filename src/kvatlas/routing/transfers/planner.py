@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvatlas.routing.admission import WORKERS_FULL
 from kvatlas.routing.in_flight import sampled_keys
 from kvatlas.routing.ledger import Floats
 from kvatlas.routing.policies.candidates import Candidates, Policy
@@ -28,6 +27,7 @@ from kvatlas.routing.transfers.links import BookedTransfer, Links, TransferSpeed
 from kvatlas.routing.transfers.rules import TransferMode, TransferRule, TransferRules
 from kvatlas.routing.types import (
     NO_WORKER,
+    WORKERS_FULL,
     Estimate,
     Rejection,
     RoutingRequest,
@@ -44,6 +44,8 @@ _CONTEXT_COST = 0.005
 """Each token of a worker's requests slows its steps and takes its room, by this much work."""
 _HELD_UP_ANSWER = 0.1
 """Where prefillers could do it, a prefill costs this much more for each answer that it stalls."""
+_HELD_UP_ANSWER_WHEN_FULL = 3.0
+"""That price rises by this much as the answers fill the cache, which stalled ones hold longer."""
 _HANDOFF_COPY_COST = 0.3
 """A token that a decoder lacks takes the room of another, which may have to be moved again."""
 _PULL_COPY_SHARE = 0.25
@@ -221,7 +223,7 @@ class _Comparison:
         rules = self.planner.rules
         delays = least_delay(candidates)
         context = _CONTEXT_COST * candidates.load.active_tokens
-        local_delays = delays + context + self._stalled_answers(candidates)
+        local_delays = delays + context + self._stalled_answers(candidates, positions)
         local = _Option(None, np.where(self.roles.local[positions], local_delays, np.inf))
         pull = self._pull(candidates, positions, delays, context)
         handoff = self._handoff(candidates, positions, delays)
@@ -234,11 +236,15 @@ class _Comparison:
         costs: Floats = np.minimum.reduce([one.costs for one in options])
         return costs
 
-    def _stalled_answers(self, candidates: Candidates) -> Floats | float:
+    def _stalled_answers(self, candidates: Candidates, positions: _Positions) -> Floats | float:
         if not self.roles.prefillers.any():
             return 0.0
         work: Floats = prefill_cost(candidates.effective_cached_tokens, self.variant.tokens)
-        return _HELD_UP_ANSWER * work * (candidates.load.requests - candidates.load.prefills)
+        cache_share = candidates.load.active_tokens / self.pool.cache_tokens[positions]
+        price: Floats = (
+            _HELD_UP_ANSWER + _HELD_UP_ANSWER_WHEN_FULL * np.minimum(cache_share, 1.0) ** 2
+        )
+        return price * work * (candidates.load.requests - candidates.load.prefills)
 
     def _apply_rule(
         self, rule: TransferRule, option: _Option, options: list[_Option]
