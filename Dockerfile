@@ -2,7 +2,8 @@ FROM python:3.11 AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/kvatlas \
-    && /opt/kvatlas/bin/pip install --no-cache-dir --constraint constraints.txt '.[models]'
+    && /opt/kvatlas/bin/pip install --no-cache-dir --constraint constraints.txt \
+        '.[kubernetes,models,picker,tracing]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/kvatlas /opt/kvatlas

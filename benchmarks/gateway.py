@@ -1,4 +1,4 @@
-"""Compare the gateway's CPU time per request with smg's and vllm-router's, on mock workers."""
+"""Compare the gateway's CPU time per request with smg's, vllm-router's and its own as a picker."""
 
 import argparse
 import asyncio
@@ -17,10 +17,12 @@ import aiohttp
 import uvloop
 
 from benchmarks.load import prose
-from benchmarks.processes import Gateway, Process, peer_router
+from benchmarks.processes import Gateway, Process, free_port, peer_router
 
 _CHUNKS = 16
 _MANY_CHUNKS = 516
+_ENVOY_CONFIG = Path(__file__).parents[1] / "deploy/helm/kvatlas/files/envoy.yaml"
+_PICKERS = {"picker": "FULL_DUPLEX_STREAMED", "picker without response bodies": "NONE"}
 _JSON = {"content-type": "application/json"}
 
 
@@ -120,6 +122,20 @@ def _peer(name: str, folder: Path, worker: Process, events: str) -> Process:
     return peer_router(folder / name, [worker.url], *flags)
 
 
+def _start_picker(
+    stack: contextlib.ExitStack, envoy: Path, worker: Process, response_mode: str
+) -> Process:
+    """Start a gateway behind Envoy. The result has Envoy's URL, and the gateway's CPU time."""
+    picker_port = free_port()
+    gateway = stack.enter_context(Gateway([worker], f"--picker-port={picker_port}"))
+    text = _ENVOY_CONFIG.read_text().replace("9002", str(picker_port))
+    text = text.replace("response_body_mode: NONE", f"response_body_mode: {response_mode}")
+    config = text.replace("port_value: 8081", "port_value: {port}")
+    command = [envoy, "--disable-hot-restart", "--concurrency", 1, "--config-yaml", config]
+    gateway.url = stack.enter_context(Process(command)).url
+    return gateway
+
+
 async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:
     """Send requests until the router has found its worker, and has made its first checks."""
     for _ in range(120):
@@ -133,7 +149,11 @@ async def _warm_up(session: aiohttp.ClientSession, router: Process) -> None:
 
 
 async def _start_routers(
-    stack: contextlib.ExitStack, session: aiohttp.ClientSession, peers: Path, tokenizer: str
+    stack: contextlib.ExitStack,
+    session: aiohttp.ClientSession,
+    peers: Path,
+    envoy: Path,
+    tokenizer: str,
 ) -> dict[str, Process]:
     """Start each router before a worker of its own, so that it gets only its own events."""
     routers = {}
@@ -144,6 +164,10 @@ async def _start_routers(
         router = Gateway([worker]) if name == "kvatlas" else _peer(name, peers, worker, events)
         await _warm_up(session, stack.enter_context(router))
         routers[name] = router
+    for name, response_mode in _PICKERS.items():
+        worker = stack.enter_context(_mock(tokenizer))
+        routers[name] = _start_picker(stack, envoy, worker, response_mode)
+        await _warm_up(session, routers[name])
     return routers
 
 
@@ -169,10 +193,10 @@ async def _check_tokenizing(session: aiohttp.ClientSession, gateway: Gateway) ->
         sys.exit("the gateway has not tokenized these requests correctly")
 
 
-async def run(peers: Path, tokenizer: str, rounds: int) -> None:
+async def run(peers: Path, envoy: Path, tokenizer: str, rounds: int) -> None:
     async with aiohttp.ClientSession() as session:
         with contextlib.ExitStack() as stack:
-            routers = await _start_routers(stack, session, peers, tokenizer)
+            routers = await _start_routers(stack, session, peers, envoy, tokenizer)
             results = await _measure_rounds(session, routers, rounds)
             await _check_tokenizing(session, routers["kvatlas"])
         with (
@@ -188,6 +212,7 @@ async def run(peers: Path, tokenizer: str, rounds: int) -> None:
 def _report(results: _Results, pauses: list[float]) -> None:
     for seconds in itertools.chain(*results.values()):
         seconds["chunk"] = (seconds["long answer"] - seconds["small"]) / (_MANY_CHUNKS - _CHUNKS)
+    pickers = {name: results.pop(name) for name in _PICKERS}
     print(f"| CPU µs | {' | '.join(results)} | kvatlas as a share (range) |")
     print("|---|---|---|---|---|")
     for title, case, peer in _ROWS:
@@ -201,12 +226,23 @@ def _report(results: _Results, pauses: list[float]) -> None:
     median = 1000 * statistics.median(pauses)
     worst = 1000 * max(pauses)
     print(f"Longest pause beside a million-token prompt: {median:.0f} ms (worst {worst:.0f})")
+    print(f"\n| CPU µs, and as a share of the proxy's | {' | '.join(pickers)} |")
+    print("|---|---|---|")
+    for title, case, _ in _ROWS:
+        cells = []
+        for rounds in pickers.values():
+            ratios = [a[case] / b[case] for a, b in zip(rounds, results["kvatlas"], strict=True)]
+            microseconds = 1e6 * statistics.median(seconds[case] for seconds in rounds)
+            spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+            cells.append(f"{microseconds:,.0f}; {statistics.median(ratios):.2f} ({spread})")
+        print(f"| {title} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the folder that has both peers")
+    parser.add_argument("--envoy", type=Path, required=True)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    uvloop.run(run(arguments.peers, arguments.tokenizer, arguments.rounds))
+    uvloop.run(run(arguments.peers, arguments.envoy, arguments.tokenizer, arguments.rounds))

@@ -71,6 +71,11 @@ def pytest_addoption(parser):
         help="a real SGLang prefiller and its decoder, for tests/live/test_sglang_pair.py",
     )
     parser.addoption(
+        "--kubeconfig",
+        metavar="FILE",
+        help="an administrator's access to an API server without nodes, for tests/kubernetes",
+    )
+    parser.addoption(
         "--download", action="store_true", help="also run the tests that need SmolLM2's weights"
     )
     parser.addoption(

@@ -13,7 +13,7 @@ from kvatlas import Scope
 from kvatlas.api import ROUTES
 from kvatlas.audit.run import AuditSettings, audit
 from kvatlas.gateway import canaries
-from kvatlas.gateway.frontends.proxy import Proxy
+from kvatlas.gateway.frontends.public_api import PublicApi
 from kvatlas.tenants.config import Tenant, key_digest
 from kvatlas.tenants.file import TenantFile, editing
 from kvatlas.tenants.isolation import REFUSED_FIELDS
@@ -27,7 +27,7 @@ STRANGERS = {
     "adapter": ("alice", {"model": "a"}),
     "salt": ("bob", {}),
 }
-ROUTED = set(Proxy(Mock(), 0).handlers)
+ROUTED = set(PublicApi(Mock(), 0, Mock()).handlers)
 PROBES = {"/health", "/ready"}
 KEYS = {"alice": "key-of-alice", "bob": "key-of-bob"}
 

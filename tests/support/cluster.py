@@ -9,8 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.gateway.app import running
-from kvatlas.gateway.settings import GatewaySettings
+from kvatlas.gateway.settings import GatewaySettings, PickerSettings
 from tests.support.engine import Engine
+from tests.support.envoy import envoy
 from tests.support.net import until
 from tests.support.proxy import Proxy
 from tests.support.workers import own_worker
@@ -36,7 +37,7 @@ class Gateway:
 
     def __init__(self, session, urls, engines, stop):
         self.session = session
-        self.url, self.admin = urls
+        self.url, self.admin, self.picker = urls
         self.stop = stop
         self._engines = engines
 
@@ -112,6 +113,16 @@ class Cluster:
     async def tap(self, tap):
         self._stack.push_async_callback(tap.stop)
         return await tap.start()
+
+    async def enter(self, context):
+        """Keep a context manager open until the test ends."""
+        return await self._stack.enter_async_context(context)
+
+    async def behind_envoy(self, *workers, response_bodies=True, edit=None, **settings):
+        """Start a gateway as Envoy's picker. The client that is returned calls Envoy."""
+        gateway = await self.gateway(*workers, **{"picker": PickerSettings(), **settings})
+        gateway.url = await self.enter(envoy(gateway.picker, response_bodies, edit))
+        return gateway
 
     async def own_worker(self, **settings):
         return await own_worker(self._stack, **settings)

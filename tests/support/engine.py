@@ -32,9 +32,20 @@ class Engine:
     recordings = "vllm"
     """The engine whose recorded answers are replayed."""
 
-    def __init__(self, root, *, names=("m",), adapters=(), events="bind", prints_tools=False):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(
+        self,
+        root,
+        *,
+        names=("m",),
+        adapters=(),
+        events="bind",
+        prints_tools=False,
+        host="127.0.0.1",
+        port=None,
+    ):
+        self.host = host
+        self.port = port or free_port()
+        self.url = f"http://{host}:{self.port}"
         self.events = events
         self.publisher = None
         """The socket for KV events, while the server runs and has one."""
@@ -142,7 +153,7 @@ class Engine:
         self.add_routes(app.router)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
+        await web.TCPSite(self._runner, self.host, self.port, ssl_context=self.tls).start()
         return self
 
     async def stop(self):

@@ -146,6 +146,7 @@ def _sample_with_tool_call(text: str, image: str | None) -> dict[str, Any]:
 ROUTE = Route(
     path=_PATH,
     kind="generate",
+    is_chat=True,
     parser=body_parser(_ChatCompletionBody),
     stream=CHOICE_CHUNKS,
     one_token={"max_tokens": 1, "max_completion_tokens": 1, "min_tokens": None},

@@ -55,6 +55,7 @@ def _sample_with_tools(text: str, image: str | None) -> dict[str, Any]:
 ROUTE = Route(
     path=_PATH,
     kind="generate",
+    is_chat=True,
     parser=body_parser(_MessagesBody),
     stream=StreamFormat(
         token_event=named_event(b"content_block_delta"),

@@ -81,6 +81,7 @@ _EVENTS = StreamFormat(
 ROUTE = Route(
     path=_PATH,
     kind="generate",
+    is_chat=True,
     parser=body_parser(_ResponsesBody),
     stream=_EVENTS,
     one_token={"max_output_tokens": 1, "min_tokens": None, "store": False},

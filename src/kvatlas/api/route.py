@@ -63,6 +63,8 @@ class Route(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     for_tenants: bool = True
     """Tenants may use the route. If it uses the cache, it must also have samples and pass them."""
     stream: StreamFormat | None = None
+    is_chat: bool = False
+    """The request is a conversation, and not a plain prompt."""
     takes_batches: bool = False
     """A request to generate may have several prompts."""
     one_token: Mapping[str, Any] | None = None
@@ -86,6 +88,13 @@ class Route(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     @property
     def is_open_to_tenants(self) -> bool:
         return self.for_tenants and (bool(self.samples) or not self.uses_cache)
+
+    @property
+    def gen_ai_operation(self) -> str:
+        """The name of what the route does, by OpenTelemetry's conventions."""
+        if self.kind == "pool":
+            return "embeddings"
+        return "chat" if self.is_chat else "text_completion"
 
     @functools.cached_property
     def uses_cache(self) -> bool:

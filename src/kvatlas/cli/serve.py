@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from kvatlas.cli import serve_kubernetes as kubernetes
+from kvatlas.cli import serve_ports as ports
 from kvatlas.cli.common import (
     DEFAULT_MODEL,
     CaFile,
@@ -120,8 +122,23 @@ def serve(
             help="A worker at each address of this host, as of a headless service.",
         ),
     ] = None,
+    inference_pool: kubernetes.InferencePool = None,
+    pod_selector: kubernetes.PodSelector = None,
+    pod_port: kubernetes.PodPorts = None,
+    pod_options: kubernetes.PodOptions = "",
+    namespace: kubernetes.Namespace = None,
+    kubeconfig: kubernetes.Kubeconfig = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
+    tls_cert: ports.TlsCert = None,
+    tls_key: ports.TlsKey = None,
+    picker_port: ports.PickerPort = None,
+    picker_host: ports.PickerHost = None,
+    picker_tls_cert: ports.PickerTlsCert = None,
+    picker_tls_key: ports.PickerTlsKey = None,
+    picker_client_ca: ports.PickerClientCa = None,
+    picker_fallbacks: ports.PickerFallbacks = 0,
+    insecure_picker: ports.InsecurePicker = False,
     admin_host: Annotated[
         str, typer.Option(help="The address for the dashboard, /workers and /metrics.")
     ] = "127.0.0.1",
@@ -263,7 +280,23 @@ def serve(
     policy = policy.strip().lower()
     if policy not in POLICIES:
         raise typer.BadParameter(f"choose one of {', '.join(POLICIES)}", param_hint="--policy")
-    has_named_workers = bool(workers or dns_workers or workers_file)
+    picker = ports.picker_settings(
+        picker_host or host,
+        picker_port,
+        ports.certificate_files("--picker-tls", picker_tls_cert, picker_tls_key, picker_client_ca),
+        picker_fallbacks,
+        insecure_picker,
+    )
+    pods = kubernetes.pod_source(
+        inference_pool,
+        pod_selector,
+        pod_port,
+        pod_options,
+        namespace,
+        kubeconfig,
+        must_fail_closed=picker is not None and tenants is not None,
+    )
+    has_named_workers = bool(workers or dns_workers or workers_file or pods)
     if has_named_workers and (model is not None or local_workers):
         message = "--model and --local-workers are for the workers that start when none is named"
         raise typer.BadParameter(message, param_hint="--worker")
@@ -298,6 +331,9 @@ def serve(
         allow_inconclusive=inconclusive is Inconclusive.ALLOW,
         workers_file=workers_file,
         workers_dns=workers_dns or (),
+        pods=pods,
+        certificate=ports.certificate_files("--tls", tls_cert, tls_key),
+        picker=picker,
         policy=policy,
         transfer_rules=TransferRules(
             remote_prefill or TransferMode.AUTO, pull or TransferMode.AUTO

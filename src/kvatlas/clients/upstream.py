@@ -264,7 +264,7 @@ class ConnectionPool:
         self._host = url.hostname or ""
         self._port = url.port or (443 if is_https else 80)
         self._tls = credentials.tls if is_https else None
-        self._path_prefix = quote(url.path, "/%:@")
+        self.path_prefix = quote(url.path, "/%:@")
         self._own_headers = {"host": url.netloc, **credentials.headers}
         self._read_timeout = read_timeout
         self._idle: deque[UpstreamConnection] = deque()
@@ -283,7 +283,7 @@ class ConnectionPool:
         all_headers = {**headers, **self._own_headers}
         lines = "".join([f"{name}: {value}\r\n" for name, value in all_headers.items()])
         length = "" if method == "GET" else f"content-length: {len(body)}\r\n"
-        head = f"{method} {self._path_prefix}{target} HTTP/1.1\r\n{lines}{length}\r\n".encode()
+        head = f"{method} {self.path_prefix}{target} HTTP/1.1\r\n{lines}{length}\r\n".encode()
 
         reused = self._take_idle()
         if reused is None:

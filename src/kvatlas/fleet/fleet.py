@@ -77,9 +77,12 @@ class Fleet:
             self._close(worker)
         self._router.remove_workers(worker.url for worker in leaving)
         # A worker stays cordoned when only its options change.
-        cordoned = {worker.base_url for worker in leaving if worker.is_cordoned}
+        cordoned = {
+            (worker.base_url, worker.spec.instance) for worker in leaving if worker.is_cordoned
+        }
         self.workers = {
-            url: staying.get(url) or self._add(spec, is_cordoned=spec.base_url in cordoned)
+            url: staying.get(url)
+            or self._add(spec, is_cordoned=(spec.base_url, spec.instance) in cordoned)
             for url, spec in wanted.items()
         }
         for worker in leaving:

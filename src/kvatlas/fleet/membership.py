@@ -1,4 +1,4 @@
-"""Which workers belong to the fleet, according to the flags, a file, DNS and the admin API."""
+"""Which workers belong to the fleet, according to flags, a file, DNS, Pods and the admin API."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from kvatlas.feeds.endpoint import redact
@@ -20,11 +21,16 @@ from kvatlas.web.http import HttpError
 from kvatlas.web.server import StartupError
 from kvatlas.web.text import read_text
 
+if TYPE_CHECKING:
+    from kvatlas.fleet.kubernetes.pods import PodWorkers
+    from kvatlas.fleet.kubernetes.watch import PodWatch
+
 MAX_WORKERS = 1024
 
 _NAMED_WORKERS = 3
 _FROM_FLAGS = "--worker"
 _FROM_FILE = "--workers-file"
+_FROM_PODS = "Kubernetes"
 _FROM_API = "the admin API"
 _log = logging.getLogger(__name__)
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -48,9 +54,15 @@ class Membership:
         for text in settings.workers_dns:
             self._watched[f"--workers-dns {WorkerSpec.parse(text).url}"] = partial(resolve, text)
         self._warnings = {source: WarnOnce(_log) for source in self._watched}
+        self._pod_watch: PodWatch | None = None
+        if settings.pods is not None:
+            from kvatlas.fleet.kubernetes import watch  # It needs an extra.
+
+            self._pod_watch = watch.PodWatch(settings.pods, self._pods_changed)
         self._specs: dict[str, list[WorkerSpec]] = {
             _FROM_FLAGS: list(settings.workers),
             **{source: [] for source in self._watched},
+            _FROM_PODS: [],
             _FROM_API: [],
         }
         self._sources: dict[str, str] = {}
@@ -59,11 +71,12 @@ class Membership:
     @property
     def problems(self) -> list[str]:
         """What is wrong with the sources that are empty or cannot be read."""
-        return [one.problem for one in self._warnings.values() if one.problem is not None]
+        problems = [one.problem for one in self._warnings.values() if one.problem is not None]
+        return problems + (self._pod_watch.problems if self._pod_watch else [])
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """Follow the file and DNS. Raise StartupError if the file is bad from the start."""
+        """Follow the sources. Raise StartupError if the file or the pool is bad from the start."""
         self._set(_FROM_FLAGS, self._specs[_FROM_FLAGS])
         for source in self._watched:
             specs = await self._read(source)
@@ -73,7 +86,8 @@ class Membership:
                 raise StartupError(self._warnings[source].problem)
         tasks = [asyncio.create_task(self._watch(source)) for source in self._watched]
         try:
-            yield
+            async with self._pod_watch.watching() if self._pod_watch else contextlib.nullcontext():
+                yield
         finally:
             for task in tasks:
                 task.cancel()
@@ -113,7 +127,7 @@ class Membership:
 
     def _editable_source(self, base_url: str) -> str | None:
         """Return a worker's source. Raise HttpError if that source would undo an edit."""
-        for source in self._watched:
+        for source in (*self._watched, _FROM_PODS):
             if self._names(source, base_url):
                 raise HttpError(409, f"{base_url} comes from {source}; change it there")
         return self.source_of(base_url)
@@ -130,6 +144,13 @@ class Membership:
             if worker.base_url not in merged:
                 _log.info("worker %s has left %s", worker.url, source)
         self._fleet.set_workers(list(merged.values()))
+
+    def _pods_changed(self, workers: "PodWorkers") -> None:
+        if len(workers.specs) > MAX_WORKERS:
+            raise ValueError(f"the Pods are over {MAX_WORKERS} workers")
+        self._set(_FROM_PODS, workers.specs)
+        for url in workers.terminating & self._fleet.workers.keys():
+            self._fleet.workers[url].cordon(True)
 
     async def _watch(self, source: str) -> None:
         """Apply a change once it has been read twice, since a file may be caught half written."""

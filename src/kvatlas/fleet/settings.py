@@ -31,6 +31,8 @@ class WorkerSpec:
     """The DNS name that gave the worker's address, which its TLS certificate must have."""
     role: Role | None = None
     peer: PeerAddress | None = None
+    instance: str | None = None
+    """The id of the worker's Pod. Another Pod on the same address is another worker."""
 
     @classmethod
     def parse(cls, text: str) -> "WorkerSpec":
@@ -76,12 +78,39 @@ class WorkerSpec:
         return base_url(self.url)
 
 
+def pod_worker(options: str, name: str, ip: str, port: int) -> WorkerSpec:
+    """Return the worker on one port of a Pod, or raise ValueError if the options are not valid.
+
+    In the options, `{ip}`, `{port}` and `{name}` stand for those of the Pod.
+    """
+    host = f"[{ip}]" if ":" in ip else ip
+    for placeholder, value in ("{ip}", host), ("{port}", str(port)), ("{name}", name):
+        options = options.replace(placeholder, value)
+    return WorkerSpec.parse(f"http://{host}:{port},{options}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodSource:
+    """The Pods that are workers: those of an InferencePool, or else those with some labels."""
+
+    namespace: str | None = None
+    """None means the gateway's own namespace, or that of the kubeconfig's context."""
+    pool: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ports: Sequence[int] = ()
+    options: str = field(default="", repr=False)
+    kubeconfig: Path | None = None
+    must_fail_closed: bool = False
+    """The gateway is the pool's picker and has tenants, so a pool that fails open is refused."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     workers: Sequence[WorkerSpec] = ()
     workers_file: Path | None = None
     workers_dns: Sequence[str] = ()
     """Texts for `WorkerSpec.parse`, each with a host name that stands for all its addresses."""
+    pods: PodSource | None = None
     model_aliases: Mapping[str, str] = field(default_factory=dict)
     """Further names for served models. A `*` in a name stands for any characters."""
     worker_key: str | None = field(default=None, repr=False)

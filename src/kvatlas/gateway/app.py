@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvatlas.fleet.fleet import Fleet
@@ -27,7 +28,7 @@ from kvatlas.routing.admission.limits import Limits
 from kvatlas.routing.router import Router
 from kvatlas.web.admin_auth import TokenProtectedApp, is_loopback
 from kvatlas.web.loop_lag import LoopLag
-from kvatlas.web.server import StartupError, listening
+from kvatlas.web.server import StartupError, address_of, bind, free_port, listening, url_of
 
 if TYPE_CHECKING:
     from kvatlas.gateway.replicas.sync import ReplicaSync
@@ -40,12 +41,18 @@ _LEAST_BYTES_IN_FLIGHT = 1 << 30
 class GatewayUrls(NamedTuple):
     public: str
     admin: str
+    picker: str | None
+    """The picker's address, as `HOST:PORT`."""
 
 
 @contextlib.asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
     """Run a gateway. It listens once every worker has been asked, whether or not it answered."""
     settings.admin_auth.check(settings.admin_host, "the admin port")
+    if settings.picker is not None:
+        settings.picker.required_token(settings.admin_auth)
+        port = await free_port(settings.picker.host, settings.picker.port)
+        settings = replace(settings, picker=replace(settings.picker, port=port))
     if settings.worker_key and settings.tenants is None and not is_loopback(settings.host):
         _log.warning("the gateway has the workers' key, and asks clients for none; see --tenants")
     async with contextlib.AsyncExitStack() as stack:
@@ -53,7 +60,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         lag = LoopLag()
         stack.enter_context(lag.measuring())
         index = Index()
-        limits = _limits(settings)
+        limits = limits_of(settings)
         router = Router(index, settings.policy, limits, settings.transfer_rules)
         admission = Admission(limits, router)
         replica_sync = await _start_replica_sync(stack, settings, router)
@@ -85,28 +92,27 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         admin = AdminApp(settings, coordinator, membership, replica_sync)
         admin_url = await _open_admin_port(stack, settings, admin)
         if own_front is None:
-            public_port = running_fronts(settings, coordinator)
+            public_url = await stack.enter_async_context(running_fronts(settings, coordinator))
         else:
-            public_port = listening(
-                own_front.app(coordinator, lag),
-                settings.host,
-                settings.port,
-                drain_seconds=settings.drain_seconds,
-                stall_seconds=settings.client_timeout,
-            )
-        public_url = await stack.enter_async_context(public_port)
+            sockets = await bind(settings.host, settings.port)
+            public_url = url_of(settings.host, sockets[0], has_tls=bool(settings.certificate))
+            await stack.enter_async_context(own_front.serving(coordinator, lag, sockets))
+        picker = None
+        if settings.picker is not None:
+            picker = address_of(settings.picker.host, settings.picker.port)
+            _log.info("the picker for Envoy listens on %s", picker)
         _log.info(
             "kvatlas serves %s/v1, with its dashboard and /metrics on %s", public_url, admin_url
         )
         try:
-            yield GatewayUrls(public_url, admin_url)
+            yield GatewayUrls(public_url, admin_url, picker)
         finally:
             if in_flight := len(admission):
                 seconds = settings.drain_seconds
                 _log.info("stopping; %d requests get %g s to finish", in_flight, seconds)
 
 
-def _limits(settings: GatewaySettings) -> Limits:
+def limits_of(settings: GatewaySettings) -> Limits:
     body_bytes = max(_LARGEST_BODIES_IN_FLIGHT * settings.max_body_bytes, _LEAST_BYTES_IN_FLIGHT)
     return Limits(
         settings.max_in_flight, body_bytes, settings.max_worker_requests, settings.queue_seconds

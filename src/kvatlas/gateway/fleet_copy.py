@@ -1,6 +1,8 @@
 """A front's copy of the fleet: what each worker serves, and the connections to it."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from kvatlas.clients.credentials import Credentials
@@ -26,7 +28,7 @@ class WorkerCopy:
         self.url = spec.url
         self.base_url = spec.base_url
         key = spec.key or settings.worker_key
-        credentials = Credentials(key, settings.ca_file, spec.server_name)
+        credentials = self.credentials = Credentials(key, settings.ca_file, spec.server_name)
         self.connections = ConnectionPool(spec.base_url, credentials, settings.worker_timeout)
         self.session = new_session(credentials)
         self.client = EngineClient(self.session, spec.base_url)
@@ -41,6 +43,16 @@ class WorkerCopy:
         self.abilities = NO_TRANSFERS
         self.is_up = False
         self.has_left = False
+        self.requests_through_envoy = 0
+
+    @contextlib.contextmanager
+    def carried_by_envoy(self) -> Iterator[None]:
+        """Count a request that is on the worker, but not on one of `connections`."""
+        self.requests_through_envoy += 1
+        try:
+            yield
+        finally:
+            self.requests_through_envoy -= 1
 
 
 class FleetCopy:
@@ -86,9 +98,8 @@ class FleetCopy:
         if worker is None:
             return TrafficReport()
         connections = worker.connections
-        return TrafficReport(
-            worker.outputs, connections.last_activity, connections.has_open_requests
-        )
+        has_open_requests = worker.requests_through_envoy > 0 or connections.has_open_requests
+        return TrafficReport(worker.outputs, connections.last_activity, has_open_requests)
 
     def fail_requests(self, url: str, why: str, only_unanswered: bool) -> None:
         if url not in self.workers:

@@ -45,6 +45,8 @@ class PreparedRequest:
     parsed: ParsedRequest
     by_pool: list[PoolRequest]
     """The tokenized request for each model pool that may serve it."""
+    sees_answer: bool = True
+    """The front end will see the answer's body."""
 
     @property
     def previous_response_id(self) -> str | None:
@@ -59,7 +61,7 @@ class PreparedRequest:
         A client's own stream options are left alone, unless it is a tenant, whose use is counted.
         """
         stream = self.route.stream
-        if stream is None or not stream.usage_is_optional or not self.parsed.streamed:
+        if not (stream and stream.usage_is_optional and self.parsed.streamed and self.sees_answer):
             return False
         options = self.parsed.stream_options
         if options is UNSET or self.caller.tenant is None:
@@ -69,7 +71,7 @@ class PreparedRequest:
     @property
     def shows_first_token(self) -> bool:
         """Whether a token will promptly follow the prefill. A tool parser may hold tokens back."""
-        if not self.parsed.streamed:
+        if not (self.parsed.streamed and self.sees_answer):
             return False
         return self.isolated.body.find(b'"tools"') < 0
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
@@ -32,9 +33,25 @@ from kvatlas.gateway.transfers.background import BackgroundTasks
 from kvatlas.web.http import Headers, HttpError, Request
 from kvatlas.web.loop_lag import LoopLag
 
+if TYPE_CHECKING:
+    from kvatlas.gateway.observability.tracing import RequestTrace, Tracing
+
 _EXCUSING_LAG_SECONDS = 1.0
 """A connection that times out while the gateway loses this much time is not the worker's fault."""
 _ORDINARY_ENDING = Ending()
+
+
+class Carriage(NamedTuple):
+    """How a front end will carry a request. The defaults are the proxy's."""
+
+    sees_answer: bool = True
+    """The answer's body will pass through the response reader."""
+    allowed_workers: frozenset[str] | None = None
+    fallbacks: int = 0
+    """These two are as in `RequestNeeds`."""
+
+
+BY_PROXY = Carriage()
 
 
 class Forward(Struct):
@@ -51,6 +68,8 @@ class Forward(Struct):
     The front end then sends the request within `transfer.guarding()`, holds a stream back until its
     first token, and calls `transfer.confirm`. It passes a TransferError to `on_failed_transfer`.
     """
+    fallbacks: Sequence[WorkerCopy] = ()
+    """Other workers that may be sent this very request."""
 
 
 @dataclass
@@ -63,6 +82,7 @@ class FrontParts:
     lag: LoopLag
     pacer: Pacer
     background: BackgroundTasks
+    tracing: "Tracing | None"
 
 
 class RequestContext:
@@ -75,6 +95,9 @@ class RequestContext:
     _reader: ResponseReader | None = None
     _transfer: TransferAttempt | None = None
 
+    _trace: "RequestTrace | None" = None
+    _carriage = BY_PROXY
+
     def __init__(self, parts: FrontParts, route: Route, request: Request, caller: Caller) -> None:
         self._parts = parts
         self._route = route
@@ -84,6 +107,10 @@ class RequestContext:
         self._handle = parts.coordinator.open(
             caller.request_id, route.path, caller.tenant, time.time()
         )
+        if parts.tracing is not None:
+            self._trace = parts.tracing.begin(
+                route, request.method, request.headers, caller.request_id, caller.tenant
+            )
 
     def __enter__(self) -> "RequestContext":
         return self
@@ -100,9 +127,12 @@ class RequestContext:
         if ending.is_cancelled and self._reader is not None:
             ending = ending._replace(output_events=self._reader.output_events)
         self._handle.close(ending)
+        if self._trace is not None:
+            self._trace.end(ending)
 
-    async def prepare(self) -> None:
+    async def prepare(self, carriage: Carriage = BY_PROXY) -> None:
         """Do all that comes before the choice of a worker."""
+        self._carriage = carriage
         self._handle.admit(self._caller.limits, len(self._request.body))
         await self._handle.confirm_admission()
         if self._parts.pacer.must_wait:
@@ -111,6 +141,13 @@ class RequestContext:
     async def next_attempt(self) -> Forward | None:
         """Return what to send next, or None if the client is to get the last worker's answer."""
         raise NotImplementedError
+
+    async def served_by(self, url: str | None) -> bool:
+        """Note that another worker than the chosen one has answered, which may be unknown.
+
+        Tell whether the client may get that answer.
+        """
+        return False
 
     def on_response(self, status: int, headers: Headers) -> ResponseReader:
         """Take in the head of the worker's answer. Return the reader that must see its body."""
@@ -134,6 +171,8 @@ class RequestContext:
         """End an attempt that got no answer. Another may follow, unless this raises HttpError."""
         if error.fault is UpstreamFault.CONNECT_FAILED and self._timed_out_by_own_lag():
             error = UpstreamError(UpstreamFault.EXHAUSTED, "was too busy to connect to a worker")
+        if self._trace is not None:
+            self._trace.attempt_failed(error.fault.name.lower())
         self._handle.unanswered(error.fault, str(error))
         self._retries.after_failure(self._forward.worker.url, error)
 
@@ -143,22 +182,31 @@ class RequestContext:
 
     async def end_attempt(self) -> bool:
         """End an attempt whose answer is complete. Tell whether to try another worker."""
+        if self._trace is not None and self._reader is not None:
+            reader = self._reader
+            self._trace.attempt_answered(reader.status, reader.failure, reader.usage)
         return False
 
     def _forward_to(self, worker: WorkerCopy, body: bytes, rank: str | None) -> Forward:
-        self._note_sending()
         headers = self._caller.worker_headers
         if rank is not None:
             headers = {**headers, RANK_HEADER: rank}
         query = self._caller.worker_query
         target = f"{self._request.path}?{query}" if query else self._request.path
         method = "GET" if self._request.method == "HEAD" else self._request.method
-        self._forward = Forward(worker, method, target, headers, body)
-        return self._forward
+        return Forward(worker, method, target, headers, body)
 
-    def _note_sending(self) -> None:
+    def _begin_sending(self, forward: Forward) -> Forward:
+        """Note that the front end is about to send this, and return it."""
+        self._forward = forward
         self._sent_at = time.monotonic()
         self._lag_when_sent = self._parts.lag.lost_seconds
+        if self._trace is not None:
+            worker = forward.worker
+            forward.headers = self._trace.begin_attempt(
+                worker.base_url, worker.engine.name, forward.headers
+            )
+        return forward
 
     def _client_headers(self, worker_headers: Headers) -> list[tuple[str, str]]:
         headers = headers_for_client(worker_headers)
@@ -197,7 +245,10 @@ class StoredResponseContext(RequestContext):
         holder = await self._handle.locate(readable_response(self._response_id, self._caller))
         if holder is None:
             raise response_not_found(self._response_id)
-        return self._forward_to(self._parts.fleet.workers[holder.worker], b"", None)
+        worker = self._parts.fleet.workers[holder.worker]
+        return self._begin_sending(self._forward_to(worker, b"", None))
 
     def on_response(self, status: int, headers: Headers) -> ResponseReader:
-        return ResponseReader(status, headers, self._client_headers(headers), self._route.stream)
+        client_headers = self._client_headers(headers)
+        self._reader = ResponseReader(status, headers, client_headers, self._route.stream)
+        return self._reader

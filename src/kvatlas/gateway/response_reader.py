@@ -53,8 +53,11 @@ class ResponseReader:
         """Why a stream failed."""
         self.opens_as_busy = False
         """The stream's first events hold an error that stands for the status 429 or 503."""
-        self.output_events = 0
-        """The events from the first token on, which stand for the output if no usage comes."""
+        self.output_events: int | None = 0
+        """The events from the first token on, which stand for the output if no usage comes.
+
+        It is None if the body is not seen at all.
+        """
         self._progress = progress
         self._withhold_usage = withhold_usage
         self._on_first_token = on_first_token
@@ -87,6 +90,10 @@ class ResponseReader:
             return True
         return self._format.final_event.search(self._latest_events) is not None
 
+    def without_body(self) -> None:
+        """Note that only the answer's headers will be seen."""
+        self.output_events = None
+
     def on_body(self, body: bytes) -> None:
         """Read the whole of an answer that is not a stream."""
         self.body = body
@@ -111,7 +118,7 @@ class ResponseReader:
                 self.opens_as_busy = _BUSY_EVENT.search(events) is not None
             self._awaits_token = False
         elif not self._awaits_token:
-            self.output_events += events.count(b"data:")
+            self.output_events = (self.output_events or 0) + events.count(b"data:")
             if self._progress is not None and self.failure is None:
                 self._progress.outputs += 1
         elif self._format.token_event.search(events):

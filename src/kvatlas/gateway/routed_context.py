@@ -1,5 +1,7 @@
 """A request for a model: its preparation, and each of its attempts."""
 
+import time
+
 from msgspec.structs import replace
 
 from kvatlas.fleet.models import ModelPool
@@ -11,7 +13,7 @@ from kvatlas.gateway.coordination.interface import (
 from kvatlas.gateway.coordination.refusals import REFUSAL_STATUSES, TEXT_BYTES
 from kvatlas.gateway.errors import rejected
 from kvatlas.gateway.preparation import PreparedRequest
-from kvatlas.gateway.request_context import Forward, RequestContext
+from kvatlas.gateway.request_context import BY_PROXY, Carriage, Forward, RequestContext
 from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.retries import BUSY_STATUSES
 from kvatlas.gateway.transfers.attempt import (
@@ -31,12 +33,23 @@ class RoutedContext(RequestContext):
     _needs: RequestNeeds
     _assignment: Assignment
 
-    async def prepare(self) -> None:
-        await super().prepare()
-        self._prepared = await self._parts.preparer.prepare(
+    async def prepare(self, carriage: Carriage = BY_PROXY) -> None:
+        await super().prepare(carriage)
+        preparing = self._parts.preparer.prepare(
             self._handle, self._route, self._caller, self._request
         )
-        self._needs = self._prepared.needs()
+        if self._trace is None:
+            prepared = await preparing
+        else:
+            with self._trace.tokenizing():
+                prepared = await preparing
+            model = prepared.by_pool[0].pool.display_name
+            self._trace.prepared(model, prepared.parsed.max_output_tokens)
+        self._prepared = prepared
+        prepared.sees_answer = carriage.sees_answer
+        self._needs = prepared.needs()
+        self._needs.allowed_workers = carriage.allowed_workers
+        self._needs.fallbacks = carriage.fallbacks
 
     async def next_attempt(self) -> Forward | None:
         retries = self._retries
@@ -45,9 +58,12 @@ class RoutedContext(RequestContext):
             self._transfer = None
         if not retries.may_try_again:
             return self._give_up(None)
+        asked_at_ns = time.time_ns()
         assignment = await self._handle.choose_worker(
             self._needs, retries.failed_workers, retries.busy_workers
         )
+        if self._trace is not None:
+            self._trace.chose(asked_at_ns, assignment)
         if isinstance(assignment, Rejection):
             return self._give_up(assignment)
         self._assignment = assignment
@@ -55,8 +71,11 @@ class RoutedContext(RequestContext):
         pool = self._prepared.by_pool[assignment.pool].pool
         body = self._prepared.body_for(pool, worker, assignment.rank)
         forward = self._forward_to(worker, body, assignment.rank_header)
+        if assignment.fallbacks:
+            others = filter(None, map(self._parts.fleet.workers.get, assignment.fallbacks))
+            forward.fallbacks = [one for one in others if one.credentials == worker.credentials]
         if assignment.transfer is None:
-            return forward
+            return self._begin_sending(forward)
         try:
             return await self._start_transfer(forward, assignment.transfer, pool)
         except TransferError as error:
@@ -66,6 +85,8 @@ class RoutedContext(RequestContext):
     def on_failed_transfer(self, error: TransferError) -> None:
         assert self._transfer is not None
         parties = self._transfer.parties
+        if self._trace is not None:
+            self._trace.attempt_failed("transfer_failed")
         self._handle.transfer_dropped(str(error))
         culprits = {
             Remedy.OTHER_SOURCE: parties.source.url,
@@ -74,6 +95,13 @@ class RoutedContext(RequestContext):
         self._retries.after_failed_transfer(culprits.get(error.remedy), error.for_client)
         if error.remedy is not Remedy.OTHER_SOURCE or self._retries.is_last_try_after_transfers:
             self._prepared.forgo_transfers()
+
+    async def served_by(self, url: str | None) -> bool:
+        if not await self._handle.served_by(url):
+            return False
+        self._assignment = replace(self._assignment, predicted_tokens=0, rank_header=None)
+        self._forward.worker = self._parts.fleet.workers.get(url or "", self._forward.worker)
+        return True
 
     def on_response(self, status: int, headers: Headers) -> ResponseReader:
         assignment = self._assignment
@@ -100,6 +128,7 @@ class RoutedContext(RequestContext):
         self._prepared.drop_body()
 
     async def end_attempt(self) -> bool:
+        await super().end_attempt()
         reader = self._reader
         assert reader is not None
         if reader.status == 200 and reader.failure is None and self._route.uses_cache:
@@ -141,14 +170,13 @@ class RoutedContext(RequestContext):
             fleet=parts.fleet,
             background=parts.background,
             lag=parts.lag,
+            trace=self._trace,
         )
         self._transfer = attempt_for(parties)
         body = await self._transfer.start(forward.body)
-        self._note_sending()
-        self._forward = replace(
-            forward, headers=parties.headers, body=body, transfer=self._transfer
+        return self._begin_sending(
+            replace(forward, headers=parties.headers, body=body, transfer=self._transfer)
         )
-        return self._forward
 
     def _give_up(self, rejection: Rejection | None) -> Forward | None:
         """Raise the error for the client, unless it is to get the last worker's answer."""

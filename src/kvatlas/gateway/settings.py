@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvatlas.clients.credentials import Credentials
-from kvatlas.fleet.settings import FleetSettings, WorkerSpec
+from kvatlas.fleet.settings import FleetSettings, PodSource, WorkerSpec
 from kvatlas.routing.policies import DEFAULT_POLICY
 from kvatlas.routing.transfers.rules import TransferRules
 from kvatlas.tenants.file import TenantFile
 from kvatlas.tokenization.settings import TokenizerSettings
-from kvatlas.web.admin_auth import AdminAuth
-from kvatlas.web.server import STALL_SECONDS
+from kvatlas.web.admin_auth import AdminAuth, is_loopback
+from kvatlas.web.server import STALL_SECONDS, StartupError
+from kvatlas.web.tls import CertificateFiles
 
 if TYPE_CHECKING:
     from kvatlas.tokenization.template import ChatTemplate
@@ -31,6 +32,32 @@ class CorsSettings:
 
 
 @dataclass(frozen=True)
+class PickerSettings:
+    """The port on which Envoy asks the gateway where to send each request."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    certificate: CertificateFiles | None = None
+    fallbacks: int = 0
+    """How many further workers are named after the chosen one."""
+    is_unprotected: bool = False
+    """The operator has said that the network keeps others away from the port."""
+
+    def required_token(self, auth: AdminAuth) -> str | None:
+        """Return the token that callers must send. Raise StartupError if nothing protects them."""
+        checks_clients = self.certificate and self.certificate.client_authorities
+        if is_loopback(self.host) or checks_clients or self.is_unprotected:
+            return None
+        if auth.token is None and not auth.waived:
+            raise StartupError(
+                f"the picker would be open to anyone who can reach {self.host}, and it returns "
+                "tenants' salts and the workers' key; set --token or --picker-client-ca, or pass "
+                "--insecure-picker"
+            )
+        return auth.token
+
+
+@dataclass(frozen=True)
 class GatewaySettings:
     """The flags of `kvatlas serve`. docs/gateway.md describes each."""
 
@@ -45,6 +72,10 @@ class GatewaySettings:
     """The number of fronts. With more than one, each is a process of its own."""
     workers_file: Path | None = None
     workers_dns: Sequence[str] = ()
+    pods: PodSource | None = None
+    certificate: CertificateFiles | None = None
+    """With a certificate, the public port speaks TLS."""
+    picker: PickerSettings | None = None
     policy: str = DEFAULT_POLICY
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     chat_templates: Mapping[str, "ChatTemplate"] = field(default_factory=dict)
@@ -81,6 +112,7 @@ class GatewaySettings:
             workers=self.workers,
             workers_file=self.workers_file,
             workers_dns=self.workers_dns,
+            pods=self.pods,
             model_aliases=self.model_aliases,
             worker_key=self.worker_key,
             own_credentials=self.own_credentials,

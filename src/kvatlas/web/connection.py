@@ -199,7 +199,8 @@ class Connection(asyncio.Protocol):
             self._transport.close()
         elif not self._keep_alive and not self._transport.is_closing():
             self._reader.close()
-            self._transport.write_eof()
+            if self._transport.can_write_eof():  # TLS has no half-close.
+                self._transport.write_eof()
             if response is None or response.status < 400:
                 self._transport.close()
             else:

@@ -42,6 +42,8 @@ class Request(Struct):
 
     A handler that has called it returns None.
     """
+    added_headers: Headers = ()
+    """The headers that an outer app wants on a streamed response. Whoever starts one adds them."""
 
 
 class Response(Struct):

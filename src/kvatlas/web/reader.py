@@ -23,6 +23,18 @@ class UploadBudget:
     def __init__(self, max_body_bytes: int) -> None:
         self.free_bytes = max(16 * max_body_bytes, 1 << 28)
 
+    def charge(self, piece_bytes: int, body_bytes: int) -> int:
+        """Take in a piece that brings a body to this size. Return the bytes to give back later.
+
+        HttpError is raised if there is no room.
+        """
+        if body_bytes <= _SMALL_BODY_BYTES:
+            return 0
+        if piece_bytes > self.free_bytes:
+            raise too_busy("too many large requests are arriving at once")
+        self.free_bytes -= piece_bytes
+        return piece_bytes
+
 
 class ReceivedRequest(Struct):
     """A whole request, with what the connection must know to frame the response."""
@@ -145,19 +157,15 @@ class RequestReader:
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
         if int(self._headers.get("content-length", 0)) > self._max_body_bytes:
-            raise self._body_too_large()
+            raise body_too_large(self._max_body_bytes)
         self.awaits_continue = self._headers.get("expect", "").lower() == "100-continue"
 
     def on_body(self, chunk: bytes) -> None:
         self._unparsed_bytes = 0
         self._body_bytes += len(chunk)
         if self._body_bytes > self._max_body_bytes:
-            raise self._body_too_large()
-        if self._body_bytes > _SMALL_BODY_BYTES:
-            self._upload_budget.free_bytes -= len(chunk)
-            self._charged_bytes += len(chunk)
-            if self._upload_budget.free_bytes < 0:
-                raise too_busy("too many large requests are arriving at once")
+            raise body_too_large(self._max_body_bytes)
+        self._charged_bytes += self._upload_budget.charge(len(chunk), self._body_bytes)
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
@@ -174,10 +182,6 @@ class RequestReader:
         self.awaits_continue = False
         self._reset()
 
-    def _body_too_large(self) -> HttpError:
-        message = f"the request body is over the limit of {self._max_body_bytes} bytes"
-        return HttpError(413, message, "body_too_large")
-
 
 def out_of_memory() -> HttpError:
     """Log that a request is refused for lack of memory, and return the error for its client."""
@@ -192,3 +196,8 @@ def _head_too_large() -> HttpError:
 
 def _bad_request(reason: str) -> HttpError:
     return HttpError(400, f"the request is not valid HTTP/1.1: {reason}", "bad_request")
+
+
+def body_too_large(max_body_bytes: int) -> HttpError:
+    message = f"the request body is over the limit of {max_body_bytes} bytes"
+    return HttpError(413, message, "body_too_large")

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -43,7 +44,7 @@ async def listening(
     stall_seconds: float = STALL_SECONDS,
 ) -> AsyncIterator[str]:
     """Serve `app`, and yield its URL. On exit, requests in progress get `drain_seconds` to end."""
-    sockets = await _bind(host, port)
+    sockets = await bind(host, port)
     async with serving(app, sockets, drain_seconds=drain_seconds, stall_seconds=stall_seconds):
         yield url_of(host, sockets[0])
 
@@ -52,7 +53,7 @@ async def shared_sockets(host: str, port: int, count: int) -> list[list[socket.s
     """Return `count` sets of sockets that listen on one port, and share its connections."""
     # Ordinary sockets come first, since only they fail if another gateway shares this port.
     addresses = []
-    for probe in await _bind(host, port):
+    for probe in await bind(host, port):
         with probe:
             addresses.append((probe.getsockname(), probe.family))
     return [
@@ -64,12 +65,24 @@ async def shared_sockets(host: str, port: int, count: int) -> list[list[socket.s
     ]
 
 
-def url_of(host: str, listener: socket.socket) -> str:
-    url_host = f"[{host}]" if ":" in host else host
-    return f"http://{url_host}:{listener.getsockname()[1]}"
+async def free_port(host: str, port: int) -> int:
+    """Return this port, or a free one in place of 0. Raise StartupError if it is taken."""
+    probes = await bind(host, port)
+    port = int(probes[0].getsockname()[1])
+    for probe in probes:
+        probe.close()
+    return port
 
 
-async def _bind(host: str, port: int) -> list[socket.socket]:
+def address_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_of(host: str, listener: socket.socket, *, has_tls: bool = False) -> str:
+    return f"{'https' if has_tls else 'http'}://{address_of(host, listener.getsockname()[1])}"
+
+
+async def bind(host: str, port: int) -> list[socket.socket]:
     """Return a listening socket for each address of a host, or raise StartupError."""
     loop = asyncio.get_running_loop()
     try:
@@ -83,7 +96,12 @@ async def _bind(host: str, port: int) -> list[socket.socket]:
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: App, sockets: list[socket.socket], *, drain_seconds: float, stall_seconds: float
+    app: App,
+    sockets: list[socket.socket],
+    *,
+    drain_seconds: float,
+    stall_seconds: float,
+    tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[None]:
     """Serve `app` on listening sockets. On exit, close those, and drain as `listening` does."""
     connections: set[Connection] = set()
@@ -91,7 +109,8 @@ async def serving(
     new_connection = partial(Connection, app, connections, upload_budget, DescriptorCheck())
     loop = asyncio.get_running_loop()
     servers = [
-        await loop.create_server(new_connection, sock=one, backlog=_BACKLOG) for one in sockets
+        await loop.create_server(new_connection, sock=one, backlog=_BACKLOG, ssl=tls)
+        for one in sockets
     ]
     timeout_task = asyncio.create_task(_enforce_timeouts(connections, stall_seconds))
     try:

@@ -4,6 +4,8 @@ import itertools
 import time
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from kvatlas.api import ROUTES
 from kvatlas.api.route import Route
 from kvatlas.api.usage import TokenUsage
@@ -13,7 +15,7 @@ from kvatlas.fleet.models import ModelPool
 from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.coordination import refusals
-from kvatlas.gateway.coordination.eligibility import Eligibility
+from kvatlas.gateway.coordination.eligibility import Eligibility, Restriction
 from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.coordination.interface import (
     Assignment,
@@ -52,7 +54,7 @@ class Coordinator:
 
     def __post_init__(self) -> None:
         self.holders = ResponseHolders(self.fleet)
-        self.eligibility = Eligibility(self.fleet, self.canaries, self.holders)
+        self.eligibility = Eligibility(self.fleet, self.router, self.canaries, self.holders)
         self._numbers = itertools.count()
         if self.waiting is not None and self.canaries is not None:
             self.canaries.on_verdict.append(self.waiting.refresh_restrictions)
@@ -72,6 +74,7 @@ class TrackedRequest:
     """One request from its arrival to its end. `RequestHandle` describes the methods."""
 
     _needs: RequestNeeds
+    _restriction: Restriction
     # These four describe the current attempt.
     _worker: Worker
     _pool: ModelPool
@@ -87,6 +90,7 @@ class TrackedRequest:
     _has_asked_queue = False
     _was_computed = False
     """A worker has run the model for the request, so that its tokens count."""
+    _is_output_unseen = False
 
     def __init__(
         self, coordinator: Coordinator, number: int, route: Route, record: RequestRecord
@@ -124,8 +128,12 @@ class TrackedRequest:
         self._needs = needs
         if self._quota is not None and self._quota_reservation is None:
             self._quota_reservation = await coordinator.quotas.reserve(self._quota, needs)
+        waited_before = self._record.queue_seconds
         while True:
             restriction = await coordinator.eligibility.restriction_of(self._route, needs, failed)
+            if needs.allowed_workers is not None:
+                restriction = coordinator.eligibility.within(restriction, needs.allowed_workers)
+            self._restriction = restriction
             # A follow-up has only one worker to go to, whether or not it fits there.
             is_pinned = restriction.needs_stored_state
             pools = [one for one in needs.pools if one.is_candidate or is_pinned]
@@ -149,8 +157,15 @@ class TrackedRequest:
             if isinstance(decision, Rejection):
                 return decision
             if coordinator.eligibility.still_allows(restriction, decision):
-                worker = coordinator.fleet.workers[decision.target.worker]
-                return self._assign(decision, worker, needs.pools.index(pools[decision.variant]))
+                assignment = self._assign(decision, needs.pools.index(pools[decision.variant]))
+                if coordinator.waiting is not None:
+                    assignment.queue_seconds = self._record.queue_seconds - waited_before
+                # A response's id names its worker, so such a request has no fallbacks.
+                if needs.fallbacks and not self._route.stores_responses:
+                    assignment.fallbacks = coordinator.eligibility.fallbacks(
+                        restriction, decision, needs.fallbacks
+                    )
+                return assignment
             coordinator.router.release(self._number, time.monotonic())
             self._end_attempt(None)
 
@@ -172,6 +187,26 @@ class TrackedRequest:
         self._worker = holder.worker
         return Assignment(holder.worker.url)
 
+    async def served_by(self, url: str | None) -> bool:
+        coordinator = self._coordinator
+        self.retrying(f"Envoy sent the request to {url or 'an unknown worker'} instead")
+        self._release()
+        allowed = coordinator.eligibility.within(self._restriction, filter(None, [url]))
+        # The worker's events may show this very prompt by now, so no hit is predicted.
+        position = self._assignment.pool
+        variant = replace(
+            self._needs.pools[position].tokenized,
+            predictable=False,
+            may_hand_off=False,
+            may_pull=False,
+        )
+        request = RoutingRequest(self._number, [variant], allowed.allowed_targets)
+        decision = coordinator.router.decide(request, time.monotonic())
+        if isinstance(decision, Rejection):
+            return False
+        self._assign(decision, position)
+        return coordinator.eligibility.still_allows(allowed, decision)
+
     def first_token(self) -> None:
         self._record.first_token_seconds = self._record.elapsed()
         self._worker.progress.output_received(self._number)
@@ -190,7 +225,7 @@ class TrackedRequest:
             self._coordinator.recorder.metrics.count_worker_failure(self._worker.url)
         self._worker.after_unanswered(fault, message)
 
-    def served(self, usage: TokenUsage | None, output_events: int) -> None:
+    def served(self, usage: TokenUsage | None, output_events: int | None) -> None:
         coordinator = self._coordinator
         worker = self._worker
         self._is_reserved = False
@@ -207,8 +242,11 @@ class TrackedRequest:
         explanation = coordinator.router.finish(self._number, usage, time.monotonic())
         self._end_attempt(usage)
         self._was_computed = True
+        self._is_output_unseen = output_events is None
         if usage is None:
             coordinator.recorder.unreported(self._record, output_events)
+        if not self._is_output_unseen and self._record.first_token_seconds is None:
+            self._record.first_token_seconds = self._record.elapsed()
         prompts = self._needs.pools[self._assignment.pool].tokenized.prompts
         coordinator.recorder.served(self._record, worker.url, explanation, usage, prompts)
 
@@ -304,14 +342,17 @@ class TrackedRequest:
     def _quota_use(self) -> QuotaUse:
         """Return what the request has used. One that no worker has seen has used nothing."""
         record = self._record
-        tokens = 0
-        if self._was_computed:
+        tokens = 0.0
+        if self._is_output_unseen and self._quota_reservation is not None:
+            tokens = self._quota_reservation.amount.tokens
+        elif self._was_computed:
             prompt_tokens = record.prompt_tokens or self._needs.pools[0].tokenized.tokens
             tokens = max(prompt_tokens, 0) + max(record.output_tokens or 0, 0)
         return QuotaUse(self._decision is not None, tokens)
 
-    def _assign(self, decision: Decision, worker: Worker, position: int) -> Assignment:
+    def _assign(self, decision: Decision, position: int) -> Assignment:
         """Begin the attempt that the router has decided on, in the pool at this position."""
+        worker = self._coordinator.fleet.workers[decision.target.worker]
         tokenized = self._needs.pools[position].tokenized
         pool = self._coordinator.fleet.models.by_id(tokenized.pool)
         assert pool is not None

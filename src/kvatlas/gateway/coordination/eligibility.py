@@ -9,9 +9,11 @@ result may therefore be stale, and `still_allows` checks the chosen worker's can
 
 import asyncio
 import time
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvatlas.api.route import Route
 from kvatlas.fleet.fleet import Fleet
@@ -20,6 +22,7 @@ from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.canaries import Canaries, RequiredProbe, required_probes, through_transfer
 from kvatlas.gateway.coordination.interface import RequestNeeds
 from kvatlas.gateway.coordination.response_holders import ResponseHolder, ResponseHolders
+from kvatlas.routing.router import Router
 from kvatlas.routing.types import Decision, TokenizedRequest, TransferKind
 from kvatlas.web.http import HttpError
 
@@ -44,7 +47,10 @@ _UNRESTRICTED = Restriction()
 
 
 class Eligibility:
-    def __init__(self, fleet: Fleet, canaries: Canaries | None, holders: ResponseHolders) -> None:
+    def __init__(
+        self, fleet: Fleet, router: Router, canaries: Canaries | None, holders: ResponseHolders
+    ) -> None:
+        self._router = router
         self._fleet = fleet
         self._canaries = canaries
         self._holders = holders
@@ -88,6 +94,30 @@ class Eligibility:
             self._pending[key] = asyncio.create_task(self._work_out(route, needs, (), None))
             self._pending[key].add_done_callback(partial(self._share, key))
         return await asyncio.shield(self._pending[key])
+
+    def within(self, restriction: Restriction, urls: Iterable[str]) -> Restriction:
+        """Narrow a restriction to the workers with these URLs."""
+        workers = [self._fleet.workers[url] for url in urls if url in self._fleet.workers]
+        targets = _targets_of(workers, None)
+        if restriction.allowed_targets is not None:
+            targets &= restriction.allowed_targets
+        return restriction._replace(allowed_targets=targets)
+
+    def fallbacks(self, restriction: Restriction, decision: Decision, count: int) -> list[str]:
+        """Return the next best workers that can take the same body and headers as the chosen."""
+        chosen = decision.target
+        if decision.transfer is not None or chosen.rank is not None:
+            return []
+        scores = [score for score in decision.scores if score.cost is not None]
+        urls = []
+        for score in sorted(scores, key=lambda score: score.cost or 0):
+            target = self._router.targets.get(score.worker)
+            if target is None or target is chosen or target.rank is not None:
+                continue
+            is_alike = target.pools == chosen.pools and target.abilities == chosen.abilities
+            if is_alike and self.still_allows(restriction, replace(decision, target=target)):
+                urls.append(target.worker)
+        return urls[:count]
 
     def still_allows(self, restriction: Restriction, decision: Decision) -> bool:
         """Tell whether the canaries for a decision hold now. If not, they are looked at anew."""

@@ -6,6 +6,7 @@ socket, so every argument and result here is a plain value.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +54,10 @@ class RequestNeeds(Struct):
     previous_response: StoredResponse | None
     most_output_tokens: int | None = 0
     """The limit on all of its outputs together, or None if the client has set none."""
+    allowed_workers: frozenset[str] | None = None
+    """The URLs of the workers to which Envoy limits the choice, or None if it does not."""
+    fallbacks: int = 0
+    """How many further workers are wanted, to which the same request could be sent."""
 
 
 class TransferOrder(Struct):
@@ -89,6 +94,9 @@ class Assignment(Struct):
     """The worker does not push its events, so `catch_up_on_events` follows its answer."""
     transfer: TransferOrder | None = None
     quota_headers: Headers = ()
+    fallbacks: Sequence[str] = ()
+    queue_seconds: float | None = None
+    """How long the request has waited for this attempt, or None if there is no queue."""
 
 
 class Ending(NamedTuple):
@@ -98,7 +106,7 @@ class Ending(NamedTuple):
     error: str | None = None
     is_cancelled: bool = False
     """The client has left, or else `error` says why the server has cancelled the request."""
-    output_events: int = 0
+    output_events: int | None = 0
     """The events that a cancelled stream has had since its first token."""
 
 
@@ -125,6 +133,12 @@ class RequestHandle(Protocol):
     async def locate(self, response: StoredResponse) -> Assignment | None:
         """Begin an attempt on the worker that has stored a response, if one has."""
 
+    async def served_by(self, url: str | None) -> bool:
+        """Move the attempt to the worker that has got it in place of the chosen one.
+
+        `url` is None for a worker that is not known. Tell whether its answer may be passed on.
+        """
+
     def first_token(self) -> None:
         """Note that the attempt's prefill has ended."""
 
@@ -134,7 +148,7 @@ class RequestHandle(Protocol):
     def unanswered(self, fault: UpstreamFault, message: str) -> None:
         """End an attempt that got no answer."""
 
-    def served(self, usage: TokenUsage | None, output_events: int) -> None:
+    def served(self, usage: TokenUsage | None, output_events: int | None) -> None:
         """End an attempt in which the worker has run the model, and learn from its usage."""
 
     def answered(self, status: int, error: str | None, is_error: bool) -> None:

@@ -1,10 +1,10 @@
 """Cross-origin requests from browsers, with the same settings and defaults as vLLM's."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
 
 from kvatlas.gateway.settings import CorsSettings
-from kvatlas.web.http import Answer, App, Headers, HttpError, Request, Response, Write
+from kvatlas.web.http import Answer, App, Headers, HttpError, Request, Response
 
 _ANY = "*"
 _ALL_METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT")
@@ -39,7 +39,7 @@ class CorsApp:
         added = [("vary", "Origin")]
         if self._allows(origin):
             added += [*self._grant(origin), ("access-control-expose-headers", _EXPOSED_HEADERS)]
-        request.start_stream = _adding(request.start_stream, added)
+        request.added_headers = added
         answer = self._answer(request)
         if isinstance(answer, Response):
             return _with_headers(answer, added)
@@ -86,12 +86,6 @@ class CorsApp:
             ("vary", "Origin"),
         ]
         return Response(200, b"", headers)
-
-
-def _adding(
-    start_stream: Callable[[int, Headers], Write], added: Headers
-) -> Callable[[int, Headers], Write]:
-    return lambda status, headers: start_stream(status, [*headers, *added])
 
 
 def _with_headers(response: Response, added: Headers) -> Response:

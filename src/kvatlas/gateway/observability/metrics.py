@@ -17,6 +17,7 @@ from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.routing.admission.admission import Admission
+from kvatlas.routing.admission.fair_queue import FairQueue
 from kvatlas.routing.admission.limits import Priority
 from kvatlas.routing.types import MissCause, TransferKind
 from kvatlas.tenants.file import TenantFile
@@ -48,6 +49,7 @@ _COUNTERS = {
     "usage_output_tokens": ("Output tokens in answers' usage", "tenant", "model"),
     "estimated_tokens": ("Tokens of answers that gave no usage", "tenant", "model", "kind"),
 }
+_USUAL_REFUSALS = ("no_worker", "queue_timeout", "rate_limit_exceeded", "too_many_requests")
 MAX_NAMED_TENANTS = 10_000
 """Further tenants that proxies name are counted together, as `PROXY/*`."""
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -68,6 +70,7 @@ class GatewayMetrics:
         self._counts = {name: Counter[tuple[str, ...]]() for name in _COUNTERS}
         for name in "misses", "missed_tokens":  # Starting at 0 makes a first miss show as a rise.
             self._counts[name].update({(cause,): 0 for cause in MissCause})
+        self._counts["refusals"].update({(code,): 0 for code in _USUAL_REFUSALS})
         self._served = Batcher(self._sum_served)
         self._workers_at_last_drop: object = None
         self._named_tenants: set[str] = set()
@@ -85,8 +88,10 @@ class GatewayMetrics:
             "Time that requests waited in the queue, also if they then left or were refused",
             ["priority"],
             buckets=_FIRST_TOKEN_BUCKETS,
-            registry=self.registry if self.admission.queue else None,
+            registry=self.registry,
         )
+        for priority in Priority:
+            self._queue_seconds.labels(priority)
 
     def count_wait(self, record: RequestRecord) -> None:
         self._queue_seconds.labels(record.priority).observe(record.queue_seconds)
@@ -141,7 +146,8 @@ class GatewayMetrics:
             counts["misses"][record.cause,] += 1
         for cause, tokens in record.missed_tokens.items():
             counts["missed_tokens"][cause,] += max(tokens, 0)
-        self._first_token.observe(record.first_token_seconds or 0)
+        if record.first_token_seconds is not None:
+            self._first_token.observe(record.first_token_seconds)
 
     def _tenant_label(self, tenant: str | None) -> str:
         if tenant is None or "/" not in tenant:
@@ -208,9 +214,7 @@ class GatewayMetrics:
         return family
 
     def _queue_gauges(self) -> Iterator[Metric]:
-        if self.admission.queue is None:
-            return
-        waiting = self.admission.queue.waiting
+        waiting = FairQueue() if self.admission.queue is None else self.admission.queue.waiting
         requests = GaugeMetricFamily(
             "kvatlas_queue_requests", "Requests in the gateway's queue", labels=["priority"]
         )

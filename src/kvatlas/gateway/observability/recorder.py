@@ -36,7 +36,7 @@ class Recorder:
         record.failed_attempts.append(FailedAttempt(record.worker or "", outcome))
         self.metrics.count_transfer(record, "dropped")
 
-    def unreported(self, record: RequestRecord, output_events: int) -> None:
+    def unreported(self, record: RequestRecord, output_events: int | None) -> None:
         """Estimate the tokens of an answer that the engine has worked on, but given no usage of."""
         record.is_usage_estimated = True
         record.output_tokens = output_events or None
@@ -52,7 +52,6 @@ class Recorder:
     ) -> None:
         record.status = 200
         record.error = None
-        record.first_token_seconds = record.first_token_seconds or record.elapsed()
         record.cause = explanation.cause
         record.missed_tokens = explanation.missed_tokens
         if usage is not None:

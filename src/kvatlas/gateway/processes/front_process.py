@@ -24,7 +24,6 @@ from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.tenants import file as tenant_file
 from kvatlas.web.garbage import short_collections
 from kvatlas.web.loop_lag import LoopLag
-from kvatlas.web.server import serving
 
 _REPORT_SECONDS = 0.2
 
@@ -90,14 +89,8 @@ class _FrontProcess:
             if settings.tenants is not None:
                 await stack.enter_async_context(settings.tenants.watching())
             stack.callback(asyncio.create_task(self._report_forever()).cancel)
-            await stack.enter_async_context(
-                serving(
-                    self._front.app(self._coordinator, lag),
-                    [socket.socket(fileno=number) for number in self._setup.listeners],
-                    drain_seconds=settings.drain_seconds,
-                    stall_seconds=settings.client_timeout,
-                )
-            )
+            sockets = [socket.socket(fileno=number) for number in self._setup.listeners]
+            await stack.enter_async_context(self._front.serving(self._coordinator, lag, sockets))
             stack.enter_context(short_collections())
             self._coordinator.tell("serving")
             await self._orders["stop"].wait()

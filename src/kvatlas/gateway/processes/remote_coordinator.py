@@ -118,6 +118,10 @@ class RemoteRequest:
         holder: Assignment | None = await self._coordinator.ask(self._number, "locate", response)
         return holder
 
+    async def served_by(self, url: str | None) -> bool:
+        is_allowed: bool = await self._coordinator.ask(self._number, "served_by", url)
+        return is_allowed
+
     def first_token(self) -> None:
         self._tell("first_token")
 
@@ -128,7 +132,7 @@ class RemoteRequest:
     def unanswered(self, fault: UpstreamFault, message: str) -> None:
         self._tell("unanswered", fault, message)
 
-    def served(self, usage: TokenUsage | None, output_events: int) -> None:
+    def served(self, usage: TokenUsage | None, output_events: int | None) -> None:
         self._tell("served", usage, output_events)
 
     def answered(self, status: int, error: str | None, is_error: bool) -> None:

@@ -32,7 +32,7 @@ _EXIT_SECONDS = 3.0
 async def running_fronts(settings: GatewaySettings, coordinator: Coordinator) -> AsyncIterator[str]:
     """Run `settings.processes` fronts, and yield their URL. On exit, they drain."""
     sockets = await shared_sockets(settings.host, settings.port, settings.processes)
-    url = url_of(settings.host, sockets[0][0])
+    url = url_of(settings.host, sockets[0][0], has_tls=bool(settings.certificate))
     supervisors = [_Supervisor(settings, coordinator, listeners) for listeners in sockets]
     tasks = [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
     try:

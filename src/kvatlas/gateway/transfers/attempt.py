@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from kvatlas.api.json_edit import with_members
 from kvatlas.api.route import Route
@@ -17,6 +18,9 @@ from kvatlas.gateway.response_reader import ResponseReader
 from kvatlas.gateway.transfers.background import BackgroundTasks
 from kvatlas.web.http import HttpError, too_busy
 from kvatlas.web.loop_lag import LoopLag
+
+if TYPE_CHECKING:
+    from kvatlas.gateway.observability.tracing import RequestTrace
 
 
 class Remedy(Enum):
@@ -56,6 +60,7 @@ class TransferParties:
     fleet: FleetCopy
     background: BackgroundTasks
     lag: LoopLag
+    trace: "RequestTrace | None"
 
 
 class TransferAttempt:
@@ -138,9 +143,16 @@ class TransferAttempt:
         headers = {name: value for name, value in parties.headers.items() if name != RANK_HEADER}
         if parties.order.rank_header is not None:
             headers[RANK_HEADER] = parties.order.rank_header
-        with await parties.source.connections.send(
-            parties.method, parties.path_and_query, headers, body
-        ) as upstream:
+        source = parties.source
+        span: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if parties.trace is not None:
+            span = parties.trace.first_leg(source.base_url, source.engine.name, headers)
+        with (
+            span,
+            await source.connections.send(
+                parties.method, parties.path_and_query, headers, body
+            ) as upstream,
+        ):
             reader = ResponseReader(upstream.status, upstream.headers, (), parties.route.stream)
             answer = await upstream.read()
         if reader.is_stream:
