@@ -25,7 +25,7 @@ run: $(VENV)/run.ok
 
 test: lint $(VENV)/tokenizers-$(OLD_TOKENIZERS)
 	PYTHONPATH=$(VENV)/tokenizers-$(OLD_TOKENIZERS) $(BIN)/pytest --quiet tests/tokenization
-	$(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # These are the programs that some tests need, apart from those that the system's packages have.
 TOOLS := build/tools/bin

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,16 +26,28 @@ class PartHasher {
   // An image takes about as many tokens as this much text, however large its encoding is.
   static constexpr size_t kMediaBytes = 4096;
 
+  // What tells how one part differs from another. Python reads this as the struct "<QIHH".
+  struct Traits {
+    u64 unordered_hash = 0;  // This hash stays the same if the part's values change places.
+    u32 element = 0;         // This is the part's position in its member's list.
+    std::uint16_t member = 0;
+    std::uint16_t is_marked = 0;  // One of the markers is a name or a type, or starts a text.
+  };
+  static_assert(sizeof(Traits) == 16);
+
   struct Parts {
-    std::vector<u64> keys;  // Each key covers its part and all parts before it.
-    std::vector<u64> ends;  // These are the bytes of text up to each part's end.
+    std::vector<u64> keys;    // Each key covers its part and all parts before it.
+    std::vector<u64> ends;    // These are the bytes of text up to each part's end.
+    std::vector<u64> hashes;  // Each hash covers only its own part.
+    std::vector<Traits> traits;
   };
 
   PartHasher(std::vector<std::pair<std::string, int>> members, std::vector<std::string> ignored,
-             std::string ignored_prefix)
+             std::string ignored_prefix, std::vector<std::string> markers)
       : members_(std::move(members)),
         ignored_(std::move(ignored)),
-        ignored_prefix_(std::move(ignored_prefix)) {}
+        ignored_prefix_(std::move(ignored_prefix)),
+        markers_(std::move(markers)) {}
 
   // Returns the parts in the order of the members that the hasher was given, whatever their order
   // in the text.
@@ -52,20 +65,23 @@ class PartHasher {
     for (size_t i = 0; i < members_.size(); ++i) {
       const std::string_view value = values[i];
       if (value.empty()) continue;
+      Traits traits;
+      traits.member = static_cast<std::uint16_t>(i);
       if (members_[i].second == kElements && value[0] == '[') {
         for (size_t at = skip_gap(value, 1); at < value.size() && value[at] != ']';) {
           const size_t end = value_end(value, at);
-          add_part(value.substr(at, end - at), seed, parts);
+          add_part(value.substr(at, end - at), seed, traits, parts);
+          ++traits.element;
           at = skip_gap(value, end);
         }
       } else if (members_[i].second == kPieces && value[0] == '"') {
         const std::string_view content = inside(value, 0, value.size());
         for (size_t at = 0; at < content.size(); at += kPieceBytes) {
           const std::string_view piece = content.substr(at, kPieceBytes);
-          push(mix(last_key(parts, seed), piece), piece.size(), parts);
+          push(mix(seed, piece), piece.size(), seed, traits, parts);
         }
       } else {
-        add_part(value, seed, parts);
+        add_part(value, seed, traits, parts);
       }
     }
     return parts;
@@ -114,12 +130,14 @@ class PartHasher {
     return xxh3(reinterpret_cast<const u8*>(data.data()), data.size(), key);
   }
 
-  static u64 last_key(const Parts& parts, u64 seed) {
-    return parts.keys.empty() ? seed : parts.keys.back();
+  static u64 mix(u64 key, u64 hash) {
+    return xxh3(reinterpret_cast<const u8*>(&hash), sizeof hash, key);
   }
 
-  static void push(u64 key, size_t bytes, Parts& parts) {
-    parts.keys.push_back(key);
+  static void push(u64 hash, size_t bytes, u64 seed, const Traits& traits, Parts& parts) {
+    parts.keys.push_back(mix(parts.keys.empty() ? seed : parts.keys.back(), hash));
+    parts.hashes.push_back(hash);
+    parts.traits.push_back(traits);
     parts.ends.push_back((parts.ends.empty() ? 0 : parts.ends.back()) + bytes);
   }
 
@@ -140,10 +158,15 @@ class PartHasher {
     return is_data_url || is_encoded ? kMediaBytes : token.size();
   }
 
+  static bool has(const std::vector<std::string>& words, std::string_view word) {
+    return std::find(words.begin(), words.end(), word) != words.end();
+  }
+
   // Adds a value as one part, unless it holds nothing.
-  void add_part(std::string_view value, u64 seed, Parts& parts) const {
-    u64 key = last_key(parts, seed);
+  void add_part(std::string_view value, u64 seed, Traits traits, Parts& parts) const {
+    u64 hash = seed;
     size_t bytes = 0;
+    bool follows_marker = false;
     for (size_t at = 0; at < value.size();) {
       const size_t end = token_end(value, at);
       const bool is_string = value[at] == '"';
@@ -151,19 +174,27 @@ class PartHasher {
       const bool is_empty = is_string ? token.empty() : is_bracket(value[at]) || token == "null";
       at = skip_gap(value, end);
       const bool is_name = value.substr(end, at - end).find(':') != value.npos;
-      if (is_name && std::find(ignored_.begin(), ignored_.end(), token) != ignored_.end()) {
-        at = skip_gap(value, value_end(value, at));
+      if (is_name && has(ignored_, token)) {
+        const size_t ignored_end = value_end(value, at);
+        if (at < ignored_end && has(markers_, inside(value, at, ignored_end))) traits.is_marked = 1;
+        at = skip_gap(value, ignored_end);
       } else if (!is_name && !is_empty && token.substr(0, ignored_prefix_.size()) != ignored_prefix_) {
-        key = mix(key, token);
+        const u64 token_hash = mix(seed, token);
+        hash = mix(hash, token_hash);
+        traits.unordered_hash += token_hash;
         bytes += text_bytes(token);
+        const bool has_tag = token[0] == '<' && has(markers_, token.substr(0, token.find('>') + 1));
+        if (follows_marker || has_tag) traits.is_marked = 1;
       }
+      follows_marker = is_name && has(markers_, token);
     }
-    if (bytes != 0) push(key, bytes, parts);
+    if (bytes != 0) push(hash, bytes, seed, traits, parts);
   }
 
   std::vector<std::pair<std::string, int>> members_;
   std::vector<std::string> ignored_;
   std::string ignored_prefix_;
+  std::vector<std::string> markers_;
 };
 
 }  // namespace kvatlas

@@ -116,10 +116,11 @@ void define_routing(nb::module_& m) {
 
   nb::class_<PartHasher>(m, "PartHasher")
       .def(nb::init<std::vector<std::pair<std::string, int>>, std::vector<std::string>,
-                    std::string>())
+                    std::string, std::vector<std::string>>())
       .def("hash", [](const PartHasher& hasher, const nb::bytes& text, u64 seed) {
         const auto parts = hasher.hash({text.c_str(), text.size()}, seed);
-        return nb::make_tuple(as_bytes(parts.keys), as_bytes(parts.ends));
+        const nb::bytes traits(parts.traits.data(), parts.traits.size() * sizeof(PartHasher::Traits));
+        return nb::make_tuple(as_bytes(parts.keys), as_bytes(parts.ends), as_bytes(parts.hashes), traits);
       });
 }
 

@@ -29,9 +29,11 @@ from kvatlas.cache import (
     SlidingWindow,
     Step,
 )
-from kvatlas.cache.allocation import Allocation
-from kvatlas.cache.block_table import BlockTable
 from kvatlas.events.vllm_encoder import encode_batch
+from tests.support.corruptions import (
+    publish_a_state_under_a_later_position,
+    skip_bookkeeping_on_an_external_resume,
+)
 from tests.support.device import Device, digests
 from tests.support.listener import ReferenceIndex
 
@@ -335,40 +337,6 @@ class Engine(RuleBasedStateMachine):
 SETTINGS = settings(max_examples=EXAMPLES, stateful_step_count=60)
 TestEngine = Engine.TestCase
 TestEngine.settings = SETTINGS
-
-
-def skip_bookkeeping_on_an_external_resume(monkeypatch):
-    """Make a load within a block not record its new page, as in vLLM's pull request 51766."""
-    plan = BlockTable.plan
-
-    def faulty(self, start, end, *, load):
-        blocks = len(self.pages)
-        unchanged = self._unchanged_blocks
-        planned = plan(self, start, end, load=load)
-        if load and start % self.group.block_size:
-            self._unchanged_blocks = max(unchanged, blocks)
-        return planned
-
-    monkeypatch.setattr(BlockTable, "plan", faulty)
-
-
-def publish_a_state_under_a_later_position(monkeypatch):
-    """Save a state under the next boundary after its step, as in vLLM's pull request 51113."""
-    plan = Allocation.plan
-
-    def faulty(self, start, end, required_saves, optional_saves, *, load):
-        to_boundary = -end % self._cache.unit
-        if required_saves or optional_saves or not to_boundary:
-            return plan(self, start, end, required_saves, optional_saves, load=load)
-        step = plan(self, start, end, required_saves, [end], load=load)
-        if step is not None:
-            for state in self.states:
-                slots = state._pending_saves[-1]
-                if end in slots:
-                    slots[end + to_boundary] = slots.pop(end)
-        return step
-
-    monkeypatch.setattr(Allocation, "plan", faulty)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,17 @@ tests:
               summary: w shares cache between tenants on some route.
   - interval: 1m
     input_series:
+      - {series: 'kvatlas_integrity_checks{job="bad",worker="w",verdict="corrupt"}', values: 1x40}
+      - {series: 'kvatlas_integrity_checks{job="good",worker="w",verdict="sound"}', values: 1x40}
+    alert_rule_test:
+      - alertname: KvatlasCacheCorruption
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad, worker: w}
+            exp_annotations:
+              summary: w changes its answers on cache hits.
+  - interval: 1m
+    input_series:
       - {series: 'kvatlas_refusals_total{job="bad",code="no_worker"}', values: 0+5x40}
       - {series: 'kvatlas_refusals_total{job="good",code="no_worker"}', values: 7x40}
     alert_rule_test:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from kvatlas.gateway.settings import IntegrityMode
 from kvatlas.tenants.file import TenantFile
 from tests.support.chart import CHART
 from tests.support.net import free_port, until
@@ -33,8 +34,10 @@ async def test_the_rules_name_only_metrics_that_a_gateway_has(cluster, tmp_path)
     alice = add_tenant(tmp_path / "tenants", "alice")
     with Valkey() as valkey:
         settings = {"tenants": TenantFile(tmp_path / "tenants"), "shared_state": valkey.url}
+        settings["integrity_check"] = IntegrityMode.REPORT
         gateway = await cluster.gateway(await cluster.engine(), **settings)
         await gateway.ask(headers=alice, prompt="a")
+        await gateway.every_worker(lambda worker: worker["integrity"])
         page = await (await gateway.session.get(f"{gateway.admin}/metrics")).text()
     names = {name for rule in rules() for name in re.findall(r"kvatlas_\w+", rule["expr"])}
     assert names <= set(re.findall(r"(?m)^\w+", page))
@@ -57,7 +60,9 @@ async def test_every_query_returns_data_from_a_prometheus_that_scrapes_a_gateway
     for query in queries:
 
         async def has_data(query=query):
-            await gateway.ask(prompt=list(range(100)))
+            body = {"prompt": list(range(100)), "stream": True}
+            async with gateway.post(json=body) as response:
+                await response.read()
             text = query.replace("$job", ".*").replace("$__rate_interval", "1m")
             url = f"http://127.0.0.1:{port}/api/v1/query"
             async with gateway.session.get(url, params={"query": text}) as response:

@@ -29,6 +29,7 @@ LINKS = [
     "responses",
     "replay",
     "prediction",
+    "integrity",
 ]
 
 
@@ -187,7 +188,8 @@ async def test_a_sound_worker_passes(cluster, settings):
     found = await examine(await cluster.own_worker(**settings))
     assert list(found) == LINKS
     skipped = links_that_are("skipped", found)
-    assert set(skipped) <= {"render", "messages", "responses"}
+    assert set(skipped) - {"integrity"} <= {"render", "messages", "responses"}
+    assert ("integrity" in skipped) == ("runner" in settings)
     assert links_that_are("ok", found) == [link for link in LINKS if link not in skipped]
 
 
@@ -206,7 +208,7 @@ async def test_agent_requests_that_would_not_be_predicted_are_noticed(cluster, l
 async def test_a_route_that_the_engine_lacks_is_skipped(cluster):
     engine = await cluster.engine(kind=Vllm)
     engine.refused += ("/v1/messages",)
-    assert links_that_are("skipped", await examine(engine.url)) == ["messages"]
+    assert links_that_are("skipped", await examine(engine.url)) == ["messages", "integrity"]
 
 
 async def test_an_engine_without_render_routes_is_not_asked_for_them(cluster):

@@ -68,6 +68,9 @@ class _MemoryTransport(asyncio.Transport):
         assert not self.output_ended, "asyncio raises RuntimeError for a write after write_eof"
         self.output += data
 
+    def can_write_eof(self):
+        return True
+
     def write_eof(self):
         self.output_ended = True
 

@@ -27,7 +27,9 @@ QUERIES = [
     Prompt([*T, 0], PLAIN),
     Prompt(T[:11], scope(adapter="a", salt="s"), [Media("cat", 2, 4)]),
 ]
-PART_HASHER = _native.PartHasher([("tools", 0), ("messages", 1), ("input", 2)], ["type"], "data")
+PART_HASHER = _native.PartHasher(
+    [("tools", 0), ("messages", 1), ("input", 2)], ["type"], "data", ["a", "<b>"]
+)
 FORM_TYPE = "multipart/form-data; boundary=b"
 FORM = (
     b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n'
@@ -67,7 +69,7 @@ def arrays(data):
             assert array(code, packed).tolist() == [value % (1 << 64) for value in values]
     assert 0 <= _native.json_end(data, 0) <= len(data)
     assert max(_native.json_shape(data)) <= len(data)
-    keys, ends = PART_HASHER.hash(data, 0)
+    keys, ends, _, _ = PART_HASHER.hash(data, 0)
     assert len(keys) == len(ends)
     assert array("Q", ends).tolist() == sorted(array("Q", ends))
     with contextlib.suppress(ValueError):

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from kvatlas.api import ROUTES
 from kvatlas.audit.run import AuditSettings, audit
-from kvatlas.gateway.frontends.proxy import Proxy
+from kvatlas.gateway.frontends.public_api import PublicApi
 from kvatlas.tenants.config import Tenant, key_digest
 from kvatlas.tenants.file import TenantFile, editing
 from tests.support.engine import Engine, wait_for
@@ -91,7 +91,7 @@ def test_the_docs_say_of_each_route_of_an_engine_that_it_is_served_or_why_not(en
 
 
 def test_the_routes_that_the_docs_call_served_are_the_gateways():
-    served = {*ROUTES, *Proxy(Mock(), 0).handlers, "/v1/models/{id}"}
+    served = {*ROUTES, *PublicApi(Mock(), 0, Mock()).handlers, "/v1/models/{id}"}
     assert documented("Served routes") == served
 
 
@@ -249,7 +249,7 @@ async def test_the_audit_finds_a_salt_that_only_rerank_drops(cluster):
     engine.max_model_len = 1024
     engine.drops_salt_on = "/v1/rerank"
     report = await audit(AuditSettings(engine.url), lambda line: None)
-    salt_cells = [cell for row in report.rows for cell in row if cell.dimension == "salt"]
+    salt_cells = [cell for cell in report.cells if cell.dimension == "salt"]
     outcomes = {cell.variant.route.path: cell.verdict.outcome for cell in salt_cells}
     assert {path: outcomes[path] for path in SALTED_ROUTES} == {
         **dict.fromkeys(SALTED_ROUTES, "isolated"),

@@ -8,7 +8,7 @@ import statistics
 
 import pytest
 
-from kvatlas.probing.answers import Logprobs, largest_gap, read_logprobs
+from kvatlas.probing.answers import Logprobs, largest_gap, read_answer
 from kvatlas.worker.memory import CacheSizes
 from tests.support.models import FOLDER
 from tests.support.tokenizer import write_tokenizer
@@ -127,7 +127,9 @@ async def test_every_length_around_the_edges_of_blocks_and_windows(pair, pytestc
         body = request_for(COMPLETIONS, prompt, max_tokens=1, logprobs=5)
         answer = await pair.ask(body)
         cold = await pair.ask_directly(pair.receiver, {**body, "cache_salt": secrets.token_hex()})
-        gap = largest_gap(*(read_logprobs(json.dumps(one.events[0])) for one in (answer, cold)))
+        gap = largest_gap(
+            *(read_answer(json.dumps(one.events[0])).logprobs for one in (answer, cold))
+        )
         assert gap <= (pytestconfig.getoption("--noise") or 1e-4), length
         assert answer.prefiller or length % 32 == 31
     await pair.sender_is_freed()

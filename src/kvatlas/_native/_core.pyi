@@ -85,10 +85,15 @@ class PartHasher:
     """Fingerprints the parts of a JSON request. native/parts.hpp has the details."""
 
     def __init__(
-        self, members: Sequence[tuple[str, int]], ignored: Sequence[str], ignored_prefix: str, /
+        self,
+        members: Sequence[tuple[str, int]],
+        ignored: Sequence[str],
+        ignored_prefix: str,
+        markers: Sequence[str],
+        /,
     ) -> None: ...
-    def hash(self, text: bytes, seed: int, /) -> tuple[bytes, bytes]:
-        """Return each part's key, and the bytes that were hashed up to its end, both as u64."""
+    def hash(self, text: bytes, seed: int, /) -> tuple[bytes, bytes, bytes, bytes]:
+        """Return each part's key, the bytes up to its end, its own hash and its traits."""
 
 class Chain:
     """A chain has the hashes and keys of consecutive blocks, and computes them on demand."""

@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from kvatlas.api import embeddings
 from kvatlas.clients.engine import EngineClient, EngineError
 from kvatlas.engines import DEFAULT_ENGINE, engine_of_models
 from kvatlas.engines.adapter import EngineAdapter
@@ -99,14 +98,9 @@ async def metrics_page(session: aiohttp.ClientSession, url: str, fallback: Engin
 async def _embeds(prober: Prober, model: str) -> bool:
     """Tell whether a model embeds. Raise AuditError if the server's answer leaves that open."""
     try:
-        await prober.post(embeddings.ROUTE, {"model": model, "input": "Hi"}, 0)
+        return await prober.embeds(model)
     except ProbeError as error:
-        if error.status == 403:  # A gateway has found that the model's embeddings leak.
-            return True
-        if not error.declined:
-            raise AuditError(f"cannot tell whether {model!a} only embeds: {error}") from None
-        return False
-    return True
+        raise AuditError(f"cannot tell whether {model!a} only embeds: {error}") from None
 
 
 async def _fetch_listing(prober: Prober, key_count: int) -> tuple[int, bytes]:

@@ -19,6 +19,11 @@ _WORST_FIRST = (
     IsolationOutcome.ISOLATED,
     IsolationOutcome.UNSUPPORTED,
 )
+_CALIBRATION_REQUESTS = 9
+_PAIR_REQUESTS = 3
+_REPLICA_PAIR_REQUESTS = 60
+"""With replicas, each must be warmed, both callers must meet on one, and three rounds must pass."""
+_NOT_REACHED = Verdict(IsolationOutcome.INCONCLUSIVE, "the audit was stopped before this test")
 _FOLLOW_UP_TEXT = "Go on."
 _ONLY_POOLS = Verdict(IsolationOutcome.UNSUPPORTED, "the model embeds, and does not generate")
 
@@ -66,6 +71,23 @@ class AuditMatrix:
         self._targets = [
             ProbeTarget(prober, model.name, model.max_length, longest_prompt) for model in models
         ]
+        self.row_count = len(VARIANTS) + (1 if evict_tokens else 0)
+        self.rows_so_far: list[list[AuditCell]] = []
+        """The last row may be under way, and its untested cells are then inconclusive."""
+
+    def expected_requests(self) -> tuple[int, int]:
+        """Return about how many requests one server takes, and how many several replicas take.
+
+        Both counts assume that every route is served, and leave out the prompts that evict.
+        """
+        alone = with_replicas = 0
+        for variant in VARIANTS:
+            setup = RowSetup(variant, self._models[0], self._models, self._key_count)
+            pairs = sum(len(dimension.pairs(setup)) for dimension in DIMENSIONS)
+            requests = 2 if variant.is_follow_up else 1
+            alone += requests * (_CALIBRATION_REQUESTS + _PAIR_REQUESTS * pairs)
+            with_replicas += requests * (_CALIBRATION_REQUESTS + _REPLICA_PAIR_REQUESTS * pairs)
+        return round(alone, -1), round(with_replicas, -2)
 
     async def rows(self) -> AsyncIterator[list[AuditCell]]:
         """Yield each row as soon as it has been tested."""
@@ -95,9 +117,11 @@ class AuditMatrix:
         return unsupported[0]
 
     async def _test_row(self, calibration: _Calibration, *, evict: bool) -> list[AuditCell]:
-        return [
-            await self._test_cell(calibration, dimension, evict=evict) for dimension in DIMENSIONS
-        ]
+        row = [AuditCell(calibration.test.variant, one.name, _NOT_REACHED) for one in DIMENSIONS]
+        self.rows_so_far.append(row)
+        for column, dimension in enumerate(DIMENSIONS):
+            row[column] = await self._test_cell(calibration, dimension, evict=evict)
+        return row
 
     async def _test_cell(
         self, calibration: _Calibration, dimension: Dimension, *, evict: bool

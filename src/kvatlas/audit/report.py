@@ -1,67 +1,51 @@
-"""Formats the result of an audit, as JSON and for a terminal."""
+"""The result of a whole audit, which may have several checks."""
 
-import json
-import shlex
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from kvatlas.audit.dimensions import DIMENSIONS, SALT
+from kvatlas.audit.integrity_report import IntegrityReport
+from kvatlas.audit.isolation_report import IsolationReport, count_outcomes, supported
 from kvatlas.audit.matrix import AuditCell
 from kvatlas.probing import timing
+from kvatlas.probing.integrity.tolerance import IntegrityOutcome
 from kvatlas.probing.prober import ProbeBudget
-from kvatlas.probing.variants import Body, ProbeIdentity
-from kvatlas.probing.verdict import HitSignal, IsolationOutcome
-from kvatlas.terminal import format_table, printable
+from kvatlas.probing.verdict import IsolationOutcome
+from kvatlas.terminal import printable
 
-_ID_PLACEHOLDER = "ID_FROM_THE_ANSWER_ABOVE"
-_CELL_TEXTS = {IsolationOutcome.LEAK: "LEAK", IsolationOutcome.UNSUPPORTED: "-"}
-_EXIT_CODES = {
-    IsolationOutcome.ISOLATED: 0,
+_Outcome = IsolationOutcome | IntegrityOutcome
+_EXIT_CODES: dict[_Outcome, int] = {
     IsolationOutcome.LEAK: 1,
+    IntegrityOutcome.CORRUPT: 1,
     IsolationOutcome.INCONCLUSIVE: 3,
+    IsolationOutcome.ISOLATED: 0,
+    IntegrityOutcome.SOUND: 0,
 }
-_DESCRIPTIONS = {dimension.name: dimension.description for dimension in DIMENSIONS}
-
-
-def count_outcomes(cells: list[AuditCell]) -> str:
-    """Return a text such as "3 isolated, 1 leak"."""
-    counts = Counter(cell.verdict.outcome for cell in cells)
-    return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-
-
-def supported(cells: list[AuditCell]) -> list[AuditCell]:
-    """Return the cells that test something that the server offers."""
-    return [cell for cell in cells if cell.verdict.outcome is not IsolationOutcome.UNSUPPORTED]
+"""The outcomes that an audit can have, with the worst first."""
 
 
 @dataclass
 class AuditReport:
-    """The cells of a finished audit. It holds no key and no header's value."""
+    """It is filled in as the audit goes, so an audit that is stopped has one too."""
 
     url: str
-    rows: list[list[AuditCell]]
     budget: ProbeBudget
-    key_count: int
-    header_names: list[str]
-    """The headers that the user added to every request."""
+    isolation: IsolationReport | None = None
+    integrity: list[IntegrityReport] = field(default_factory=list)
+    is_complete: bool = False
 
     @property
     def cells(self) -> list[AuditCell]:
-        return [cell for row in self.rows for cell in row]
+        return [] if self.isolation is None else self.isolation.cells
 
     @property
-    def outcome(self) -> IsolationOutcome:
-        """The worst outcome of any cell. It is inconclusive if nothing could be tested."""
-        outcomes = {cell.verdict.outcome for cell in supported(self.cells)}
-        if IsolationOutcome.LEAK in outcomes:
-            return IsolationOutcome.LEAK
-        return (
-            IsolationOutcome.ISOLATED
-            if outcomes == {IsolationOutcome.ISOLATED}
-            else IsolationOutcome.INCONCLUSIVE
-        )
+    def outcome(self) -> _Outcome:
+        """The worst outcome of any check. A check that could test nothing is inconclusive."""
+        outcomes: set[_Outcome] = {report.outcome for report in self.integrity}
+        if not self.is_complete or outcomes == {IntegrityOutcome.UNSUPPORTED}:
+            outcomes.add(IsolationOutcome.INCONCLUSIVE)
+        if self.isolation is not None:
+            outcomes.add(self.isolation.outcome)
+        return next(outcome for outcome in _EXIT_CODES if outcome in outcomes)
 
     @property
     def exit_code(self) -> int:
@@ -71,117 +55,24 @@ class AuditReport:
         return {
             "url": self.url,
             "verdict": self.outcome,
+            "complete": self.is_complete,
             "spent": {"requests": self.budget.requests, "prompt_tokens": self.budget.tokens},
             "timing_test": timing.TEST_DESCRIPTION,
-            "cells": [self._cell_as_json(cell) for cell in self.cells],
+            "cells": [] if self.isolation is None else self.isolation.cells_as_json(),
+            "integrity": [report.as_json() for report in self.integrity],
         }
 
     def as_text(self) -> str:
-        lines = [
-            *self._matrix_lines(),
-            *self._reason_lines(IsolationOutcome.UNSUPPORTED, "Not tested (-)"),
-            *self._reason_lines(IsolationOutcome.INCONCLUSIVE, "Inconclusive"),
-            *self._leak_lines(),
-            *self._summary_lines(),
-        ]
-        return "\n".join(map(printable, lines))
-
-    def _cell_as_json(self, cell: AuditCell) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "entry": cell.variant.name,
-            "route": cell.variant.route.path,
-            "stream": cell.variant.stream,
-            "dimension": cell.dimension,
-            "verdict": cell.verdict.outcome,
-            "signal": cell.verdict.signal,
-            "reason": cell.verdict.reason,
-        }
-        if cell.verdict.outcome is IsolationOutcome.LEAK:
-            fields["requests"] = self._reproduction(cell)
-        return fields
-
-    def _matrix_lines(self) -> Iterator[str]:
-        """Yield the table and its legend. Apart from `salt`, an untested column is left out."""
-        shown = {SALT.name} | {cell.dimension for cell in supported(self.cells)}
-        columns = [dimension.name for dimension in DIMENSIONS if dimension.name in shown]
-        table = [["", *columns]]
-        for row in self.rows:
-            outcomes = [cell.verdict.outcome for cell in row if cell.dimension in shown]
-            texts = [_CELL_TEXTS.get(outcome, outcome.value) for outcome in outcomes]
-            table.append([row[0].variant.title, *texts])
-        yield from format_table(table, align="left").splitlines()
-        yield ""
-        for name in columns:
-            yield f"{name}: {_DESCRIPTIONS[name]}"
-
-    def _reason_lines(self, outcome: IsolationOutcome, heading: str) -> Iterator[str]:
-        """Yield each reason for an outcome once, with the rows or columns that it concerns."""
-        by_reason: dict[str, list[AuditCell]] = {}
-        for cell in self.cells:
-            if cell.verdict.outcome is outcome:
-                by_reason.setdefault(cell.verdict.reason, []).append(cell)
-        if by_reason:
-            yield ""
-            yield f"{heading}:"
-        for reason, cells in by_reason.items():
-            variants = dict.fromkeys(cell.variant.name for cell in cells)
-            dimensions = dict.fromkeys(cell.dimension for cell in cells)
-            # Salts apply to every row, so a reason that stops their test is about the row.
-            names = variants if SALT.name in dimensions else dimensions
-            yield f"  {', '.join(names)}: {reason}"
-
-    def _leak_lines(self) -> Iterator[str]:
-        for cell in self.cells:
-            if cell.verdict.outcome is IsolationOutcome.LEAK:
-                yield ""
-                yield f"Leak on {cell.variant.title}, {_DESCRIPTIONS[cell.dimension]}:"
-                yield f"{cell.verdict.reason}."
-                yield "These requests have not been sent yet. Their first run shows the leak:"
-                yield from map(self._curl_command, self._reproduction(cell))
-
-    def _summary_lines(self) -> Iterator[str]:
-        tested = supported(self.cells)
-        signals = sorted({cell.verdict.signal for cell in tested if cell.verdict.signal})
-        if signals:
-            line = f"Hits were read from: {', '.join(signals)}."
-            if HitSignal.TIMING in signals:
-                line += f" Times were compared by {timing.TEST_DESCRIPTION}."
-            yield ""
-            yield line
-        counts = count_outcomes(tested) or "nothing could be tested"
+        lines = []
+        details = []
+        if self.isolation is not None:
+            lines += [*self.isolation.lines(), ""]
+            details.append(count_outcomes(supported(self.cells)) or "nothing could be tested")
+        for report in self.integrity:
+            lines += [*report.lines(), ""]
+            details.append(f"'{report.check.model}' is {report.outcome}")
+        if not self.is_complete:
+            details.append("the audit was stopped before its end")
         spent = f"{self.budget.requests:,} requests with {self.budget.tokens:,} prompt tokens"
-        yield ""
-        yield f"Verdict: {self.outcome} ({counts}), from {spent}."
-
-    def _reproduction(self, cell: AuditCell) -> list[dict[str, Any]]:
-        """Return the requests that reproduce a leak, in the order in which to send them."""
-        assert cell.callers is not None
-        owner, stranger = cell.callers
-        variant = cell.variant
-
-        def request(name: str, caller: ProbeIdentity, body: Body) -> dict[str, Any]:
-            key_number = caller.key + 1 if self.key_count else None
-            return {"caller": name, "key": key_number, "path": variant.route.path, "body": body}
-
-        if cell.leaks_response:
-            return [
-                request("A", owner, variant.opening(owner)),
-                request("B", stranger, variant.body(stranger, cell.text, _ID_PLACEHOLDER)),
-            ]
-        requests = []
-        for name, caller in [("A", owner), ("B", stranger), ("A", owner)]:
-            previous_id = None
-            if variant.is_follow_up:
-                requests.append(request(name, caller, variant.opening(caller)))
-                previous_id = _ID_PLACEHOLDER
-            requests.append(request(name, caller, variant.body(caller, cell.text, previous_id)))
-        return requests
-
-    def _curl_command(self, request: dict[str, Any]) -> str:
-        words = ["curl -s", shlex.quote(self.url + request["path"])]
-        words.append("-H 'content-type: application/json'")
-        if request["key"]:
-            words.append(f'-H "authorization: Bearer $KEY_{request["key"]}"')
-        words += [f"-H '{name}: AS_GIVEN'" for name in self.header_names]
-        words += ["-d", shlex.quote(json.dumps(request["body"]))]
-        return f"  {' '.join(words)}  # {request['caller']}"
+        lines.append(f"Verdict: {self.outcome} ({'; '.join(details)}), from {spent}.")
+        return "\n".join(map(printable, lines))

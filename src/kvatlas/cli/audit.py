@@ -1,6 +1,7 @@
 """The `kvatlas audit` command."""
 
 import asyncio
+import contextlib
 import json
 import re
 from functools import partial
@@ -8,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+from kvatlas.audit.checks import AuditCheck
 from kvatlas.cli.config import Config
 from kvatlas.feeds.endpoint import base_url, check_url
 from kvatlas.terminal import printable
 
 _HEADER = re.compile(r"([\w-]+):\s*([ -~]*)", re.ASCII)
+_INTERRUPTED = 130
 _KEY = re.compile("[!-~]+")
 
 
@@ -20,6 +23,14 @@ def audit(
     url: Annotated[
         str, typer.Argument(metavar="URL", help="An OpenAI-compatible server or gateway.")
     ],
+    check: Annotated[
+        list[AuditCheck] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="What to test: that callers cannot hit each other's cache, or that a hit does not "
+            "change the answer. Repeatable.  [default: isolation]",
+        ),
+    ] = None,
     key: Annotated[
         list[str] | None,
         typer.Option(
@@ -67,10 +78,10 @@ def audit(
     ] = False,
     config: Config = None,
 ) -> None:
-    """Test whether callers of a live server can hit each other's cache.
+    """Test a live server's prefix cache for leaks between callers, or for changed answers.
 
-    The exit code is 0 if the callers are isolated, 1 for a leak, 2 if the audit cannot start, and 3
-    if the result is inconclusive.
+    The exit code is 0 if all is well, 1 for a leak or a changed answer, 2 if the audit cannot
+    start, and 3 if the result is inconclusive. Ctrl-C prints the results so far.
     """
     # These are imported here, so that other commands load no HTTP client.
     from kvatlas.audit import run
@@ -86,14 +97,17 @@ def audit(
         max_requests=max_requests,
         max_tokens=max_tokens,
         longest_prompt=longest_prompt,
+        checks=check or [AuditCheck.ISOLATION],
     )
+    report = settings.new_report()
     try:
-        report = asyncio.run(run.audit(settings, partial(typer.echo, err=True)))
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncio.run(run.audit(settings, partial(typer.echo, err=True), report))
     except AuditError as error:
         typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(2) from None
     typer.echo(json.dumps(report.as_json(), indent=2) if as_json else f"\n{report.as_text()}")
-    raise typer.Exit(report.exit_code)
+    raise typer.Exit(report.exit_code if report.is_complete else _INTERRUPTED)
 
 
 def _checked_url(url: str, flag: str) -> str:

@@ -31,7 +31,7 @@ from kvatlas.cli.common import (
     worker_specs,
 )
 from kvatlas.cli.config import Config
-from kvatlas.gateway.settings import CorsSettings, GatewaySettings
+from kvatlas.gateway.settings import CorsSettings, GatewaySettings, IntegrityMode
 from kvatlas.routing.policies import POLICIES
 from kvatlas.routing.transfers.rules import TransferMode, TransferRules
 from kvatlas.tenants.file import TenantFile
@@ -220,6 +220,14 @@ def serve(
             help="What tenants get where a worker's isolation can be neither shown nor refuted.",
         ),
     ] = Inconclusive.REFUSE,
+    integrity_check: Annotated[
+        IntegrityMode,
+        typer.Option(
+            case_sensitive=False,
+            help="Test that a worker's cache hits do not change its answers, whenever it joins or "
+            "restarts. With exclude, a worker that fails gets no requests.",
+        ),
+    ] = IntegrityMode.OFF,
     max_body_bytes: Annotated[
         int, typer.Option(min=1, help="Refuse larger requests.")
     ] = GatewaySettings.max_body_bytes,
@@ -329,6 +337,7 @@ def serve(
         chat_templates={name: read_template(path) for name, path in template_paths.items()},
         tenants=tenant_file,
         allow_inconclusive=inconclusive is Inconclusive.ALLOW,
+        integrity_check=integrity_check,
         workers_file=workers_file,
         workers_dns=workers_dns or (),
         pods=pods,

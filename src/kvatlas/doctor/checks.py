@@ -18,6 +18,9 @@ from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.worker import Worker
 from kvatlas.index import Index
 from kvatlas.index.hit_arrays import HIT_ROWS, WorkerSelection
+from kvatlas.probing.integrity.check import IntegrityCheck
+from kvatlas.probing.integrity.completer import DirectEndpoint
+from kvatlas.probing.integrity.tolerance import IntegrityOutcome
 from kvatlas.probing.prober import ProbeBudget, ProbeError, ProbeResult
 from kvatlas.probing.variants import ProbeIdentity, ProbeVariant, random_text, variants_of
 from kvatlas.scope import Prompt, Scope
@@ -34,7 +37,7 @@ _EMBEDDING = variants_of(embeddings.ROUTE)[0]
 async def examine(
     spec: WorkerSpec, settings: FleetSettings, tokenizers: TokenizerSettings
 ) -> AsyncIterator[Finding]:
-    """Give a finding for each link. The worker gets a few short requests, and nothing else."""
+    """Give a finding for each link. The worker gets some short requests, and nothing else."""
     async with _subscribed_worker(spec, settings) as (worker, index):
         checks = _Checks(worker, index, settings, tokenizers)
         broken_links = set[str]()
@@ -48,6 +51,7 @@ async def examine(
             ("responses", partial(checks.agent_request, CODEX), ["reachable", "tokenizer"]),
             ("replay", checks.replay, ["reachable", "events"]),
             ("prediction", checks.prediction, ["reachable", "events", "tokenizer"]),
+            ("integrity", checks.integrity, ["reachable"]),
         ):
             if link != "reachable" and checks.is_only_decoder and not broken_links:
                 yield Finding(link, *skipped("it serves only together with a prefiller"))
@@ -263,6 +267,24 @@ class _Checks:
         if not answer.reported and not self._variant.pooled:
             return weak(f"{detail}, but only in its metrics", report_usage)
         return ok(detail)
+
+    async def integrity(self) -> CheckResult:
+        """Run the integrity check with one prompt for each shape, and more only in doubt."""
+        if self._variant.pooled:
+            return skipped(_ONLY_EMBEDS)
+        check = IntegrityCheck(
+            DirectEndpoint(self._worker.prober(ProbeBudget(300, 10**8))),
+            self._model.id,
+            self._model.max_model_len,
+            longest_prompt=max(4 * self._worker.info.block_size, 4 * _FEWEST_LETTERS),
+            prompts=1,
+        )
+        outcome = (await check.run()).outcome
+        if outcome is IntegrityOutcome.CORRUPT:
+            command = f"kvatlas audit {self._worker.base_url} --check integrity"
+            remedy = f"upgrade the engine or turn its prefix cache off; `{command}` shows the fault"
+            return broken(check.summary, remedy)
+        return ok(check.summary) if outcome is IntegrityOutcome.SOUND else skipped(check.summary)
 
     @property
     def _events(self) -> Subscription:

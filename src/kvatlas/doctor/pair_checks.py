@@ -10,7 +10,7 @@ from kvatlas.api import chat, completions
 from kvatlas.doctor.findings import CheckResult, Finding, LinkState, broken, ok, skipped, weak
 from kvatlas.engines.prometheus import read_samples
 from kvatlas.fleet.worker import Worker
-from kvatlas.probing.answers import TOP_LOGPROBS, Logprobs, largest_gap, read_logprobs
+from kvatlas.probing.answers import TOP_LOGPROBS, Logprobs, largest_gap, read_answer
 from kvatlas.probing.prober import ProbeBudget, ProbeError, Prober
 from kvatlas.probing.variants import Body, ProbeIdentity, random_text, variants_of
 from kvatlas.routing.types import TransferKind
@@ -133,7 +133,7 @@ class _PairChecks:
             result, response = await self._path.pull(completions.ROUTE, body)
         else:
             _, result, response = await self._path.hand_off(completions.ROUTE, body)
-        return read_logprobs(response), result.cached
+        return read_answer(response).logprobs, result.cached
 
     async def _compare(self, text: str) -> tuple[Logprobs, Logprobs] | None:
         """Return the logprobs for a text through the pair, and from one worker alone."""
@@ -148,7 +148,7 @@ class _PairChecks:
 
     async def _alone(self, prober: Prober, body: Body) -> tuple[Logprobs, int | None]:
         result, response = await prober.post(completions.ROUTE, body, 0)
-        return read_logprobs(response), result.tokens
+        return read_answer(response).logprobs, result.tokens
 
     async def _chat_lengths_differ(self) -> CheckResult | None:
         """Compare the workers' prompts for a chat. A decoder would not notice a difference."""

@@ -19,6 +19,10 @@ def merged_setup(spec: WorkerSpec, stated: TransferSetup) -> TransferSetup:
     )
 
 
+def without_transfers(abilities: Abilities) -> Abilities:
+    return Abilities(generates=abilities.generates, serves_alone=abilities.serves_alone)
+
+
 def setup_problem(setup: TransferSetup) -> str | None:
     """Return the reason why a worker cannot do all that it seems to be meant for."""
     if setup.role is not Role.BOTH and setup.has_handoffs is False:

@@ -24,7 +24,7 @@ from kvatlas.fleet.rank_header import RANK_HEADER, RankHeader
 from kvatlas.fleet.settings import FleetSettings, WorkerSpec
 from kvatlas.fleet.subscriptions import WorkerSubscriptions
 from kvatlas.fleet.traffic import Traffic
-from kvatlas.fleet.transfers import abilities_of, merged_setup, setup_problem
+from kvatlas.fleet.transfers import abilities_of, merged_setup, setup_problem, without_transfers
 from kvatlas.index import Index
 from kvatlas.probing.pair import WorkerPair
 from kvatlas.probing.prober import ProbeBudget, Prober
@@ -102,6 +102,9 @@ class Worker:
         """Held while the gateway tests whether the worker returns a prefiller's parameters."""
         self._handoff_problem: tuple[int, str] | None = None
         """The epoch in which that test failed, and how."""
+        self._exclusion: str | None = None
+        self._transfer_exclusion: str | None = None
+        """These two are the reasons that `exclude` was given."""
         self._process_start_time: float | None = None
         self._load_report: LoadReport | None = None
         self._is_idled = False
@@ -123,12 +126,14 @@ class Worker:
     def abilities(self) -> Abilities:
         rules = self._settings.transfer_rules
         may_hand_off = self._failed_handoff_check is None
-        return abilities_of(self.transfers, self.engine, rules, may_hand_off=may_hand_off)
+        abilities = abilities_of(self.transfers, self.engine, rules, may_hand_off=may_hand_off)
+        return abilities if self._transfer_exclusion is None else without_transfers(abilities)
 
     @property
     def transfer_problem(self) -> str | None:
         """Why the worker is not used for all the transfers that it seems to be meant for."""
-        return self._failed_handoff_check or setup_problem(self.transfers)
+        failed_check = self._transfer_exclusion or self._failed_handoff_check
+        return failed_check or setup_problem(self.transfers)
 
     @property
     def _failed_handoff_check(self) -> str | None:
@@ -140,6 +145,16 @@ class Worker:
         _log.error("worker %s: %s", self.url, problem)
         self._handoff_problem = self.epoch, problem
         if not self.has_left:
+            self._on_change(self)
+
+    def exclude(self, reason: str | None, *, only_from_transfers: bool = False) -> None:
+        """Leave a worker out although it answers, until this is called with no reason."""
+        had_transfers = self._transfer_exclusion is None
+        self._transfer_exclusion = reason if only_from_transfers else None
+        self._exclusion = None if only_from_transfers else reason
+        if self._exclusion is not None:
+            self._leave_out(self._exclusion)
+        elif had_transfers != (self._transfer_exclusion is None) and not self.has_left:
             self._on_change(self)
 
     def needs_attention(self) -> bool:
@@ -316,7 +331,7 @@ class Worker:
         return changed
 
     def _leave_out_if_idle(self, has_backup: Callable[[], bool]) -> bool:
-        """Leave the worker out if it sleeps, is paused or has stalled, and tell whether it is.
+        """Leave the worker out if it sleeps, is paused, has stalled or is excluded. Tell if it is.
 
         A model's last worker is not left out for a stall, which may be one very long step.
         """
@@ -326,6 +341,8 @@ class Worker:
             return True
         if not self.answers_polls:
             return False
+        if self._exclusion is not None:
+            return True
         self.progress.at_poll(has_open_requests=self.traffic.has_open_requests)
         if self.progress.refuses_work and has_backup():
             self._leave_out(_REFUSING)

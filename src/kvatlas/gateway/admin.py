@@ -16,9 +16,14 @@ from kvatlas.fleet.settings import WorkerSpec
 from kvatlas.fleet.worker import Worker
 from kvatlas.gateway.coordination.coordinator import Coordinator
 from kvatlas.gateway.coordination.interface import TokenizerStatus
+from kvatlas.gateway.integrity import IntegrityChecks
+from kvatlas.gateway.observability.attention import notices, troubles_of
+from kvatlas.gateway.observability.history import FILTERS
+from kvatlas.gateway.observability.notes import notes_on
 from kvatlas.gateway.replicas.dump import dump_sections
 from kvatlas.gateway.settings import GatewaySettings
 from kvatlas.index.journal.dump import dump_pieces
+from kvatlas.routing.admission.fair_queue import FairQueue
 from kvatlas.web.http import BOM, Answer, HttpError, Request, Response, find_route, json_response
 from kvatlas.web.metrics import metrics_response
 from kvatlas.web.recover import Dumper
@@ -28,10 +33,12 @@ if TYPE_CHECKING:  # The Redis client is slow to load.
 
 MAX_LISTED_REQUESTS = 1000
 
+_DASHBOARD = resources.files("kvatlas.gateway") / "dashboard"
+_CONTENT_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _DASHBOARD_FILES = {
-    "/": ("index.html", "text/html"),
-    "/dashboard.js": ("dashboard.js", "text/javascript"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
+    "/" + file.name.removesuffix("index.html"): (file.name, _CONTENT_TYPES[suffix])
+    for file in _DASHBOARD.iterdir()
+    if (suffix := file.name.rpartition(".")[2]) in _CONTENT_TYPES
 }
 _DASHBOARD_HEADERS = [
     (
@@ -42,7 +49,7 @@ _DASHBOARD_HEADERS = [
     ("cache-control", "no-cache"),
 ]
 _OPEN_PATHS = frozenset(["/health", *_DASHBOARD_FILES])
-_REQUEST_FILTERS = ("request_id", "tenant", "worker", "model", "cause", "status")
+_REQUEST_FILTERS = ("request_id", "tenant", "worker", "model", "cause", "status", *FILTERS)
 
 
 class _CordonOrder(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,8 +67,11 @@ class AdminApp:
     settings: GatewaySettings
     coordinator: Coordinator
     membership: Membership
+    integrity: IntegrityChecks
     replica_sync: "ReplicaSync | None"
     max_body_bytes: int = 64 << 10
+    public_url: str | None = None
+    """It is set once the public port listens."""
 
     def __post_init__(self) -> None:
         self._fleet = self.coordinator.fleet
@@ -129,18 +139,40 @@ class AdminApp:
             raise HttpError(
                 400, f"requests can be chosen by {', '.join(_REQUEST_FILTERS)} and limit"
             )
-        return json_response(self.coordinator.recorder.history.latest(int(limit), wanted))
+        records = self.coordinator.recorder.history.latest(int(limit), wanted)
+        return json_response(
+            [msgspec.structs.asdict(one) | {"notes": notes_on(one)} for one in records]
+        )
 
     def _overview(self, request: Request) -> Response:
         overview = self.coordinator.recorder.history.overview()
-        for tenant in overview["tenants"]:
-            name, _, named = tenant["name"].partition("/")
-            tenant["in_flight"] = self.coordinator.admission.in_flight(name, named or None)
+        admission = self.coordinator.admission
+        in_flight = admission.tenants_in_flight()
+        finished = {tenant["name"]: tenant for tenant in overview["tenants"]}
+        overview["tenants"] = [
+            {
+                "name": name,
+                "requests": 0,
+                **finished.get(name, {}),
+                "in_flight": in_flight.get(name, 0),
+            }
+            for name in {**finished, **in_flight}
+        ]
+        waiting = FairQueue() if admission.queue is None else admission.queue.waiting
+        overview["queue"] = {
+            "requests": sum(waiting.by_priority.values()),
+            "tokens": round(waiting.tokens),
+        }
+        overview["public_url"] = self.public_url
+        overview["needs_key"] = self.settings.tenants is not None
         sync = self.replica_sync
         overview["policy"] = self.settings.policy
         overview["replicas"] = 1 if sync is None else 1 + len(sync.replicas)
         overview["problems"] = self._problems()
-        overview["workers"] = self._describe_workers()
+        overview["workers"] = [
+            one | {"troubles": troubles_of(one)} for one in self._describe_workers()
+        ]
+        overview["notices"] = [notice._asdict() for notice in notices(overview)]
         return json_response(overview)
 
     def _problems(self) -> list[str]:
@@ -169,6 +201,8 @@ class AdminApp:
             "url": worker.url,
             "source": self.membership.source_of(worker.base_url),
             "up": worker.is_up,
+            "answers_polls": worker.answers_polls,
+            "serves_alone": worker.abilities.serves_alone,
             "cordoned": worker.is_cordoned,
             "problem": worker.problem,
             "engine": worker.engine.name,
@@ -181,6 +215,7 @@ class AdminApp:
             "other_requests": load.external_requests,
             "load_report_age_seconds": load.report_age_seconds,
             "queued_tokens": load.queued_tokens,
+            "integrity": [one._asdict() for one in self.integrity.verdicts(worker)],
             "listeners": [
                 {"endpoint": one.address, **one.describe(), "blocks": one.worker.status().blocks}
                 for one in worker.subscriptions
@@ -192,7 +227,7 @@ class AdminApp:
 
 
 def _dashboard_file(name: str, content_type: str, request: Request) -> Response:
-    body = (resources.files("kvatlas.gateway") / "dashboard" / name).read_bytes()
+    body = (_DASHBOARD / name).read_bytes()
     headers = [("content-type", f"{content_type}; charset=utf-8"), *_DASHBOARD_HEADERS]
     return Response(200, body, headers)
 

@@ -15,13 +15,14 @@ from kvatlas.gateway.coordination.fronts import Fronts
 from kvatlas.gateway.coordination.quotas import QuotaKeeper
 from kvatlas.gateway.coordination.waiting import WaitingRequests
 from kvatlas.gateway.front import Front
+from kvatlas.gateway.integrity import IntegrityChecks
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
 from kvatlas.gateway.observability.recorder import Recorder
 from kvatlas.gateway.processes.supervisor import running_fronts
 from kvatlas.gateway.replicas.dump import start_from_peers
-from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings
+from kvatlas.gateway.settings import DEFAULT_ADMIN_PORT, GatewaySettings, IntegrityMode
 from kvatlas.index import Index
 from kvatlas.routing.admission.admission import Admission
 from kvatlas.routing.admission.limits import Limits
@@ -80,7 +81,12 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         await start_from_peers(fleet, settings)
 
         canaries = await _start_tenancy(stack, settings, fleet)
-        metrics = GatewayMetrics(fleet, admission, fronts, settings.tenants, canaries, replica_sync)
+        integrity = IntegrityChecks(fleet, settings.integrity_check)
+        if settings.integrity_check is not IntegrityMode.OFF:
+            await stack.enter_async_context(integrity.watching())
+        metrics = GatewayMetrics(
+            fleet, admission, fronts, settings.tenants, canaries, integrity, replica_sync
+        )
         fleet.on_leave.append(lambda worker: metrics.drop_departed_workers())
         recorder = Recorder(History(settings.history), metrics, request_log, trace)
         quotas = QuotaKeeper(None if replica_sync is None else replica_sync.quotas)
@@ -89,7 +95,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
         )
 
         # The admin port opens first, so that it can still be watched while the public one drains.
-        admin = AdminApp(settings, coordinator, membership, replica_sync)
+        admin = AdminApp(settings, coordinator, membership, integrity, replica_sync)
         admin_url = await _open_admin_port(stack, settings, admin)
         if own_front is None:
             public_url = await stack.enter_async_context(running_fronts(settings, coordinator))
@@ -97,6 +103,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[GatewayUrls]:
             sockets = await bind(settings.host, settings.port)
             public_url = url_of(settings.host, sockets[0], has_tls=bool(settings.certificate))
             await stack.enter_async_context(own_front.serving(coordinator, lag, sockets))
+        admin.public_url = public_url
         picker = None
         if settings.picker is not None:
             picker = address_of(settings.picker.host, settings.picker.port)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,14 @@ if TYPE_CHECKING:
     from kvatlas.tokenization.template import ChatTemplate
 
 DEFAULT_ADMIN_PORT = 9180
+
+
+class IntegrityMode(StrEnum):
+    """Whether workers get the integrity check, and what becomes of one that fails."""
+
+    OFF = "off"
+    REPORT = "report"
+    EXCLUDE = "exclude"
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class GatewaySettings:
     shared_state: str | None = field(default=None, repr=False)
     tenants: TenantFile | None = None
     allow_inconclusive: bool = False
+    integrity_check: IntegrityMode = IntegrityMode.OFF
     admin_auth: AdminAuth = field(default_factory=AdminAuth)
     worker_key: str | None = field(default=None, repr=False)
     ca_file: str | None = None

@@ -21,6 +21,7 @@ from kvatlas.keys.dynamo import SaltScheme, prompt_chain
 from kvatlas.scope import Prompt
 
 MAX_RANKS = 1024
+NO_BATCH_YET = "no batch has arrived yet"
 
 
 class WorkerIndex:
@@ -305,7 +306,7 @@ class WorkerIndex:
         for stream in self._streams:
             unstarted = stream.last_seq is None and stream.newest_live is None
             if stream.blocked_reason is None and unstarted:
-                return "no batch has arrived yet"
+                return NO_BATCH_YET
             reason = stream.blocked_reason or stream.rank.partial_reason
             if reason:
                 return reason

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
+from kvatlas.api import embeddings
 from kvatlas.api.route import Route
 from kvatlas.api.sse import event_data, split_events
 from kvatlas.api.usage import read_usage
@@ -135,6 +136,16 @@ class Prober:
         if rise is None:
             return result._replace(cached=None, reported=False)
         return result._replace(tokens=rise.queried, cached=rise.hit, reported=False)
+
+    async def embeds(self, model: str) -> bool:
+        """Tell whether a model embeds. Raise ProbeError if the answer leaves that open."""
+        try:
+            await self.post(embeddings.ROUTE, {"model": model, "input": "Hi"}, 0)
+        except ProbeError as error:
+            if not error.declined:
+                raise
+            return error.status == 403  # A gateway has found that the model's embeddings leak.
+        return True
 
     async def open_response(
         self, variant: ProbeVariant, caller: ProbeIdentity, *, counters: bool = False

@@ -7,6 +7,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.worker }} shares cache between tenants on some route."
+      - alert: KvatlasCacheCorruption
+        expr: max by (job, worker) (kvatlas_integrity_checks{verdict="corrupt"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} changes its answers on cache hits."
       - alert: KvatlasNoWorker
         expr: sum by (job) (rate(kvatlas_refusals_total{code="no_worker"}[2m])) > 0
         for: 3m

@@ -24,6 +24,7 @@ from kvatlas.gateway.coordination.interface import (
     RequestNeeds,
     StoredResponse,
 )
+from kvatlas.gateway.coordination.left_out import LeftOutWorkers
 from kvatlas.gateway.coordination.quotas import QuotaKeeper, QuotaReservation
 from kvatlas.gateway.coordination.response_holders import ResponseHolders
 from kvatlas.gateway.coordination.transfers import TrackedTransfer
@@ -55,6 +56,7 @@ class Coordinator:
     def __post_init__(self) -> None:
         self.holders = ResponseHolders(self.fleet)
         self.eligibility = Eligibility(self.fleet, self.router, self.canaries, self.holders)
+        self.left_out = LeftOutWorkers(self.fleet, self.canaries)
         self._numbers = itertools.count()
         if self.waiting is not None and self.canaries is not None:
             self.canaries.on_verdict.append(self.waiting.refresh_restrictions)
@@ -245,10 +247,10 @@ class TrackedRequest:
         self._is_output_unseen = output_events is None
         if usage is None:
             coordinator.recorder.unreported(self._record, output_events)
-        if not self._is_output_unseen and self._record.first_token_seconds is None:
+        elif self._record.first_token_seconds is None and (usage.output_tokens or 0) <= 1:
             self._record.first_token_seconds = self._record.elapsed()
-        prompts = self._needs.pools[self._assignment.pool].tokenized.prompts
-        coordinator.recorder.served(self._record, worker.url, explanation, usage, prompts)
+        tokenized = self._needs.pools[self._assignment.pool].tokenized
+        coordinator.recorder.served(self._record, worker.url, explanation, usage, tokenized)
 
     def answered(self, status: int, error: str | None, is_error: bool) -> None:
         self._record.status = status
@@ -333,7 +335,7 @@ class TrackedRequest:
         if self._route.kind == "stored":
             return
         if is_cancelled and error is not None:
-            status = 200 if record.first_token_seconds else 503
+            status = 200 if record.first_token_seconds or self._was_computed else 503
         if status is not None:
             record.status = status
             record.error = error
@@ -361,6 +363,7 @@ class TrackedRequest:
         self._worker = worker
         self._pool = pool
         self._coordinator.recorder.decided(self._record, decision, pool.display_name, tokenized)
+        self._record.left_out = self._coordinator.left_out.of(pool, self._restriction)
         transfer = None
         if decision.transfer is not None:
             source = self._coordinator.fleet.workers[decision.transfer.source.worker]

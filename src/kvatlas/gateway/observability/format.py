@@ -3,6 +3,7 @@
 import math
 from datetime import UTC, datetime
 
+from kvatlas.gateway.observability.notes import notes_on
 from kvatlas.gateway.observability.record import CLIENT_LEFT, RequestRecord
 from kvatlas.routing.admission.limits import Priority
 from kvatlas.routing.miss_causes import MEANINGS
@@ -14,8 +15,12 @@ _WAYS = {None: "compute locally", TransferKind.PULL: "pull", TransferKind.PREFIL
 
 def format_record(record: RequestRecord) -> str:
     sections = ["\n".join(map(printable, _summary(record)))]
-    if record.worker is not None:
-        sections += [_token_counts(record), _cause(record), _scores(record), _estimates(record)]
+    notes = "\n".join(map(printable, notes_on(record)))
+    if record.worker is None:
+        sections.append(notes)
+    else:
+        sections += [_token_counts(record), _cause(record), notes]
+        sections += [_scores(record), _estimates(record)]
     return "\n\n".join(filter(None, sections))
 
 

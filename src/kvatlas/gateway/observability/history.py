@@ -4,19 +4,31 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvatlas.gateway.observability.batching import Batcher
+from kvatlas.gateway.observability.failures import meaning_of
 from kvatlas.gateway.observability.record import RequestRecord
+from kvatlas.routing.divergence.kinds import REMEDIES, DivergenceKind
 from kvatlas.routing.miss_causes import MEANINGS
 from kvatlas.routing.types import MissCause
 
 BUCKET_SECONDS = 5
 BUCKETS = 180
 _BINS_PER_DOUBLING = 8
+_LISTED_DIVERGENCES = 20
 
 _SumsByTenant = defaultdict[str | None, Counter[str]]
+_DivergenceKey = tuple[str | None, str | None, DivergenceKind]
+"""A tenant, a model and a kind."""
+
+FILTERS: dict[str, Callable[[RequestRecord, str], bool]] = {
+    "search": lambda record, text: text in record.request_id,
+    "failed": lambda record, wanted: (record.failure is not None) == (wanted == "true"),
+    "diverged": lambda record, wanted: (record.divergence is not None) == (wanted == "true"),
+}
 
 
 @dataclass
@@ -30,12 +42,23 @@ class _Bucket:
     """A histogram of the times to the first token, with logarithmic bins."""
     requests_by_cause: Counter[MissCause] = field(default_factory=Counter)
     tokens_by_cause: Counter[MissCause] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
+    diverged_requests: Counter[_DivergenceKey] = field(default_factory=Counter)
+    diverged_tokens: Counter[_DivergenceKey] = field(default_factory=Counter)
+    diverged_examples: dict[_DivergenceKey, tuple[str, str | None]] = field(default_factory=dict)
+    """The id of the latest such request, and the part at which it diverged."""
 
     def add(self, record: RequestRecord) -> None:
         sums = self.sums[record.tenant]
         sums["requests"] += 1
-        if record.status != 200 or record.error:
+        if record.failure is not None:
             sums["failures"] += 1
+            self.failures[record.failure] += 1
+        if record.divergence is not None and record.diverged_tokens:
+            key = record.tenant, record.model, record.divergence
+            self.diverged_requests[key] += 1
+            self.diverged_tokens[key] += record.diverged_tokens
+            self.diverged_examples[key] = record.request_id, record.diverged_at
         if record.cached_tokens is not None and record.prompt_tokens:
             sums["prompt_tokens"] += record.prompt_tokens
             sums["cached_tokens"] += record.cached_tokens
@@ -54,6 +77,21 @@ class _Bucket:
         self.first_token_bins.update(other.first_token_bins)
         self.requests_by_cause.update(other.requests_by_cause)
         self.tokens_by_cause.update(other.tokens_by_cause)
+        self.failures.update(other.failures)
+        self.diverged_requests.update(other.diverged_requests)
+        self.diverged_tokens.update(other.diverged_tokens)
+        self.diverged_examples.update(other.diverged_examples)
+
+    def costliest_divergences(self) -> list[dict[str, Any]]:
+        ranked = []
+        for key, tokens in self.diverged_tokens.most_common(_LISTED_DIVERGENCES):
+            tenant, model, kind = key
+            request_id, part = self.diverged_examples[key]
+            figures = {"requests": self.diverged_requests[key], "tokens": tokens}
+            example = {"request_id": request_id, "diverged_at": part}
+            subject = {"tenant": tenant, "model": model, "divergence": kind}
+            ranked.append({**subject, **figures, **example, "remedy": REMEDIES[kind]})
+        return ranked
 
     def totals(self) -> dict[str, float]:
         """Return the sums over all tenants, with the percentiles of the first-token time."""
@@ -80,10 +118,18 @@ class History:
         self._buckets[-1].add(record)
 
     def latest(self, limit: int, wanted: dict[str, str]) -> list[RequestRecord]:
-        """Return the newest records whose fields have the `wanted` values, the newest first."""
+        """Return the newest records that have the `wanted` values, the newest first.
+
+        A value is a field's, or that of a filter in `FILTERS`.
+        """
 
         def matches(record: RequestRecord) -> bool:
-            return all(str(getattr(record, name)) == value for name, value in wanted.items())
+            return all(
+                FILTERS[name](record, value)
+                if name in FILTERS
+                else str(getattr(record, name)) == value
+                for name, value in wanted.items()
+            )
 
         return list(itertools.islice(filter(matches, reversed(self._records)), limit))
 
@@ -109,6 +155,12 @@ class History:
                 }
                 for cause in MissCause
             ],
+            "failures": [
+                {"failure": failure, "meaning": meaning_of(failure), "requests": count}
+                for failure, count in whole.failures.most_common()
+            ],
+            "divergences": whole.costliest_divergences(),
+            "records_kept": self._records.maxlen,
             "tenants": [
                 {"name": name, **sums} for name, sums in whole.sums.items() if name is not None
             ],

@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from kvatlas.fleet.fleet import Fleet
 from kvatlas.gateway.canaries import Canaries
 from kvatlas.gateway.coordination.fronts import Fronts
+from kvatlas.gateway.integrity import IntegrityChecks
 from kvatlas.gateway.observability.batching import Batcher
 from kvatlas.gateway.observability.record import RequestRecord
 from kvatlas.routing.admission.admission import Admission
@@ -26,6 +27,7 @@ from kvatlas.web.metrics import LargeFamily, index_metrics, label_text, new_regi
 if TYPE_CHECKING:  # The Redis client is slow to load.
     from kvatlas.gateway.replicas.sync import ReplicaSync
 
+_BY_DIVERGENCE = "tenant", "model", "kind"
 # Each counter has its help text, and then its labels. Counting in a plain dictionary is several
 # times cheaper than counting in prometheus_client.
 _COUNTERS = {
@@ -39,6 +41,8 @@ _COUNTERS = {
     "predictions": ("Predictions: exact, under, over or unreported", "worker", "outcome"),
     "misses": ("Requests, by the main cause of their miss", "cause"),
     "missed_tokens": ("Prompt tokens that were computed, by cause", "cause"),
+    "diverged_requests": ("Requests that diverged from their conversation", *_BY_DIVERGENCE),
+    "diverged_tokens": ("Prompt tokens that divergences have cost", *_BY_DIVERGENCE),
     "transfers": ("Attempts with a transfer: served or dropped", "kind", "outcome"),
     "transferred_tokens": ("Tokens that served transfers were expected to move", "kind"),
     "tenant_requests": ("Requests that were admitted", "tenant"),
@@ -64,6 +68,7 @@ class GatewayMetrics:
     fronts: Fronts
     tenants: TenantFile | None
     canaries: Canaries | None
+    integrity: IntegrityChecks
     replica_sync: "ReplicaSync | None"
 
     def __post_init__(self) -> None:
@@ -78,7 +83,7 @@ class GatewayMetrics:
         self.registry = new_registry(self._collect)
         self._first_token = Histogram(
             "kvatlas_first_token_seconds",
-            "Time until a stream's first token, or until all of an answer that is not streamed",
+            "Time until a stream's first token, or until an unstreamed answer of at most one token",
             buckets=_FIRST_TOKEN_BUCKETS,
             registry=self.registry,
         )
@@ -146,6 +151,10 @@ class GatewayMetrics:
             counts["misses"][record.cause,] += 1
         for cause, tokens in record.missed_tokens.items():
             counts["missed_tokens"][cause,] += max(tokens, 0)
+        if record.divergence is not None:
+            of_divergence = tenant, record.model or "", record.divergence
+            counts["diverged_requests"][of_divergence] += 1
+            counts["diverged_tokens"][of_divergence] += record.diverged_tokens
         if record.first_token_seconds is not None:
             self._first_token.observe(record.first_token_seconds)
 
@@ -193,6 +202,13 @@ class GatewayMetrics:
         yield gauge("requests_in_flight", "Requests from this gateway and its replicas", requests)
         queued = [load.queued_tokens for load in loads]
         yield gauge("queued_tokens", "Prompt tokens that the worker has yet to compute", queued)
+        verdicts = Counter[tuple[str, ...]](
+            (worker.url, one.verdict)
+            for worker in workers
+            for one in self.integrity.verdicts(worker)
+        )
+        meaning = "Integrity checks, by their verdict"
+        yield _large_family("integrity_checks", meaning, "gauge", ("worker", "verdict"), verdicts)
         statuses = [
             ((name,), subscription.worker.status())
             for worker in workers

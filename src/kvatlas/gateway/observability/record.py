@@ -5,6 +5,7 @@ import time
 from msgspec import Struct
 
 from kvatlas.routing.admission.limits import Priority
+from kvatlas.routing.divergence.kinds import DivergenceKind
 from kvatlas.routing.types import Estimate, MissCause, WorkerScore
 
 CLIENT_LEFT = 499
@@ -14,6 +15,15 @@ CLIENT_LEFT = 499
 class FailedAttempt(Struct, gc=False):
     worker: str
     outcome: str
+
+
+class LeftOut(Struct, gc=False):
+    """The workers that could not have a request for one reason."""
+
+    reason: str
+    count: int
+    workers: tuple[str, ...] = ()
+    """The first few of them."""
 
 
 class RequestRecord(Struct):
@@ -38,6 +48,7 @@ class RequestRecord(Struct):
     """The main cause of the miss. It is None if nothing more could be cached, or on a failure."""
     missed_tokens: dict[MissCause, int] = {}
     first_token_seconds: float | None = None
+    """It is None for an unstreamed answer of several tokens, whose first one was not seen."""
     seconds: float = 0.0
     failed_attempts: list[FailedAttempt] = []
     scores: list[WorkerScore] = []
@@ -55,6 +66,14 @@ class RequestRecord(Struct):
     """How long the request waited in the gateway's queue."""
     is_usage_estimated: bool = False
     """No usage came, so the prompt is as tokenized, and the stream's events count as output."""
+    failure: str | None = None
+    """The kind of failure: the gateway's own error code, or a name for the worker's status."""
+    left_out: tuple[LeftOut, ...] = ()
+    diverged_at: str | None = None
+    """The first part that differs from the conversation's last request, such as `messages[3]`."""
+    divergence: DivergenceKind | None = None
+    diverged_tokens: int = 0
+    """The tokens that were computed again because of that."""
 
     def elapsed(self) -> float:
         """Return the seconds since the request arrived, which are never 0."""

@@ -1,14 +1,21 @@
 """Filling in a request's record, and passing it to the history, the metrics and the logs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvatlas.api.usage import TokenUsage
+from kvatlas.gateway.observability.failures import failure_of
 from kvatlas.gateway.observability.history import History
 from kvatlas.gateway.observability.logs import JsonLines, TraceWriter
 from kvatlas.gateway.observability.metrics import GatewayMetrics
 from kvatlas.gateway.observability.record import FailedAttempt, RequestRecord
-from kvatlas.routing.types import Decision, Explanation, TokenizedRequest, TransferKind
-from kvatlas.scope import Prompt
+from kvatlas.routing.divergence.history import ConversationHistory
+from kvatlas.routing.types import Decision, Explanation, MissCause, TokenizedRequest, TransferKind
+
+_CAUSES_WITHOUT_AN_ACCOUNT = (
+    MissCause.NOT_REPORTED,
+    MissCause.UNPREDICTABLE,
+    MissCause.TOKENIZER_MISMATCH,
+)
 
 
 @dataclass
@@ -17,6 +24,7 @@ class Recorder:
     metrics: GatewayMetrics
     request_log: JsonLines | None
     trace: TraceWriter | None
+    conversations: ConversationHistory = field(default_factory=ConversationHistory)
 
     def decided(
         self, record: RequestRecord, decision: Decision, model: str, request: TokenizedRequest
@@ -48,7 +56,7 @@ class Recorder:
         worker: str,
         explanation: Explanation,
         usage: TokenUsage | None,
-        prompts: list[Prompt],
+        request: TokenizedRequest,
     ) -> None:
         record.status = 200
         record.error = None
@@ -58,18 +66,35 @@ class Recorder:
             record.prompt_tokens = usage.prompt_tokens or record.prompt_tokens
             record.cached_tokens = usage.cached_tokens
             record.output_tokens = usage.output_tokens
+        self._note_divergence(record, request)
         self.metrics.count_answer(worker, record)
         self.metrics.count_served(worker, record)
         if record.prefill_worker or record.pulled_from:
             self.metrics.count_transfer(record, "served")
         if self.trace is not None:
-            self.trace.add(record, prompts)
+            self.trace.add(record, request.prompts)
 
     def end(self, record: RequestRecord) -> None:
         record.seconds = record.elapsed()
+        if record.status != 200 or record.error:
+            record.failure = failure_of(record)
         self.history.add(record)
         if self.request_log is not None:
             self.request_log.add(record)
+
+    def _note_divergence(self, record: RequestRecord, request: TokenizedRequest) -> None:
+        if request.conversation is None or request.pooled:
+            return
+        tokens = max(record.prompt_tokens or request.tokens, 0)
+        prompt = known_tokens = None
+        if record.cause not in _CAUSES_WITHOUT_AN_ACCOUNT and len(request.prompts) == 1:
+            prompt = request.prompts[0]
+            missed = record.missed_tokens
+            new = missed.get(MissCause.NEW_PROMPT, 0) + missed.get(MissCause.OTHER_SCOPE, 0)
+            known_tokens = tokens - new
+        divergence = self.conversations.add(request.conversation, prompt, tokens, known_tokens)
+        if divergence is not None:
+            record.divergence, record.diverged_at, record.diverged_tokens = divergence
 
 
 def _record_transfer(record: RequestRecord, decision: Decision) -> None:

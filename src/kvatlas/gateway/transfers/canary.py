@@ -33,7 +33,7 @@ async def run_transfer_canary(
     Return the verdict, and whether the workers take such requests at all.
     """
     verdict = Verdict(IsolationOutcome.INCONCLUSIVE, "no worker for the other end is up")
-    for sender, receiver in _pairs(fleet, worker, path, tries):
+    for sender, receiver in pairs_around(fleet, worker, path, tries):
         test = TransferIsolationTest(
             sender.pair_with(receiver, budget),
             variant,
@@ -53,7 +53,7 @@ async def run_transfer_canary(
     return verdict, not ProbeError(verdict.reason, verdict.status).declined
 
 
-def _pairs(
+def pairs_around(
     fleet: Fleet, worker: Worker, path: TransferKind, tries: int
 ) -> list[tuple[Worker, Worker]]:
     """Return a sender and a receiver for each end at which the worker can be."""

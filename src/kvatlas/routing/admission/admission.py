@@ -60,6 +60,11 @@ class Admission:
             return self._tenant_requests[tenant]
         return self._member_requests[tenant, member]
 
+    def tenants_in_flight(self) -> dict[str, int]:
+        """Return the admitted requests of each tenant, and of each member as `TENANT/MEMBER`."""
+        members = {f"{tenant}/{member}": n for (tenant, member), n in self._member_requests.items()}
+        return {name: n for name, n in self._tenant_requests.items() if name is not None} | members
+
     def offer(self, request_id: int, tenant: TenantLimits, body_bytes: int) -> Rejection | None:
         """Admit a request and return None, or say why there is no room for it."""
         name = tenant.name
