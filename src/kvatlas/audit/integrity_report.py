@@ -37,7 +37,7 @@ class IntegrityReport:
         yield f"Integrity of '{check.model}': {self.outcome}."
         if check.layout is not None:
             block, unit = check.layout
-            yield f"Its hits show blocks of {block:,} tokens, and a match unit of {unit:,}."
+            yield f"Its hits show a block size of {block:,} and a match unit of {unit:,}."
         if (limits := check.tolerance) is not None:
             arithmetic = "float32" if limits.is_float32 else "rounded, as in bfloat16"
             yield (
