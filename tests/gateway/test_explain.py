@@ -342,6 +342,7 @@ async def test_the_history_is_bounded_private_and_logged(cluster, tmp_path):
         assert response.status == 404
     await gateway.stop()
     log = (tmp_path / "log").read_text()
+    assert all(one.pop("notes") for one in kept)  # The log has the facts without the sentences.
     assert [*map(json.loads, log.splitlines())][:1:-1] == kept
     assert not any(secret in log + json.dumps(overview) for secret in ("whisper", "pepper"))
 

@@ -7,6 +7,7 @@ Even a new prompt may hit the opening tokens of a chat template. That number of 
 the baseline, and only a hit beyond the baseline counts.
 """
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _CALIBRATION_REPEATS = 6
 _PASSES_WITH_REPLICAS = 3
 _MAX_ROUNDS = 8
 _MAX_WARMING_REQUESTS = 96
+_BURST = 8
 _GUESSED_MAX_LENGTH = 8192
 _NO_HIT = "a repeated prompt showed no hit; caching may be off"
 _NO_SIGNAL = "no usage fields or counters show hits, and a repeated prompt was no faster"
@@ -257,6 +259,8 @@ class IsolationTest:
             elif owner.model == stranger.model and not result.same_worker:
                 unclear_reason = timing.DIFFERENT_WORKERS
                 fillers += 1
+                if fillers == 2 and self.signal is HitSignal.USAGE:
+                    await self._spread(owner, stranger)
             elif not leaks:
                 passes += 1
                 if passes >= (_PASSES_WITH_REPLICAS if target.has_replicas else 1):
@@ -304,6 +308,15 @@ class IsolationTest:
             same_worker=shared.worker in warm_workers,
             summary=f"of {length} tokens, B hit {shared.cached} and A then {repeat.cached}",
         )
+
+    async def _spread(self, *callers: ProbeIdentity) -> None:
+        """Send a burst of new texts for each caller, so that several workers cache its template.
+
+        Otherwise a gateway keeps each caller on the one worker that has its long list of tools.
+        """
+        for caller in callers:
+            burst = (self._measure(caller, self.new_text()) for _ in range(_BURST))
+            await asyncio.gather(*burst, return_exceptions=True)
 
     async def _warm_replicas(self, owner: ProbeIdentity, text: str, baseline: int) -> set[str]:
         """Repeat a text until every replica seems to have it. Return the workers that answered."""

@@ -85,8 +85,9 @@ def describe_fleet(fleet: FleetConfig, settings: Iterable[str]) -> str:
 def summary(sweep: Sweep) -> list[str]:
     """Return lines about what all runs have in common: the trace, fixed settings and costs."""
     arrivals = f"at {sweep.rate:.3g} a second" if sweep.rate else "all at once"
+    requests = "1 request" if sweep.requests == 1 else f"{sweep.requests:,} requests {arrivals}"
     lines = [
-        f"Trace: {printable(sweep.trace)}; {sweep.requests:,} requests {arrivals}; "
+        f"Trace: {printable(sweep.trace)}; {requests}; "
         f"{sweep.input_tokens:,} prompt tokens; ceiling {sweep.ceiling:.1%}."
     ]
     if sweep.trace_format is not None:
