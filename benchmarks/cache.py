@@ -87,10 +87,15 @@ def _measure(side: str, requests: list[trace.Request]) -> dict[str, float]:
     return {"seconds": seconds, "hits": hits}
 
 
-def _measure_in_subprocess(python: str, side: str) -> dict[str, float]:
+def _measure_in_subprocess(
+    python: str, side: str, requests: list[trace.Request]
+) -> dict[str, float]:
+    """Send the requests to another Python, since vLLM's has no kvatlas to read a trace with."""
     command = [python, "-m", "benchmarks.cache", *sys.argv[1:], "--side", side]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            command, input=json.dumps(requests), capture_output=True, text=True, check=False
+        )
     except OSError as error:
         sys.exit(f"cannot run {python}: {error.strerror}")
     if result.returncode:
@@ -114,6 +119,10 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _parse_arguments()
+    if args.side:
+        requests = [trace.Request(*fields) for fields in json.load(sys.stdin)]
+        print(json.dumps(_measure(args.side, requests)))
+        return
     try:
         if args.trace:
             requests = trace.read_trace(args.trace, args.requests)
@@ -121,17 +130,14 @@ def main() -> None:
             requests = trace.generate(args.requests or 2000)
     except (OSError, ValueError, EOFError) as error:
         sys.exit(f"cannot read {args.trace}: {error}")
-    if args.side:
-        print(json.dumps(_measure(args.side, requests)))
-        return
 
     blocks = sum(request.length for request in requests) / BLOCK_SIZE
     print(f"{len(requests):,} requests with {blocks:,.0f} blocks\n")
     print("| Round | kvatlas, CPU us per block | vLLM | Times better |\n|---|---|---|---|")
     ratios = []
     for number in range(1, args.rounds + 1):
-        kvatlas = _measure_in_subprocess(sys.executable, "kvatlas")
-        vllm = _measure_in_subprocess(args.vllm_python, "vllm")
+        kvatlas = _measure_in_subprocess(sys.executable, "kvatlas", requests)
+        vllm = _measure_in_subprocess(args.vllm_python, "vllm", requests)
         ratios.append(vllm["seconds"] / kvatlas["seconds"])
         costs = " | ".join(f"{side['seconds'] / blocks * 1e6:.2f}" for side in (kvatlas, vllm))
         print(f"| {number} | {costs} | {ratios[-1]:.1f}x |", flush=True)

@@ -1,4 +1,4 @@
-"""Read requests from a Mooncake trace, or generate requests of the same form."""
+"""Read requests from a trace, or generate requests of the same form."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ import numpy as np
 
 VOCABULARY = 128_256
 SEGMENT_TOKENS = 512
-"""Each id in a trace stands for this many tokens."""
+"""Each id of a generated request stands for this many tokens, as in Mooncake's traces."""
 
 
 class Request(NamedTuple):
@@ -18,14 +18,16 @@ class Request(NamedTuple):
 
     length: int
     ids: list[int]
+    segment_tokens: int = SEGMENT_TOKENS
 
     def tokens(self) -> np.ndarray:
-        return np.concatenate([_segment(number) for number in self.ids])[: self.length]
+        segments = [_segment(number, self.segment_tokens) for number in self.ids]
+        return np.concatenate(segments)[: self.length]
 
 
 @lru_cache(maxsize=1 << 16)
-def _segment(number: int) -> np.ndarray:
-    return np.random.default_rng(number).integers(VOCABULARY, size=SEGMENT_TOKENS, dtype=np.uint32)
+def _segment(number: int, size: int) -> np.ndarray:
+    return np.random.default_rng(number).integers(VOCABULARY, size=size, dtype=np.uint32)
 
 
 def read_trace(path: Path, count: int | None) -> list[Request]:
@@ -33,7 +35,8 @@ def read_trace(path: Path, count: int | None) -> list[Request]:
     # The import is local, because the peers' environments have no kvatlas.
     from kvatlas.simulate import trace
 
-    return [Request(one.input_length, one.segments) for one in trace.read_trace(path, count)]
+    requests = trace.read_trace(path, count).requests
+    return [Request(one.input_length, one.segments, one.segment_tokens) for one in requests]
 
 
 def generate(count: int) -> list[Request]:
