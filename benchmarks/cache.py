@@ -87,11 +87,21 @@ def _measure(side: str, requests: list[trace.Request]) -> dict[str, float]:
     return {"seconds": seconds, "hits": hits}
 
 
+def measure_from_stdin(side: str) -> None:
+    """Read requests as JSON from standard input, and print one cache's figures for them."""
+    requests = [trace.Request(*fields) for fields in json.load(sys.stdin)]
+    print(json.dumps(_measure(side, requests)))
+
+
 def _measure_in_subprocess(
     python: str, side: str, requests: list[trace.Request]
 ) -> dict[str, float]:
-    """Send the requests to another Python, since vLLM's has no kvatlas to read a trace with."""
-    command = [python, "-m", "benchmarks.cache", *sys.argv[1:], "--side", side]
+    """Measure one cache in a new process of the given Python interpreter.
+
+    The process gets the requests on standard input. It cannot read the trace itself, because
+    vLLM's environment does not have kvatlas installed.
+    """
+    command = [python, "-c", f"from benchmarks import cache; cache.measure_from_stdin({side!r})"]
     try:
         result = subprocess.run(
             command, input=json.dumps(requests), capture_output=True, text=True, check=False
@@ -110,7 +120,6 @@ def _parse_arguments() -> argparse.Namespace:
     add("--trace", type=Path, help="a Mooncake trace (default: generated requests)")
     add("--requests", type=int, help="requests to serve (default: the whole trace, or 2000)")
     add("--rounds", type=int, default=3, help="measurements of each cache (default: 3)")
-    add("--side", choices=SIDES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rounds < 1 or (args.requests is not None and args.requests < 1):
         parser.error("--requests and --rounds must be 1 or more")
@@ -119,10 +128,6 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _parse_arguments()
-    if args.side:
-        requests = [trace.Request(*fields) for fields in json.load(sys.stdin)]
-        print(json.dumps(_measure(args.side, requests)))
-        return
     try:
         if args.trace:
             requests = trace.read_trace(args.trace, args.requests)

@@ -1,4 +1,4 @@
-"""These tests check that the benchmarks still fit the package. They measure nothing."""
+"""These tests check that the benchmarks import and read traces. They measure no speed."""
 
 import json
 import pkgutil
@@ -41,8 +41,7 @@ def test_the_prompts_of_a_trace_share_what_their_ids_share(tmp_path, segment_tok
     assert np.flatnonzero(first != second)[0] == 2 * segment_tokens
 
 
-def test_a_side_of_the_cache_benchmark_serves_the_requests_that_it_is_sent(tmp_path, monkeypatch):
+def test_the_cache_benchmark_passes_its_requests_to_a_subprocess(tmp_path, monkeypatch):
     requests = trace.read_trace(write_trace(tmp_path / "trace", 512), None)
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(sys, "argv", ["cache", "--vllm-python=unused", "--trace=missing"])
     assert cache._measure_in_subprocess(sys.executable, "kvatlas", requests)["hits"] == 1024
